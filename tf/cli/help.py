@@ -1,0 +1,41 @@
+"""Renders --help from the settings groups, without importing TensorFlow."""
+
+import dataclasses
+import inspect
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from ..settings import Settings, flag_fields
+
+_WIDTH = 100
+_INDENT = 32
+
+
+def render(groups: Sequence[type[Settings]]) -> str:
+    lines: list[str] = []
+    shown: set[str] = set()
+    for group in groups:
+        fields = [field for field in flag_fields(group) if field.name not in shown]
+        shown.update(field.name for field in fields)
+        heading = (inspect.getdoc(group) or "").splitlines()[0].rstrip(".")
+        lines += ["", f"{heading}:", *map(_describe, fields)] if fields else []
+    return "\n".join(lines)
+
+
+def _describe(field: dataclasses.Field[Any]) -> str:
+    default, text = field.default, field.metadata["help"]
+    name = f"  --[no]{field.name}" if isinstance(default, bool) else f"  --{field.name}"
+    if field.metadata["choices"]:
+        text += f" One of {', '.join(field.metadata['choices'])}."
+    if isinstance(default, tuple):
+        default = ",".join(map(str, default))
+    if default not in (None, ""):
+        text += f" (default: {str(default).lower() if isinstance(default, bool) else default})"
+    return textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=f"{name} ".ljust(_INDENT),
+        subsequent_indent=" " * _INDENT,
+        break_on_hyphens=False,
+    )

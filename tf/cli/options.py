@@ -1,0 +1,74 @@
+"""A command line, parsed with absl into the settings groups of one command."""
+
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from absl import flags
+
+from ..errors import UserError
+from ..settings import Settings, flag_fields
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What the user asked for. `given` holds the flags they typed, `preset` their preset's."""
+
+    given: Mapping[str, Any]
+    preset: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    arguments: Sequence[str] = ()
+    argv: Sequence[str] = ()
+
+    def chosen(self, group: type[Settings]) -> dict[str, Any]:
+        """The values of `group` that a flag or the preset sets."""
+        values = {**self.preset, **self.given}
+        return {f.name: values[f.name] for f in flag_fields(group) if f.name in values}
+
+    def get(self, group: type[S], **defaults: Any) -> S:
+        """Builds `group`. A flag beats the preset, which beats `defaults`."""
+        return group(**{**defaults, **self.chosen(group)})
+
+
+def value_type(group: type[Settings], name: str) -> Any:
+    """A setting's annotation, without its `| None`."""
+    hint = typing.get_type_hints(group)[name]
+    return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+
+
+def parse(groups: Sequence[type[Settings]], argv: Sequence[str]) -> Options:
+    # Commands give one name different meanings, so each parse has its own FlagValues.
+    values = flags.FlagValues()
+    kinds = {f.name: value_type(group, f.name) for group in groups for f in flag_fields(group)}
+    for name, kind in kinds.items():
+        define = flags.DEFINE_boolean if kind is bool else flags.DEFINE_string
+        define(name, None, name, flag_values=values, module_name=__name__)
+    try:
+        arguments = values(["", *argv])[1:]
+    except flags.UnrecognizedFlagError as error:
+        nearest = difflib.get_close_matches(error.flagname, kinds, n=1)
+        hint = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
+        raise UserError(f"Unknown flag --{error.flagname}. {hint}") from None
+    except (flags.Error, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read the flags: {error}") from None
+    given = {
+        name: _convert(name, values[name].value, kind)
+        for name, kind in kinds.items()
+        if values[name].present
+    }
+    return Options(given, arguments=arguments, argv=argv)
+
+
+def _convert(name: str, text: Any, kind: Any) -> Any:
+    if typing.get_origin(kind) is tuple:
+        items = [item.strip() for item in text.strip("[] ").split(",")]
+        return tuple(_convert(name, item, typing.get_args(kind)[0]) for item in items if item)
+    try:
+        return kind(text)
+    except ValueError:
+        need = "a whole number" if kind is int else "a number"
+        raise UserError(f"--{name} must be {need}, not {text!r}.") from None

@@ -1,0 +1,1 @@
+"""Corpora: download, read, count, and write as records. Nothing here imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""Data parallelism: the engines and the launcher."""

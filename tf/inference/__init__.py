@@ -1,0 +1,1 @@
+"""The cached forward pass, and what runs on it."""
