@@ -1,0 +1,56 @@
+"""Gives this process its GPU and the engine that its launcher calls for."""
+
+import os
+
+import tensorflow as tf
+
+from ..errors import UserError
+from .cluster import Placement, placement
+from .config import ClusterConfig
+from .interface import Engine
+
+__all__ = ["Engine", "start"]
+
+
+def start(config: ClusterConfig) -> Engine:
+    """Joins the run. Call it before any TensorFlow operation."""
+    place = placement()
+    _pin_gpu(place.local_rank)
+    if place.size == 1:
+        return Engine()
+    if _wants_horovod(place, config):
+        return _start_horovod(place, config)
+    from .strategy_engine import StrategyEngine
+
+    return StrategyEngine(place, fp16_allreduce=config.fp16_allreduce)
+
+
+def _pin_gpu(local_rank: int) -> None:
+    if gpus := tf.config.list_physical_devices("GPU"):
+        # A scheduler may show each rank only its own.
+        gpu = gpus[local_rank % len(gpus)]
+        tf.config.set_visible_devices(gpu, "GPU")
+        tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def _wants_horovod(place: Placement, config: ClusterConfig) -> bool:
+    if place.launcher == "srun":
+        # Horovod's ranks find each other through MPI, which `srun --mpi=pmix` or pmi2 provides.
+        return config.horovod and ("PMIX_RANK" in os.environ or "PMI_RANK" in os.environ)
+    return place.launcher != "TF_CONFIG"
+
+
+def _start_horovod(place: Placement, config: ClusterConfig) -> Engine:
+    problem = f"{place.launcher} started {place.size} ranks, which need Horovod to train together"
+    without = "--nohorovod" if place.launcher == "srun" else f"--ranks, without {place.launcher}"
+    if not config.horovod:
+        raise UserError(f"{problem}. Drop --nohorovod, or use {without}.")
+    try:
+        from .horovod_engine import HorovodEngine
+    except Exception as error:  # A build for another TensorFlow fails in many ways.
+        reason = str(error).partition("\n")[0]
+        raise UserError(
+            f"{problem}, and it does not load ({reason})."
+            f" Run tf/scripts/install_horovod.sh, or use {without}."
+        ) from None
+    return HorovodEngine(place, fp16_allreduce=config.fp16_allreduce)

@@ -1,0 +1,90 @@
+"""What training needs from its ranks. As it stands, this is the engine of a single process."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from .supervisor import LOST_PEER
+
+
+class Engine:
+    """Every rank must make the same calls in the same order, and gets the same results."""
+
+    name = "single process"
+    rank = 0
+    size = 1
+
+    def sum_gradients(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Sums dense float32 tensors over the ranks. For use in a tf.function, outside XLA."""
+        return list(tensors)
+
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        """Sums a few numbers over the ranks, on the host, as float64."""
+        return np.array(array, np.float64)
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        """Stacks the ranks' arrays on the host: [size, ...], float32."""
+        return np.asarray(array, np.float32)[None]
+
+    def broadcast(self, variables: Sequence[tf.Variable]) -> None:
+        """Gives `variables` the values that they have on rank 0."""
+
+    def close(self) -> None:
+        """Leaves the run."""
+
+    @contextlib.contextmanager
+    def failures(self) -> Iterator[None]:
+        """Turns the loss of another rank into one line and an exit status."""
+        yield
+
+
+class ManyRanks(Engine):
+    """What Horovod and tf.distribute have in common."""
+
+    def __init__(self, rank: int, size: int, *, fp16_allreduce: bool) -> None:
+        self.rank, self.size = rank, size
+        self._wire_type = tf.float16 if fp16_allreduce else tf.float32
+
+    def sum_gradients(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        sums = self._all_reduce([tf.cast(tensor, self._wire_type) for tensor in tensors])
+        return [tf.cast(total, tf.float32) for total in sums]
+
+    def close(self) -> None:
+        # Launchers end a run when one rank leaves with a status, so all wait for rank 0's last
+        # save. A rank that is failing must not wait: the others will never come.
+        try:
+            if sys.exc_info()[0] is None:
+                with self.failures():
+                    self.sum(np.zeros(1))
+        finally:
+            self._disconnect()
+
+    @contextlib.contextmanager
+    def failures(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if not self._is_lost_peer(error):
+                raise
+            self._report_lost_peer()
+            raise SystemExit(LOST_PEER) from None
+
+    def _report_lost_peer(self) -> None:
+        print(
+            f"Error: rank {self.rank} lost contact with another rank."
+            " Run the same command again to resume from the last checkpoint.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+    def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        raise NotImplementedError
+
+    def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
+        raise NotImplementedError
+
+    def _disconnect(self) -> None:
+        raise NotImplementedError

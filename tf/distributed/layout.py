@@ -1,0 +1,52 @@
+"""Whether a number of ranks fits the GPUs and the batch, and if not, what would."""
+
+import ctypes
+
+from ..errors import UserError
+
+
+def count_gpus() -> int:
+    """The visible GPUs. The driver answers at once, where TensorFlow takes seconds to load."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def check_gpus(local_ranks: int, gpus: int, streams: int) -> None:
+    """With no GPU at all, any number of ranks can share the CPU."""
+    if 0 < gpus < local_ranks:
+        fits = max(n for n in range(1, gpus + 1) if streams % n == 0)
+        raise UserError(
+            f"{local_ranks} ranks on this machine need a GPU each, and it shows {gpus}."
+            f" Start {fits}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+
+
+def check_batch(ranks: int, train_batch_size: int, batch_chunk: int, max_ranks: int = 0) -> None:
+    streams = train_batch_size // batch_chunk
+    if streams % ranks == 0:
+        return
+    unit = ranks * batch_chunk
+    below = train_batch_size // unit * unit
+    per_rank = 0 if train_batch_size % ranks else train_batch_size // ranks
+    options = {
+        "--train_batch_size={}": [size for size in (below, below + unit) if size],
+        "--batch_chunk={}": _nearest_divisors(per_rank, batch_chunk),
+        "a rank count of {}": [
+            n for n in _nearest_divisors(streams, ranks) if n <= (max_ranks or streams)
+        ],
+    }
+    fixes = [text.format(" or ".join(map(str, fit))) for text, fit in options.items() if fit]
+    raise UserError(
+        f"--train_batch_size={train_batch_size} with --batch_chunk={batch_chunk} gives {streams}"
+        f" streams of text, which {ranks} ranks cannot share equally. Use {', or '.join(fixes)}."
+    )
+
+
+def _nearest_divisors(number: int, near: int) -> list[int]:
+    divisors = [n for n in range(1, number + 1) if number % n == 0]
+    return [n for n in divisors if n < near][-1:] + [n for n in divisors if n > near][:1]
