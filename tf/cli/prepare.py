@@ -1,0 +1,73 @@
+"""`prepare`, which is also what data_utils.py runs."""
+
+import dataclasses
+
+from ..console import log
+from ..data.config import CorpusConfig, DataPaths
+from ..data.layout import Layout
+from ..data_utils import Corpus
+from ..errors import UserError
+from ..settings import Settings, setting
+from .options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordConfig(Settings):
+    """Records (`train` and `eval` make any that they miss)."""
+
+    train_batch_size: int = setting(256, "Batch size of training; 0 skips the split.", minimum=0)
+    batch_chunk: int = setting(1, "Chunks that training cuts a batch into.", minimum=1)
+    valid_batch_size: int = setting(256, "Batch size of the valid split; 0 skips it.", minimum=0)
+    eval_batch_size: int = setting(
+        16, "Above 0, write only the test split; with 0, train and valid.", minimum=0
+    )
+    tgt_len: int = setting(70, "Tokens in a segment.", minimum=1)
+    num_passes: int = setting(10, "Rotated copies of the train split.", minimum=1)
+    num_shuffle: int = setting(4, "Shuffled copies of each lm1b shard.", minimum=1, maximum=100)
+    num_procs: int = setting(1, "Processes that share lm1b's shards.", minimum=1)
+    seed: int = setting(0, "Fixes the rotations and the shuffles.", minimum=0)
+
+    def layouts(self) -> list[Layout]:
+        if self.eval_batch_size:
+            return [Layout("test", self.eval_batch_size, self.tgt_len)]
+        streams, rest = divmod(self.train_batch_size, self.batch_chunk)
+        if rest:
+            raise UserError(
+                f"--batch_chunk={self.batch_chunk} does not divide"
+                f" --train_batch_size={self.train_batch_size}."
+            )
+        sizes = {"train": streams, "valid": self.valid_batch_size}
+        return [Layout(split, size, self.tgt_len) for split, size in sizes.items() if size]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ignored(Settings):
+    """Accepted for the original's sake, without effect."""
+
+    num_core_per_host: int = setting(8, "Unused.")
+    max_batch: int = setting(-1, "Unused.")
+    debug: bool = setting(False, "Unused.")
+    use_tpu: bool = setting(False, "Unused.")
+
+
+GROUPS = (DataPaths, CorpusConfig, RecordConfig, Ignored)
+
+
+def run(options: Options) -> None:
+    config = options.get(RecordConfig)
+    layouts = config.layouts()
+    corpus = Corpus.open(
+        options.get(DataPaths),
+        options.get(CorpusConfig),
+        seed=config.seed,
+        preparing=True,
+        processes=config.num_procs,
+    )
+    log.info(f"Cutoffs: {list(corpus.info.cutoffs) or 'none'}")
+    for layout in layouts:
+        corpus.write_records(
+            layout,
+            passes=config.num_passes,
+            shuffles=config.num_shuffle,
+            processes=config.num_procs,
+        )

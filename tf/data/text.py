@@ -1,0 +1,197 @@
+"""The one place that reads text files: any encoding, compressed or not, a piece at a time."""
+
+import bz2
+import codecs
+import dataclasses
+import gzip
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..console import log, progress_bar
+from ..errors import UserError
+
+MAX_WORD_LENGTH = 2**16
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+_BLOCK_BYTES = MAX_WORD_LENGTH  # So only a word that spans blocks can be too long.
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+_BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's.
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_FIRST_WORD = re.compile(r"\S*")
+
+
+def content_suffix(path: Path) -> str:
+    """`.txt` for `a.txt` and for `a.TXT.gz`."""
+    path = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
+    return path.suffix.lower()
+
+
+@dataclasses.dataclass(frozen=True)
+class TextReader:
+    encoding: str | None = None
+    text_field: str | None = None
+    any_line_ends: bool = False  # Whether CRLF and CR become LF.
+
+    def exact(self, paths: Sequence[Path]) -> Iterator[str]:
+        """The files' text as it is, but that each file starts on a new line."""
+        last = "\n"
+        for path in paths:
+            if last != "\n":
+                yield (last := "\n")
+            for piece in self.read(path):
+                last = piece[-1]
+                yield piece
+
+    def words(self, paths: Sequence[Path]) -> Iterator[str]:
+        """The files' text in pieces that cut no word. Each file ends with a line end."""
+        for path in paths:
+            unfinished, last = "", "\n"
+            for piece in self.read(path):
+                last, text = piece[-1], unfinished + piece
+                if (
+                    len(_FIRST_WORD.findall(text[: MAX_WORD_LENGTH + 1].split(" ", 1)[0])[0])
+                    > MAX_WORD_LENGTH
+                ):
+                    raise UserError(
+                        f"{path} has a word of more than {MAX_WORD_LENGTH:,} characters, starting"
+                        f" {text[:20]!r}. For text without spaces, use --tokenizer=char or bpe."
+                    )
+                unfinished = "" if last.isspace() else text.rsplit(None, 1)[-1]
+                yield text[: len(text) - len(unfinished)]
+            if last != "\n":
+                yield unfinished + "\n"
+
+    def read(self, path: Path) -> Iterator[str]:
+        """One file's text, in pieces that are not empty."""
+        pieces = _decode(path, self.encoding)
+        if self.text_field or content_suffix(path) in JSON_SUFFIXES:
+            pieces = _documents(path, _unify_line_ends(pieces), self.text_field or "text")
+        return filter(None, _unify_line_ends(pieces) if self.any_line_ends else pieces)
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    bar = progress_bar(f"Reading {path.name}", path.stat().st_size, unit="B", unit_scale=True)
+    with bar, path.open("rb") as file:
+        head, stream = file.peek(16), file
+        for magic, decompress in _DECOMPRESSORS.items():
+            stream = decompress(file) if re.match(magic, head) else stream
+        try:
+            while block := stream.read(_BLOCK_BYTES):
+                bar.update(file.tell() - bar.n)
+                yield block
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(f"Cannot read {path}: {error}. Copy or download it again.") from None
+
+
+def _choose_encoding(path: Path, head: bytes, given: str | None) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if given:
+        if (
+            given != "utf-8"
+            and not head.isascii()
+            and "\ufffd" not in head.decode(errors="replace")[:-1]
+        ):
+            log.warning(f"{path} looks like UTF-8, but is read as {given}, as --encoding says.")
+        return given
+    # In UTF-16 without a mark, every other byte of Latin text is zero.
+    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+        if head[high::2].count(0) > len(head) / 4 and head[low::2].count(0) < len(head) / 100:
+            return encoding
+    return "utf-8"
+
+
+def _decode(path: Path, given: str | None) -> Iterator[str]:
+    blocks = _blocks(path)
+    block = next(blocks, b"")
+    encoding = _choose_encoding(path, block, given)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    offset, line = 0, 1
+    while True:
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+            offset += len(block) - len(error.object) + error.start
+            binary = " It looks like a binary file." if b"\0" in block else ""
+            raise UserError(
+                f"{path} is not {encoding.upper()} text: line {line} has the byte"
+                f" 0x{error.object[error.start]:02x}, at offset {offset}.{binary} Name its encoding"
+                " with --encoding, such as --encoding=latin-1, cp1252 or gb18030."
+            ) from None
+        except UnicodeError as error:
+            raise UserError(f"Cannot read {path} with --encoding={encoding}: {error}.") from None
+        if "\0" in text and not given:
+            line += text.count("\n", 0, text.index("\0"))
+            raise UserError(
+                f"{path} looks like a binary file: line {line} has a zero byte. If it is text,"
+                " name its encoding with --encoding, such as --encoding=utf-16-le or utf-8."
+            )
+        yield text if offset else text.removeprefix("\ufeff")
+        if not block:
+            return
+        offset, line = offset + len(block), line + text.count("\n")
+        block = next(blocks, b"")
+
+
+def _unify_line_ends(pieces: Iterable[str]) -> Iterator[str]:
+    after_cr = False
+    for piece in filter(None, pieces):
+        text = piece.removeprefix("\n") if after_cr else piece
+        after_cr = piece.endswith("\r")
+        yield text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _lines(pieces: Iterable[str]) -> Iterator[str]:
+    unfinished: list[str] = []
+    for piece in pieces:
+        *ends, rest = piece.split("\n")
+        for end in ends:
+            yield "".join([*unfinished, end])
+            unfinished = []
+        unfinished.append(rest)
+    yield "".join(unfinished)
+
+
+def _documents(path: Path, pieces: Iterable[str], field: str) -> Iterator[str]:
+    """The text of each object in JSON Lines, ending with a line end."""
+    for number, line in enumerate(_lines(pieces), start=1):
+        if not line.strip():
+            continue
+        place = f"Line {number} of {path}"
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise UserError(f"{place} is not a JSON object. JSON Lines has one on each line.")
+        if not isinstance(text := record.get(field), str):
+            others = ", ".join(name for name in record if isinstance(record[name], str)) or "none"
+            raise UserError(
+                f'{place} has no text in "{field}". Name the field with --text_field'
+                f" (fields with text there: {others})."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(text[error.start])
+            raise UserError(f"{place} has half a character, {half}. Mend or remove it.") from None
+        text += "" if text.endswith("\n") else "\n"
+        for start in range(0, len(text), _BLOCK_BYTES):
+            yield text[start : start + _BLOCK_BYTES]
