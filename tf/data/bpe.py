@@ -15,6 +15,8 @@ def _library() -> Any:
         import tokenizers
     except ModuleNotFoundError:
         raise UserError('Subwords need the tokenizers package: pip install ".[bpe]"') from None
+    if not hasattr(tokenizers, "trainers"):  # Version 1.0 has another interface, and cannot train.
+        raise UserError('Subwords need a tokenizers package before 1.0: pip install ".[bpe]"')
     return tokenizers
 
 

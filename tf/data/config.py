@@ -26,7 +26,7 @@ class CorpusConfig(Settings):
     )
     tokenizer: str | None = setting(
         None,
-        "What a token of a custom corpus is, at first a word.",
+        "The tokens of a custom corpus; a new one gets words.",
         choices=("word", "char", "byte", "bpe"),
     )
     cutoffs: tuple[int, ...] | None = setting(
@@ -39,8 +39,8 @@ class CorpusConfig(Settings):
     min_count: int | None = setting(None, "Words rarer than this in train become <unk>.", minimum=1)
     max_vocab: int | None = setting(
         None,
-        "Most tokens in a word or bpe vocabulary; bpe starts at 8192.",
+        "Most tokens in a word or bpe vocabulary; a new bpe one gets 8192.",
         minimum=3,
         maximum=MAX_VOCABULARY,
     )
-    text_field: str | None = setting(None, 'Field to read from JSON Lines, at first "text".')
+    text_field: str | None = setting(None, 'Field to read from JSON Lines, if not "text".')

@@ -22,6 +22,7 @@ from .ids import ID_TYPE, IdFile
 from .parallel import map_in_processes
 from .sources import UNSPLIT, Sources
 from .text import TextReader
+from .word_cache import WordCache
 
 _HELD_OUT_SHARE = 0.05  # For valid and for test, when the corpus has no splits of its own.
 _MAX_HELD_OUT = 5_000_000
@@ -116,17 +117,16 @@ class Numbering:
 
         return itertools.islice(pieces(length), 0, None, 1 + length // _BPE_SAMPLE_CHARACTERS)
 
-    def _words(self, paths: Sequence[Path]) -> Iterator[list[str]]:
-        """The files' tokens, with the data set's own around each line."""
+    def _word_numbers(self, paths: Sequence[Path], cache: WordCache) -> Iterator[np.ndarray]:
+        """The numbers of the files' words, and of the data set's own around each line."""
         start, end = self._rules.line_start, self._rules.line_end
-        held = start.split()  # The next line's start, until it is certain that there is one.
-        for text in self._word_reader.words(paths):
+        opening = start  # Held back after a line end, as no further line may follow.
+        for text in filter(None, self._word_reader.words(paths)):
             text = text.lower() if self._rules.lower_case else text
-            words = text.replace("\n", f" {end} {start} ").split()
-            if start and text:
-                words, held = held + words, []
-                held = [words.pop()] if text.endswith("\n") else []
-            yield words
+            inside = text.removesuffix("\n").replace("\n", f" {end} {start} ")
+            closed = text.endswith("\n")
+            yield cache.numbers(f"{opening} {inside} {end if closed else ''}")
+            opening = start if closed else ""
 
     def _look_up(self, vocabulary: Vocabulary, processes: int) -> _Drafts:
         jobs = [(part, paths) for part, paths in self._parts.items()]
@@ -141,7 +141,8 @@ class Numbering:
 
     def _look_up_files(self, vocabulary: Vocabulary, paths: Sequence[Path], name: str) -> _Draft:
         if not self._custom:
-            return self._draft(name, map(vocabulary.lookup_tokens, self._words(paths)))
+            cache = WordCache(lambda word: vocabulary.ids.get(word, UNKNOWN))
+            return self._draft(name, self._word_numbers(paths, cache))
         if vocabulary.kind == "word":
             return self._draft(name, map(vocabulary.lookup, self._word_reader.words(paths)))
         pieces = bpe.between_words(self._reader.exact(paths))
@@ -166,18 +167,18 @@ class Numbering:
     def _number_words(self) -> tuple[Vocabulary, _Drafts, np.ndarray]:
         rules, recipe = self._rules, self._recipe
         specials = [EOS, UNK] if self._custom else rules.line_end.split()
-        numbers: dict[str, int] = collections.defaultdict(itertools.count(len(specials)).__next__)
-        numbers.update((word, number) for number, word in enumerate(specials))
+        numbers = {word: number for number, word in enumerate(specials)}
 
-        def number(words: list[str]) -> np.ndarray:
+        def number_of(word: str) -> int:
             if len(numbers) > MAX_VOCABULARY:
                 raise UserError(
                     f"The text has over {MAX_VOCABULARY:,} different words. Use --tokenizer=bpe."
                 )
-            return np.fromiter(map(numbers.__getitem__, words), ID_TYPE, len(words))
+            return numbers.setdefault(word, len(numbers))
 
+        cache = WordCache(number_of)
         written = [
-            (part, self._draft(part, map(number, self._words(paths))))
+            (part, self._draft(part, self._word_numbers(paths, cache)))
             for part, paths in self._parts.items()
         ]
         drafts = self._into_splits(written, numbers.get(EOS))
