@@ -26,6 +26,9 @@ class HorovodEngine(ManyRanks):
             )
         # Ranks often wait over a minute while rank 0 saves or validates. That is not a stall.
         os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", "1800")
+        if not tf.config.get_visible_devices("GPU"):
+            # Horovod polls its ranks every millisecond, which takes a fifth of a core.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "20")
         hvd.init()
         if (hvd.rank(), hvd.size()) != (place.rank, place.size):
             raise UserError(

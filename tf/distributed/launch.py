@@ -54,7 +54,7 @@ def launch_if_asked(
         return _run_gloo(command, local_ranks)
     if controller == "mpi":
         return _run_mpi(command, local_ranks)
-    addresses = tuple(("localhost", port) for port in _free_ports(local_ranks))
+    addresses = tuple(("127.0.0.1", port) for port in _free_ports(local_ranks))
     return _run_workers(
         command, [Workers(addresses, rank) for rank in range(local_ranks)], _NCCL_ON_LOOPBACK
     )
@@ -93,6 +93,8 @@ def _run_gloo(command: Sequence[str], size: int) -> int:
             "HOROVOD_GLOO_IFACE": "lo",
             "HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1",
             "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
+            # The ranks may load TensorFlow far apart, and we see a death without its help.
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": "300",
             "HOROVOD_SIZE": str(size),
             "HOROVOD_LOCAL_SIZE": str(size),
         }
@@ -104,9 +106,12 @@ def _run_gloo(command: Sequence[str], size: int) -> int:
 
 
 def _run_mpi(command: Sequence[str], size: int) -> int:
-    # Shared memory only, so that Open MPI opens no port.
-    options = "--allow-run-as-root --oversubscribe --bind-to none --quiet"
-    options += " --mca oob ^tcp --mca pml ob1 --mca btl self,vader"
+    log.warning(
+        "This Horovod runs through mpirun, which listens on every network interface."
+        " On a network that you do not trust, use --nohorovod."
+    )
+    options = "--allow-run-as-root --oversubscribe --bind-to none"
+    options += " --mca pml ob1 --mca btl self,vader"  # Shared memory: the ranks open no port.
     return run_mpirun(["mpirun", "-np", str(size), *options.split(), *command], _NCCL_ON_LOOPBACK)
 
 

@@ -1,22 +1,29 @@
 """The engine on tf.distribute: a MultiWorkerMirroredStrategy with one device per worker."""
 
-import contextlib
 import os
-import signal
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.eager import context
 
+from ..console import log
+from ..errors import UserError
 from . import loopback
 from .cluster import Placement, Workers
 from .interface import ManyRanks
+from .supervisor import LOST_PEER
 
 _HOST = "/CPU:0"
 _BYTES_PER_PACK = 32 << 20
 # The strategy numbers its own groups and instances upward from near zero.
 _FIRST_KEY = 1 << 30
+_JOIN_SECONDS = 600
+_SILENCE_SECONDS = 30
 
 
 class StrategyEngine(ManyRanks):
@@ -25,8 +32,13 @@ class StrategyEngine(ManyRanks):
     def __init__(self, place: Placement, *, fp16_allreduce: bool) -> None:
         super().__init__(place.rank, place.size, fp16_allreduce=fp16_allreduce)
         workers = Workers.from_environment() if place.launcher == "TF_CONFIG" else None
-        self._strategy = _join(workers or _slurm_workers(place))
+        workers = workers or _slurm_workers(place)
+        self._strategy = _start_worker(workers)
         self._instance_keys: dict[object, int] = {}
+        self._closed = threading.Event()
+        _wait_for(workers)
+        self._watcher = threading.Thread(target=self._watch_peers, daemon=True)
+        self._watcher.start()
 
     def sum(self, array: np.ndarray) -> np.ndarray:
         return self._sum_on_host(np.asarray(array, np.float64))
@@ -40,9 +52,11 @@ class StrategyEngine(ManyRanks):
             variable.assign(self._sum_on_host(mine if self.rank == 0 else np.zeros_like(mine)))
 
     def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        return self._strategy.run(
-            lambda: tf.distribute.get_replica_context().all_reduce("SUM", tensors)
-        )
+        def on_replica() -> list[tf.Tensor]:
+            placed = [tf.identity(tensor) for tensor in tensors]  # Inputs must name a device.
+            return tf.distribute.get_replica_context().all_reduce("SUM", placed)
+
+        return self._strategy.run(on_replica)
 
     def _sum_on_host(self, array: np.ndarray) -> np.ndarray:
         return self._on_host(tf.raw_ops.CollectiveReduceV2, array, merge_op="Add", final_op="Id")
@@ -63,10 +77,21 @@ class StrategyEngine(ManyRanks):
             ).numpy()
 
     def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
-        return "ollective" in error.message or isinstance(error, tf.errors.UnavailableError)
+        return isinstance(error, tf.errors.UnavailableError)
 
     def _disconnect(self) -> None:
-        pass
+        self._closed.set()
+        self._watcher.join()
+
+    def _watch_peers(self) -> None:
+        """A collective would wait for ever on a host that has gone silent."""
+        peers = range(1, self.size) if self.rank == 0 else [0]
+        while not self._closed.wait(2):
+            alive = all(_answers(peer, _SILENCE_SECONDS) for peer in peers)
+            # The peer may have finished a moment before us, or the main thread may yet notice.
+            if not alive and not self._closed.wait(5):
+                self._report_lost_peer()
+                os._exit(LOST_PEER)
 
 
 def _slurm_workers(place: Placement) -> Workers:
@@ -77,20 +102,59 @@ def _slurm_workers(place: Placement) -> Workers:
     )
     pairs = [address.rsplit(":", 1) for address in resolver.cluster_spec().job_tasks("worker")]
     one_node = place.local_size == place.size
-    return Workers(tuple(("localhost" if one_node else h, int(p)) for h, p in pairs), place.rank)
+    return Workers(tuple(("127.0.0.1" if one_node else h, int(p)) for h, p in pairs), place.rank)
 
 
-def _join(workers: Workers) -> tf.distribute.Strategy:
+def _start_worker(workers: Workers) -> tf.distribute.Strategy:
+    hosts = {host for host, _ in workers.addresses}
+    _, port = workers.addresses[workers.index]
     os.environ["TF_CONFIG"] = workers.as_json()
+    os.environ.setdefault("no_grpc_proxy", ",".join(hosts))  # gRPC would obey http_proxy.
+    # Either of TensorFlow's ways to watch the peers makes the constructor wait for them, with its
+    # port open and deaf to signals. Neither has a public switch.
+    context.context().configure_coordination_service(service_type="")
+    collective_all_reduce_strategy.CollectiveAllReduceExtended._enable_check_health = False
+
     kinds = tf.distribute.experimental.CommunicationImplementation
     options = tf.distribute.experimental.CommunicationOptions(
         bytes_per_pack=_BYTES_PER_PACK,
         implementation=kinds.NCCL if tf.config.get_visible_devices("GPU") else kinds.RING,
     )
-    private = all(host in ("localhost", "127.0.0.1") for host, _ in workers.addresses)
-    _, port = workers.addresses[workers.index]
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    with loopback.confine(port) if private else contextlib.nullcontext():
+    try:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
-    signal.signal(signal.SIGTERM, on_sigterm)  # TensorFlow takes it for its preemption notices.
+    except tf.errors.UnknownError:
+        raise UserError(f"Cannot listen on port {port}. Name a free one in TF_CONFIG.") from None
+    if hosts <= {"localhost", "127.0.0.1"} and not loopback.confine(port):
+        log.warning(
+            "tf.distribute listens on every network interface, without authentication, and this"
+            " system does not let us close its ports. Use a firewall, or Horovod."
+        )
     return strategy
+
+
+def _wait_for(workers: Workers) -> None:
+    started = time.monotonic()
+    for rank, (host, port) in enumerate(workers.addresses):
+        announced = False
+        while not _answers(rank, 2):
+            waited = time.monotonic() - started
+            if waited > _JOIN_SECONDS:
+                raise UserError(
+                    f"Rank {rank} did not answer at {host}:{port} within {_JOIN_SECONDS} s. Start"
+                    " the run on every host in TF_CONFIG, and let their firewalls pass its ports."
+                )
+            if waited > 10 and not announced:
+                log.warning("Waiting for rank %d at %s:%d.", rank, host, port)
+                announced = True
+            time.sleep(0.2)
+
+
+def _answers(rank: int, seconds: int) -> bool:
+    """TensorFlow's server replies from threads of its own, however busy the rank is."""
+    try:
+        context.context().check_collective_ops_peer_health(
+            f"/job:worker/replica:0/task:{rank}", timeout_in_ms=seconds * 1000
+        )
+    except tf.errors.OpError:
+        return False
+    return True
