@@ -9,13 +9,13 @@ from .cluster import Placement, placement
 from .config import ClusterConfig
 from .interface import Engine
 
-__all__ = ["Engine", "start"]
+__all__ = ["Engine", "pin_gpu", "start"]
 
 
 def start(config: ClusterConfig) -> Engine:
     """Joins the run. Call it before any TensorFlow operation."""
     place = placement()
-    _pin_gpu(place.local_rank)
+    pin_gpu(place.local_rank)
     if place.size == 1:
         return Engine()
     if _wants_horovod(place, config):
@@ -25,7 +25,8 @@ def start(config: ClusterConfig) -> Engine:
     return StrategyEngine(place, fp16_allreduce=config.fp16_allreduce)
 
 
-def _pin_gpu(local_rank: int) -> None:
+def pin_gpu(local_rank: int = 0) -> None:
+    """Hides the other GPUs from TensorFlow, and has it take memory only as it needs it."""
     if gpus := tf.config.list_physical_devices("GPU"):
         # A scheduler may show each rank only its own.
         gpu = gpus[local_rank % len(gpus)]
