@@ -97,8 +97,9 @@ class StrategyEngine(ManyRanks):
 def _slurm_workers(place: Placement) -> Workers:
     # Jobs that share a node get different ports, below the kernel's ephemeral range.
     first_port = 12000 + int(os.environ["SLURM_JOB_ID"]) % 1000 * 16
+    # The resolver insists on counting GPUs, which are pinned already.
     resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-        port_base=first_port, gpus_per_node=0, gpus_per_task=0, auto_set_gpu=False
+        port_base=first_port, gpus_per_node=place.size, gpus_per_task=1, auto_set_gpu=False
     )
     pairs = [address.rsplit(":", 1) for address in resolver.cluster_spec().job_tasks("worker")]
     one_node = place.local_size == place.size
