@@ -3,8 +3,16 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from transformer_xl import runtime
+
+runtime.start_tensorflow()  # Before a test imports it untuned.
+
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -64,7 +64,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(rest):
         print(_usage(name, command), help_text.render(module.GROUPS), sep="\n")
         return 0
-    options = parse(module.GROUPS, rest)
+    options = parse([*module.GROUPS, *getattr(module, "IGNORED_GROUPS", ())], rest)
     if options.arguments and not command.arguments:
         raise UserError(
             f"Unexpected argument {options.arguments[0]!r}. Flags look like --name=value,"

@@ -33,6 +33,9 @@ class Options:
         """Builds `group`. A flag beats the preset, which beats `defaults`."""
         return group(**{**defaults, **self.chosen(group)})
 
+    def without(self, name: str) -> "Options":
+        return dataclasses.replace(self, given={k: v for k, v in self.given.items() if k != name})
+
 
 def value_type(group: type[Settings], name: str) -> Any:
     """A setting's annotation, without its `| None`."""

@@ -1,0 +1,234 @@
+"""The adaptive embedding and softmax (Baevski and Auli 2018; Grave et al. 2017).
+
+The tables are most of the model, so their gradients are never returned as tensors. Both classes add
+them straight into the totals of an update.
+
+How many tokens fall into a cluster changes with every batch. The softmax therefore stays outside
+XLA, which would compile again each time, and sorts tokens on the host, where the ids come from.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from .fused import kernel
+from .layout import HEAD_BIAS, HEAD_ROWS, cluster_names
+from .weights import Weights
+
+PADDING = -1  # A label that belongs to no cluster: it has no loss and no gradient.
+MAX_LOGITS = 2**25  # In one block, whatever the batch holds: 128 MB in float32.
+
+
+class Cluster(NamedTuple):
+    """The words from `start` to `end`. The head's `tables` and `biases` end with the tails' rows."""
+
+    start: int
+    end: int
+    tables: list[tf.Variable]
+    projection: tf.Variable | None
+    biases: list[tf.Variable]
+
+    @property
+    def size(self) -> int:
+        return sum(table.shape[0] for table in self.tables)
+
+    def project(self, hidden: tf.Tensor) -> tf.Tensor:
+        if self.projection is None:
+            return hidden
+        return tf.matmul(hidden, tf.cast(self.projection, hidden.dtype), transpose_b=True)
+
+    def table(self, dtype: tf.DType) -> tf.Tensor:
+        return tf.concat([tf.cast(table, dtype) for table in self.tables], 0)
+
+    def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
+        """[rows, D] to [rows, size]: the distribution within this cluster, in float32."""
+        x = self.project(hidden)
+        logits = [tf.matmul(x, tf.cast(t, x.dtype), transpose_b=True) for t in self.tables]
+        return self.normalize(tf.concat(logits, 1))
+
+    def normalize(self, logits: tf.Tensor) -> tf.Tensor:
+        bias = tf.concat([tf.convert_to_tensor(bias) for bias in self.biases], 0)
+        return tf.nn.log_softmax(tf.nn.bias_add(tf.cast(logits, tf.float32), bias))
+
+
+def _clusters(weights: Weights, *, softmax: bool) -> list[Cluster]:
+    config = weights.config
+    clusters = []
+    for i, names in enumerate(cluster_names(config)):
+        table = names.softmax_table if softmax else names.embedding_table
+        projection = names.softmax_projection if softmax else names.embedding_projection
+        tables = [weights[table][i if config.div_val == 1 else 0]]
+        biases = list(weights[names.softmax_bias])
+        if softmax and i == 0 and HEAD_ROWS in weights.specs:
+            tables += weights[HEAD_ROWS]
+            biases += weights[HEAD_BIAS]
+        start, end = config.edges[i : i + 2]
+        matrix = weights[projection][0] if projection else None
+        clusters.append(Cluster(start, end, tables, matrix, biases))
+    return clusters
+
+
+class AdaptiveEmbedding:
+    def __init__(self, weights: Weights, dtype: str) -> None:
+        self.clusters = _clusters(weights, softmax=False)
+        self._scale = weights.config.d_model**0.5
+        self._dtype = dtype
+
+    def __call__(self, ids: tf.Tensor) -> tf.Tensor:
+        """[B, T] to [B, T, D]"""
+        return self.combine(ids, self.look_up(ids))
+
+    def look_up(self, ids: tf.Tensor) -> list[tf.Tensor]:
+        """A row of every table for every id, so that no shape depends on the words."""
+        # Gathering from the variable itself would make TensorFlow copy it at every later read.
+        return [
+            tf.gather(
+                tf.convert_to_tensor(cluster.tables[0]),
+                tf.clip_by_value(tf.reshape(ids, [-1]) - cluster.start, 0, cluster.size - 1),
+            )
+            for cluster in self.clusters
+        ]
+
+    def combine(self, ids: tf.Tensor, rows: Sequence[tf.Tensor]) -> tf.Tensor:
+        flat = tf.reshape(ids, [-1, 1])
+        embedded = []
+        for cluster, x in zip(self.clusters, rows, strict=True):
+            inside = (cluster.start <= flat) & (flat < cluster.end)
+            x = tf.cast(x * (tf.cast(inside, tf.float32) * self._scale), self._dtype)
+            if cluster.projection is not None:
+                x = tf.matmul(x, tf.cast(cluster.projection, x.dtype))
+            embedded.append(x)
+        total = tf.add_n(embedded)
+        return tf.reshape(total, [*ids.shape, total.shape[1]])
+
+    def add_gradients(self, ids: tf.Tensor, d_rows: Sequence[tf.Tensor], totals: Weights) -> None:
+        """Adds the gradients of `look_up`'s rows to `totals`."""
+        for total, d in zip(_clusters(totals, softmax=False), d_rows, strict=True):
+            _add_rows(total.tables[0], tf.reshape(ids, [-1, 1]) - total.start, d)
+
+
+@kernel
+def _add_rows(table: tf.Variable, indices: tf.Tensor, rows: tf.Tensor) -> None:
+    # XLA does this in place, and drops the indices that lie outside the table.
+    table.assign(tf.tensor_scatter_nd_add(table, indices, rows))
+
+
+class AdaptiveSoftmax:
+    def __init__(self, weights: Weights) -> None:
+        self.clusters = _clusters(weights, softmax=True)
+
+    def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
+        """[rows, D] to [rows, V]: the whole distribution."""
+        head, *tails = self.clusters
+        top = head.log_probs(hidden)
+        rest = [top[:, head.end + i, None] + tail.log_probs(hidden) for i, tail in enumerate(tails)]
+        return tf.concat([top[:, : head.end], *rest], 1)
+
+    def losses(self, hidden: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Each token's negative log-likelihood, in the shape of `labels`."""
+
+        def block(i: int, x: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
+            return [-tf.gather_nd(self.clusters[i].log_probs(x), targets)]
+
+        [losses] = self._sum_over_blocks(block, hidden, labels, [tf.zeros(tf.size(labels))])
+        return tf.reshape(losses, tf.shape(labels))
+
+    def backward(
+        self, hidden: tf.Tensor, labels: tf.Tensor, weight: tf.Tensor, totals: Weights
+    ) -> list[tf.Tensor]:
+        """The tokens' losses and the gradient for `hidden` of `weight` times their sum.
+
+        The gradients of the softmax's own weights are added to `totals`.
+        """
+        block = functools.partial(self._block_backward, weight, _clusters(totals, softmax=True))
+        start = [tf.zeros(hidden.shape[0]), tf.zeros(hidden.shape)]
+        losses, d_hidden = self._sum_over_blocks(block, hidden, labels, start)
+        return [losses, tf.cast(d_hidden, hidden.dtype)]
+
+    def _block_backward(
+        self,
+        weight: tf.Tensor,
+        totals: Sequence[Cluster],
+        i: int,
+        hidden: tf.Tensor,
+        targets: tf.Tensor,
+    ) -> list[tf.Tensor]:
+        cluster, total = self.clusters[i], totals[i]
+        x, table = cluster.project(hidden), cluster.table(hidden.dtype)
+        log_probs = cluster.normalize(tf.matmul(x, table, transpose_b=True))
+        losses = -tf.gather_nd(log_probs, targets)
+        d_logits = (
+            tf.tensor_scatter_nd_sub(tf.exp(log_probs), targets, tf.ones_like(losses)) * weight
+        )
+        _add_to_parts(total.biases, tf.reduce_sum(d_logits, 0))
+        d_logits = tf.cast(d_logits, x.dtype)
+        _add_to_parts(total.tables, tf.matmul(d_logits, x, transpose_a=True))
+        d_x = tf.matmul(d_logits, table)
+        if cluster.projection is not None:
+            _add_to_parts([total.projection], tf.matmul(d_x, hidden, transpose_a=True))
+            d_x = tf.matmul(d_x, tf.cast(cluster.projection, x.dtype))
+        return [losses, tf.cast(d_x, tf.float32)]
+
+    def _sum_over_blocks(
+        self,
+        block: Callable[[int, tf.Tensor, tf.Tensor], list[tf.Tensor]],
+        hidden: tf.Tensor,
+        labels: tf.Tensor,
+        sums: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
+        """Calls `block` on each cluster's tokens, and adds what it returns to those tokens' sums.
+
+        `block` gets the cluster's number, hidden states, and [row, target] pairs. A cluster without
+        tokens is never read.
+        """
+        for i, (tokens, targets) in enumerate(self._route(labels)):
+            step = max(8, MAX_LOGITS // self.clusters[i].size // 8 * 8)
+            sums = _in_blocks(functools.partial(block, i), hidden, tokens, targets, step, sums)
+        return sums
+
+    def _route(self, labels: tf.Tensor) -> list[tuple[tf.Tensor, tf.Tensor]]:
+        """For each cluster, the tokens that it scores and their targets within it."""
+        head, *tails = self.clusters
+        with tf.device("CPU"):
+            labels = in_head = tf.reshape(labels, [-1])
+            choices = []
+            for i, tail in enumerate(tails):
+                inside = (tail.start <= labels) & (labels < tail.end)
+                choices.append((inside, labels - tail.start))
+                in_head = tf.where(inside, head.end + i, in_head)
+            routes = []
+            for inside, targets in [(labels != PADDING, in_head), *choices]:
+                tokens = tf.cast(tf.where(inside)[:, 0], tf.int32)
+                routes.append((tokens, tf.gather(targets, tokens)))
+            return routes
+
+
+def _in_blocks(
+    block: Callable[[tf.Tensor, tf.Tensor], list[tf.Tensor]],
+    hidden: tf.Tensor,
+    tokens: tf.Tensor,
+    targets: tf.Tensor,
+    step: int,
+    sums: list[tf.Tensor],
+) -> list[tf.Tensor]:
+    def body(first: tf.Tensor, sums: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        with tf.device("CPU"):
+            chosen = tokens[first : first + step]
+            pairs = tf.stack([tf.range(tf.size(chosen)), targets[first : first + step]], 1)
+        results = block(tf.gather(hidden, chosen), pairs)
+        added = zip(sums, results, strict=True)
+        return first + step, [tf.tensor_scatter_nd_add(s, chosen[:, None], r) for s, r in added]
+
+    count = tf.size(tokens)
+    return tf.while_loop(lambda first, _: first < count, body, (0, sums), parallel_iterations=1)[1]
+
+
+def _add_to_parts(parts: Sequence[tf.Variable], gradient: tf.Tensor) -> None:
+    start = 0
+    for part in parts:
+        part.assign_add(
+            tf.cast(gradient[start : start + part.shape[0]], tf.float32), read_value=False
+        )
+        start += part.shape[0]

@@ -1,0 +1,116 @@
+"""The original's log lines and report, which users' parsers depend on, and a meter of speed."""
+
+import datetime
+import json
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .config import ReportConfig
+from .console import log
+from .model_folder import replace_text
+
+MISSED_TARGET = 3  # An exit status.
+_PREFIX = "DLLL "
+_UNITS = {
+    "eval_avg_latency": "ms",
+    "eval_ppl": None,
+    "eval_avg_throughput": "tokens/s",
+    "train_throughput": "tokens/s",
+}
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def loss_columns(loss: float) -> str:
+    return f"loss {loss:.2f} | pplx {perplexity(loss):7.2f}, bpc {loss / math.log(2):7.4f}"
+
+
+class SpeedMeter:
+    """Tokens and seconds, interval by interval. Figures leave out the first `warm_up` of them."""
+
+    def __init__(self, warm_up: int) -> None:
+        self._warm_up = warm_up
+        self._intervals: list[tuple[int, float]] = []
+
+    def add(self, tokens: int, seconds: float) -> None:
+        self._intervals.append((tokens, seconds))
+
+    @property
+    def seconds(self) -> list[float]:
+        return [seconds for _, seconds in self._settled]
+
+    @property
+    def throughput(self) -> float:
+        return sum(tokens for tokens, _ in self._settled) / sum(self.seconds)
+
+    @property
+    def _settled(self) -> list[tuple[int, float]]:
+        return self._intervals[self._warm_up :] or self._intervals
+
+
+class Report:
+    """A file in the format of NVIDIA's dllogger."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._start = time.time()
+
+    def begin(self, *, after_step: int = 0) -> None:
+        """Starts the file afresh, or for a resumed run keeps the rows up to its step."""
+        metadata = (
+            self._line(type="METADATA", metric=metric, metadata={"unit": unit})
+            for metric, unit in _UNITS.items()
+        )
+        kept = self._rows_up_to(after_step) if after_step and self.path.is_file() else []
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        text = "".join([*metadata, *kept])
+        if kept:
+            replace_text(self.path, text)
+        else:
+            self.path.write_text(text, encoding="utf-8")  # It may be /dev/null.
+
+    def log(self, step: int | None, data: Mapping[str, float]) -> None:
+        """A row for a step, or with None a summary."""
+        finite = {key: value if math.isfinite(value) else None for key, value in data.items()}
+        line = self._line(type="LOG", step=[] if step is None else step, data=finite)
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(line)
+        except OSError as error:
+            log.warning("Cannot write to %s: %s", self.path, error.strerror)
+
+    def _line(self, **fields: Any) -> str:
+        now = time.time()
+        times = {
+            "timestamp": str(now),
+            "datetime": str(datetime.datetime.fromtimestamp(now)),
+            "elapsedtime": str(now - self._start),
+        }
+        return _PREFIX + json.dumps(times | fields) + "\n"
+
+    def _rows_up_to(self, step: int) -> list[str]:
+        rows = []
+        for line in self.path.read_text(encoding="utf-8", errors="replace").splitlines():
+            try:
+                row = json.loads(line.removeprefix(_PREFIX))
+                if row["step"] <= step and {"train_loss", "valid_loss"} & set(row["data"]):
+                    rows.append(line + "\n")
+            except (ValueError, KeyError, TypeError):
+                continue  # Metadata, a summary, or a line that a kill cut short.
+        return rows
+
+
+def exit_status(targets: ReportConfig, loss: float, throughput: float | None) -> int:
+    missed: Sequence[str] = []
+    if targets.target_perplexity and not perplexity(loss) <= targets.target_perplexity:
+        missed = [f"perplexity {perplexity(loss):.2f} is above {targets.target_perplexity:g}"]
+    if targets.target_throughput and throughput and throughput < targets.target_throughput:
+        missed = [*missed, f"{throughput:.0f} tok/s is below {targets.target_throughput:g}"]
+    if missed:
+        log.error("Target missed: %s", "; ".join(missed))
+    return MISSED_TARGET if missed else 0

@@ -1,0 +1,1 @@
+../run_wt103_base.sh

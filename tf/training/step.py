@@ -1,0 +1,140 @@
+"""One update: the gradients of its chunks, one all-reduce, one step of the optimizer.
+
+Nothing here waits for the device. Whether an update is finite is decided on it, and the figures for
+the log add up on it until `read_metrics` fetches them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from ..adaptive import PADDING
+from ..data_utils import Batch
+from ..distributed.interface import Engine
+from ..fused import kernel
+from ..inference.evaluation import padded
+from ..lamb import Optimizer, learning_rate
+from ..model import TransformerXL
+from .backward import Backward
+from .settings import RunSettings
+
+FIRST_LOSS_SCALE = 2.0**15
+DOUBLE_SCALE_AFTER = 2000  # Finite updates in a row.
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where a run stands. With the seed, `step` is also its random state."""
+
+    step: int = 0
+    position: int = 0  # Batches read, over all passes.
+    best_step: int = 0
+    best_loss: float = math.inf
+
+
+class Metrics(NamedTuple):
+    """Over all ranks. `loss_sum` and `losses` cover the finite updates since the last log line."""
+
+    loss_sum: float
+    losses: float
+    first_loss: float
+    last_loss: float
+    gradient_norm: float
+    loss_scale: float
+    skipped: float
+    skipped_in_a_row: float
+    finite_in_a_row: float
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.losses if self.losses else math.nan
+
+
+class Trainer(tf.Module):
+    def __init__(self, model: TransformerXL, settings: RunSettings, engine: Engine) -> None:
+        super().__init__()
+        self.model, self.settings, self.engine = model, settings, engine
+        self.progress = Progress()
+        self.optimizer = Optimizer(model.weights, settings.optimizer, whole=model.execution.xla)
+        self.backward = Backward(
+            model,
+            self.optimizer.gradients,
+            settings.train.streams // engine.size,
+            settings.context,
+            settings.dropout,
+            recompute=settings.train.recompute,
+        )
+        self.scales_loss = model.execution.dtype == "float16"
+        self.metrics = Metrics(*(tf.Variable(0.0) for _ in Metrics._fields))
+        self.metrics.loss_scale.assign(FIRST_LOSS_SCALE if self.scales_loss else 1.0)
+        self._chunk_losses = tf.Variable(0.0)
+        self.run_chunk = tf.function(self._run_chunk, autograph=False)
+        self.run_update = tf.function(self._run_update, autograph=False)
+
+    @property
+    def learning_rate(self) -> float:
+        steps = self.settings.train.train_steps
+        return learning_rate(self.settings.optimizer, self.progress.step, steps)
+
+    def update(self, chunks: Sequence[Batch]) -> None:
+        random = np.random.default_rng(
+            [self.settings.init.seed, self.engine.rank, self.progress.step]
+        )
+        for chunk in chunks:
+            keys = random.integers(2**63, size=self.model.dropout_keys_shape)
+            self.run_chunk(*padded(chunk, self.settings.context.tgt_len), keys)
+        self.run_update(np.array(self.learning_rate, np.float32))
+        self.progress.step += 1
+        self.progress.position += len(chunks)
+
+    def read_metrics(self, *, reset: bool = False) -> Metrics:
+        """Every rank must call this together."""
+        own = tf.stack(self.metrics).numpy().astype(np.float64)
+        if reset:
+            self.metrics.loss_sum.assign(0)
+            self.metrics.losses.assign(0)
+        return Metrics(*(self.engine.sum(own) / self.engine.size).tolist())
+
+    def _run_chunk(self, inputs: tf.Tensor, labels: tf.Tensor, keys: tf.Tensor) -> None:
+        losses = self.backward(inputs, labels, keys, self.metrics.loss_scale)
+        tokens = tf.reduce_sum(tf.cast(labels != PADDING, tf.float32))
+        self._chunk_losses.assign_add(tf.reduce_sum(losses) / tokens)
+
+    def _run_update(self, rate: tf.Tensor) -> None:
+        if self.engine.size > 1:
+            totals = self.optimizer.gradients.parts
+            summed = self.engine.sum_gradients([tf.convert_to_tensor(total) for total in totals])
+            for total, value in zip(totals, summed, strict=True):
+                total.assign(value, read_value=False)
+        terms = self.settings.train.batch_chunk * self.engine.size
+        self._record(self.optimizer.apply(rate, 1 / (terms * self.metrics.loss_scale)))
+        for layer in self.backward.memory:
+            _forget_non_finite(layer)
+
+    @kernel
+    def _record(self, norm: tf.Tensor) -> None:
+        m, finite = self.metrics, tf.math.is_finite(norm)
+        loss = self._chunk_losses / self.settings.train.batch_chunk
+        self._chunk_losses.assign(0)
+        counts = tf.math.is_finite(loss)  # It may be, when only the scaled gradient overflows.
+        m.loss_sum.assign_add(tf.where(counts, loss, 0.0))
+        m.losses.assign_add(tf.cast(counts, tf.float32))
+        m.first_loss.assign(tf.where(counts & (m.first_loss == 0), loss, m.first_loss))
+        m.last_loss.assign(loss)
+        m.gradient_norm.assign(norm)
+        m.skipped.assign_add(tf.cast(~finite, tf.float32))
+        m.skipped_in_a_row.assign(tf.where(finite, 0.0, m.skipped_in_a_row + 1))
+        calm = m.finite_in_a_row.assign(tf.where(finite, m.finite_in_a_row + 1, 0.0))
+        if self.scales_loss:
+            factor = tf.where(finite, tf.where(calm % DOUBLE_SCALE_AFTER == 0, 2.0, 1.0), 0.5)
+            m.loss_scale.assign(tf.maximum(m.loss_scale * factor, 1.0))
+
+
+@kernel
+def _forget_non_finite(memory: tf.Variable) -> None:
+    """Left in the memory, one overflow would spoil the next updates too."""
+    memory.assign(tf.where(tf.math.is_finite(memory), memory, tf.zeros((), memory.dtype)))
