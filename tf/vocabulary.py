@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -112,8 +112,7 @@ class Vocabulary:
         # Python passes undecodable bytes of a command line on as lone surrogates.
         text = re.sub("[\ud800-\udfff]", "\ufffd", text)
         if self.subwords:
-            ids = np.array(self.subwords.encode(text), np.int32)
-            return ids if self.unk_id is None else np.where(ids == self.unk_id, UNKNOWN, ids)
+            return self._mark_unknown(self.subwords.encode(text))
         if self.kind == "byte":
             data = text.replace("\n", "") if self.style == "enwik8" else text
             return self._id_of_byte[np.frombuffer(data.encode(), np.uint8)]
@@ -121,6 +120,16 @@ class Vocabulary:
         if self.kind == "word":
             return self.lookup_tokens(self._words(text))
         return self.lookup_tokens(_as_text8(text) if self.style == "text8" else text)
+
+    def lookup_each(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """`lookup` of each text, on all cores for subwords."""
+        if self.subwords:
+            return map(self._mark_unknown, self.subwords.encode_each(texts))
+        return map(self.lookup, texts)
+
+    def _mark_unknown(self, ids: list[int]) -> np.ndarray:
+        array = np.array(ids, np.int32)
+        return array if self.unk_id is None else np.where(array == self.unk_id, UNKNOWN, array)
 
     def lookup_tokens(self, tokens: Sequence[str]) -> np.ndarray:
         ids = map(self.ids.get, tokens, itertools.repeat(UNKNOWN))
@@ -138,10 +147,7 @@ class Vocabulary:
         words = re.sub(r"\r\n?|\n", f" {line_end} ", text).split()
         if self.style == "plain":
             return words
-        split = functools.partial(
-            wikitext.split_word, known=self.ids, mark_joins=self.style == "wikitext"
-        )
-        return [token for word in words for token in split(word)]
+        return wikitext.split_words(words, self.ids, mark_joins=self.style == "wikitext")
 
     @functools.cached_property
     def _id_of_byte(self) -> np.ndarray:
@@ -221,9 +227,14 @@ class Vocabulary:
         if path.suffix == ".json":
             definition = path.read_text(encoding="utf-8-sig", errors="replace")
             return cls.from_subwords(Subwords(definition, str(path)))
-        lines = "".join(TextReader(any_line_ends=True).read(path)).split("\n")
-        words = [line.split()[0] for line in lines if line.strip()]
+        words = read_word_list(path)
         return cls.from_words(words, style="lm1b" if "<S>" in words and EOS not in words else None)
+
+
+def read_word_list(path: Path) -> list[str]:
+    """The first word of each line."""
+    lines = "".join(TextReader(any_line_ends=True).read(path)).split("\n")
+    return [line.split()[0] for line in lines if line.strip()]
 
 
 def _as_text8(text: str) -> str:

@@ -1,5 +1,6 @@
 """Subword tokenizers, trained and run by the `tokenizers` library."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from ..errors import UserError
 
 DEFAULT_SIZE = 8192
 _PIECE_LENGTH = 2**14
+_PIECES_AT_ONCE = 64
 
 
 def _library() -> Any:
@@ -83,6 +85,12 @@ class Subwords:
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def encode_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        remaining = iter(texts)
+        while batch := list(itertools.islice(remaining, _PIECES_AT_ONCE)):
+            for encoding in self._tokenizer.encode_batch(batch, add_special_tokens=False):
+                yield encoding.ids
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))

@@ -53,7 +53,7 @@ class Folders:
             text, root = given, given.with_name(f"{given.name}.prepared")
             records = root / "tfrecords"
         elif given.name == "tfrecords" or any(given.glob("*.bsz-*.tlen-*.tfrecords")):
-            root, records = given.parent, given
+            root, records = given if (given / INFO_NAME).exists() else given.parent, given
             text = _text_of(root)
         else:
             text, root, records = _text_of(given), given, given / "tfrecords"

@@ -106,14 +106,17 @@ def made_from(records: Records, ids: IdFile) -> bool:
     passes = -(-width * rows // len(ids))
     if passes * len(ids) // rows != width:
         return False
-    expected = _count_pairs(
-        (block, np.append(block[1:], ids.read(following, following + 1)))
-        for start in range(0, len(ids), _BLOCK_TOKENS)
-        for block in [ids.read(start, min(start + _BLOCK_TOKENS, len(ids)))]
-        for following in [(start + len(block)) % len(ids)]
-    )
+    expected = _count_pairs(_neighbours(ids))
     seams = passes - 1
     return int(np.maximum(found - passes * expected, 0).sum()) <= seams
+
+
+def _neighbours(ids: IdFile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each id with the one after it, around the end."""
+    before = ids.read(len(ids) - 1, len(ids))
+    for block in ids.blocks():
+        yield np.concatenate([before, block[:-1]]), block
+        before = block[-1:]
 
 
 def _count_pairs(pairs: Iterator[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

@@ -6,6 +6,7 @@ draft number, and the drafts are then counted and renumbered at NumPy's speed.
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 
 from ..console import log
 from ..errors import UserError
-from ..vocabulary import UNKNOWN, Vocabulary
+from ..vocabulary import UNKNOWN, Vocabulary, read_word_list
 from . import bpe
 from .config import MAX_VOCABULARY, CorpusConfig
 from .datasets import DATASETS, EOS, SPLITS, UNK
@@ -71,6 +72,8 @@ class Numbering:
     def __init__(self, sources: Sources, recipe: CorpusConfig, folder: Path) -> None:
         self._sources, self._recipe, self._folder = sources, recipe, folder
         self._custom = recipe.dataset == "custom"
+        # The files of a standard data set hold spaced symbols, whatever those stand for.
+        self._tokenizer = recipe.tokenizer if self._custom else "word"
         self._rules = DATASETS[recipe.dataset or "custom"]
         self._reader = TextReader(recipe.encoding, recipe.text_field)
         self._word_reader = dataclasses.replace(self._reader, any_line_ends=self._custom)
@@ -84,7 +87,7 @@ class Numbering:
         if vocabulary:
             drafts = self._look_up(vocabulary, processes)
             table = np.append(np.arange(len(vocabulary)), UNKNOWN)  # table[UNKNOWN] is the last.
-        elif self._recipe.tokenizer == "char":
+        elif self._tokenizer == "char":
             vocabulary, drafts, table = self._number_characters()
         else:
             vocabulary, drafts, table = self._number_words()
@@ -92,12 +95,11 @@ class Numbering:
 
     def _vocabulary_known_in_advance(self) -> Vocabulary | None:
         if self._recipe.dataset == "lm1b":
-            listed = Vocabulary.open(self._sources.parts["vocabulary"][0])
-            missing = [token for token in ("<S>", "<UNK>") if token not in listed.ids]
-            return Vocabulary([*listed.tokens, *missing], style="lm1b")
-        if self._recipe.tokenizer == "byte":
+            listed = read_word_list(self._sources.parts["vocabulary"][0])
+            return Vocabulary(list(dict.fromkeys([*listed, "<S>", "<UNK>"])), style="lm1b")
+        if self._tokenizer == "byte":
             return Vocabulary([str(byte) for byte in range(256)], "byte")
-        if self._recipe.tokenizer == "bpe":
+        if self._tokenizer == "bpe":
             size = self._recipe.max_vocab or bpe.DEFAULT_SIZE
             return Vocabulary.from_subwords(bpe.Subwords.train(self._bpe_sample(), size))
         return None
@@ -129,24 +131,25 @@ class Numbering:
             opening = start if closed else ""
 
     def _look_up(self, vocabulary: Vocabulary, processes: int) -> _Drafts:
-        jobs = [(part, paths) for part, paths in self._parts.items()]
+        groups = list(self._parts.items())
+        look_up = functools.partial(self._look_up_files, vocabulary)
         if self._recipe.dataset == "lm1b":
-            jobs = [(part, [path]) for part, paths in jobs for path in paths]
-        arguments = [(vocabulary, paths, str(number)) for number, (_, paths) in enumerate(jobs)]
-        processes = processes if self._recipe.dataset == "lm1b" else 1
-        written = map_in_processes(self._look_up_files, arguments, processes, "Reading shards")
-        return self._into_splits(
-            zip([part for part, _ in jobs], written, strict=True), vocabulary.eos_id
-        )
+            groups = [(part, [path]) for part, paths in groups for path in paths]
+            jobs = [(paths, str(number)) for number, (_, paths) in enumerate(groups)]
+            written = map_in_processes(look_up, jobs, processes, "Reading shards")
+        else:
+            written = [look_up(paths, part) for part, paths in groups]
+        parts = [part for part, _ in groups]
+        return self._into_splits(zip(parts, written, strict=True), vocabulary.eos_id)
 
     def _look_up_files(self, vocabulary: Vocabulary, paths: Sequence[Path], name: str) -> _Draft:
         if not self._custom:
             cache = WordCache(lambda word: vocabulary.ids.get(word, UNKNOWN))
             return self._draft(name, self._word_numbers(paths, cache))
         if vocabulary.kind == "word":
-            return self._draft(name, map(vocabulary.lookup, self._word_reader.words(paths)))
+            return self._draft(name, vocabulary.lookup_each(self._word_reader.words(paths)))
         pieces = bpe.between_words(self._reader.exact(paths))
-        return self._draft(name, map(vocabulary.lookup, pieces))
+        return self._draft(name, vocabulary.lookup_each(pieces))
 
     def _number_characters(self) -> tuple[Vocabulary, _Drafts, np.ndarray]:
         """Every character of every split gets an id, so that none is lost."""

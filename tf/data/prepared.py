@@ -26,7 +26,10 @@ _MANIFEST = "manifest.json"
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """In `recipe`, `vocabulary` is the fingerprint of a given one. `cutoffs` are our choice."""
+    """In `recipe`, `vocabulary` identifies a given one, wherever it now is.
+
+    `cutoffs` are our choice, by which a user's edit of corpus-info.json is recognized.
+    """
 
     folder: Path
     recipe: CorpusConfig
@@ -75,6 +78,8 @@ class Prepared:
             log.info(f"Leaving out {len(sources.skipped)} other files, such as {names}")
         numbered = Numbering(sources, recipe, folder).run(given, processes)
         numbered.vocabulary.save(folder)
+        if recipe.dataset == "custom" and recipe.tokenizer == "word" and not given:
+            _hint_if_unk_is_never_learnt(numbered)
         cutoffs = _default_cutoffs(numbered, recipe.dataset or "custom")
         prepared = cls(
             folder, recipe, described, numbered.splits, len(numbered.vocabulary), cutoffs
@@ -145,7 +150,8 @@ def choose_recipe(
                 f"--vocabulary fixes the tokens, of kind {given.kind}. Leave out --tokenizer,"
                 " --min_count and --max_vocab."
             )
-        flags |= {"vocabulary": given.fingerprint, "tokenizer": given.kind}
+        identity = f"{given.fingerprint} {given.style} {given.lower_case} {given.cutoffs}"
+        flags |= {"vocabulary": identity, "tokenizer": given.kind}
     new_tokenizer = flags.get("tokenizer") not in (None, kept.get("tokenizer"))
     if new_tokenizer or "vocabulary" in flags:
         kept |= {"vocabulary": None, "min_count": None, "max_vocab": None}
@@ -183,6 +189,12 @@ def _check(recipe: CorpusConfig, dataset: str) -> None:
         raise UserError(f"--min_count is for words, not for --tokenizer={recipe.tokenizer}.")
     if recipe.max_vocab and recipe.tokenizer not in ("word", "bpe"):
         raise UserError(f"--max_vocab is for word and bpe, not --tokenizer={recipe.tokenizer}.")
+
+
+def _hint_if_unk_is_never_learnt(numbered: Numbered) -> None:
+    valid = numbered.splits["valid"]
+    if not numbered.train_counts[numbered.vocabulary.unk_id] and valid.unknown > valid.tokens / 50:
+        log.info("Training never sees <unk>, which valid often has; --min_count=2 would teach it")
 
 
 def _default_cutoffs(numbered: Numbered, dataset: str) -> tuple[int, ...]:

@@ -17,12 +17,12 @@ UNSPLIT = "all"  # The part that a corpus has when it has no splits of its own.
 
 _TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".tokens", ".raw", ".jsonl", ".ndjson"}
 _SPLIT_NAMES = {"val": "valid", "validation": "valid", "dev": "valid"} | {s: s for s in SPLITS}
-_SPLIT_FILE = re.compile(
-    rf"(?:.*[._-])?({'|'.join(_SPLIT_NAMES)})(?:[_-][\d-]+(?:of-\d+)?)?(?:\..*)?"
+_ABOUT = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
+# Hidden files, and what this package and the original write.
+_NEVER_TEXT = re.compile(
+    r"\..*|__\w+|corpus-info\.json|tfrecords|txl-prepared|.*\.prepared|cache\.pkl|summary\.json"
 )
-# What this package writes, which must never be taken for text.
-_OUR_NAMES = {"corpus-info.json", "tfrecords", "txl-prepared", "cache.pkl", "summary.json"}
-_OUR_FOLDER_MARKS = ("vocabulary.json", "checkpoint", "corpus-info.json", "txl-prepared")
+_MODEL_FILES = ("vocabulary.json", "model.json", "checkpoint")
 
 
 class MissingText(UserError):
@@ -92,44 +92,42 @@ def find_sources(text: Path, dataset: str) -> Sources:
 
 def _custom_sources(folder: Path) -> Sources:
     everything = sorted(_walk(folder))
-    parts: dict[str, list[Path]] = {split: [] for split in SPLITS}
+    files = [path for path in everything if not (path.parent == folder and _ABOUT.match(path.name))]
     # A folder of code or XML has none of the usual suffixes, and then every file counts.
-    files = [path for path in everything if content_suffix(path) in _TEXT_SUFFIXES] or everything
+    files = [path for path in files if content_suffix(path) in _TEXT_SUFFIXES] or files
     if not files:
         raise MissingText(f"{folder} has no text files. Check --data_dir.")
-    for path in files:
-        if split := _split_of(path.relative_to(folder)):
-            parts[split].append(path)
-    found = [split for split in SPLITS if parts[split]]
-    # `night-train.txt` among other stories is a story.
-    named = len(found) > 1 or any(path.name.split(".")[0] == "train" for path in parts["train"])
-    if not (parts["train"] and named):
-        parts = {UNSPLIT: files}
-    elif missing := [split for split in SPLITS if split not in found]:
-        raise MissingText(
-            f"{folder} has {parts['train'][0].name} but no {' or '.join(missing)} split. Add"
-            f" {' and '.join(f'{split}.txt' for split in missing)}, or give one file as --data_dir"
-            " to have it split."
-        )
+    parts = _split_files(folder, files) or {UNSPLIT: files}
     used = {path for paths in parts.values() for path in paths}
     return Sources(folder, parts, tuple(path for path in everything if path not in used))
 
 
-def _split_of(relative: Path) -> str | None:
-    """The split that a file's top folder or its name gives it."""
-    top = relative.parts[0].lower()
-    if len(relative.parts) > 1:
-        return _SPLIT_NAMES.get(top)
-    match = _SPLIT_FILE.fullmatch(top)
-    return _SPLIT_NAMES[match[1]] if match else None
+def _split_files(folder: Path, files: list[Path]) -> dict[str, list[Path]] | None:
+    """The files of each split, if the names of the files or their top folders tell."""
+    plain: dict[str, list[Path]] = {split: [] for split in SPLITS}  # train.txt, wiki.train.tokens
+    loose: dict[str, list[Path]] = {split: [] for split in SPLITS}  # news_train-001.txt
+    for path in files:
+        name = path.relative_to(folder).parts[0].lower()
+        for found, separators in ((plain, r"\."), (loose, r"[._-]")):
+            if named := [word for word in re.split(separators, name) if word in _SPLIT_NAMES]:
+                found[_SPLIT_NAMES[named[-1]]].append(path)
+    parts = {s: [*folder.glob(f"{s}.txt")] or plain[s] or loose[s] for s in SPLITS}
+    if all(parts.values()):
+        return parts
+    if not plain["train"] and not (plain["valid"] and plain["test"]):
+        return None  # `night-train.txt` among other stories is a story.
+    missing = [split for split in SPLITS if not parts[split]]
+    raise MissingText(
+        f"{folder} has no {' or '.join(missing)} split. Add"
+        f" {' and '.join(f'{split}.txt' for split in missing)}, or give one file as --data_dir to"
+        " have it split."
+    )
 
 
 def _walk(folder: Path) -> Iterator[Path]:
     def wanted(path: Path) -> bool:
-        ours = path.name in _OUR_NAMES or any(
-            path.is_dir() and (path / mark).exists() for mark in _OUR_FOLDER_MARKS
-        )
-        return not (ours or path.name.startswith((".", "__MACOSX", "__pycache__")))
+        model = path.is_dir() and any((path / name).exists() for name in _MODEL_FILES)
+        return not (model or _NEVER_TEXT.fullmatch(path.name))
 
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if wanted(Path(parent, name))]

@@ -32,7 +32,7 @@ _BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's.
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_FIRST_WORD = re.compile(r"\S*")
+_OVERLONG_WORD = re.compile(rf"\S{{{MAX_WORD_LENGTH + 1}}}")
 
 
 def content_suffix(path: Path) -> str:
@@ -63,10 +63,7 @@ class TextReader:
             unfinished, last = "", "\n"
             for piece in self.read(path):
                 last, text = piece[-1], unfinished + piece
-                if (
-                    len(_FIRST_WORD.findall(text[: MAX_WORD_LENGTH + 1].split(" ", 1)[0])[0])
-                    > MAX_WORD_LENGTH
-                ):
+                if _OVERLONG_WORD.match(text):
                     raise UserError(
                         f"{path} has a word of more than {MAX_WORD_LENGTH:,} characters, starting"
                         f" {text[:20]!r}. For text without spaces, use --tokenizer=char or bpe."

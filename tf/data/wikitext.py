@@ -6,7 +6,7 @@ Hello , ( world ) costs 1 @,@ 000 @.@ 50 in a well @-@ known shop
 
 import re
 import unicodedata
-from collections.abc import Container
+from collections.abc import Mapping, Sequence
 
 _JOINERS = {"@-@": "-", "@,@": ",", "@.@": "."}
 _ACCENTS = "\u0300-\u036f"
@@ -22,29 +22,46 @@ _PIECE = re.compile(
     re.VERBOSE,
 )
 _CLITIC = re.compile(r"'(?:s|t|d|m|re|ve|ll)", re.IGNORECASE)
-_ABBREVIATIONS = {"Mr.", "Mrs.", "Ms.", "Dr.", "St.", "Jr.", "Sr.", "vs.", "No."}
+_ABBREVIATION = re.compile(
+    r"(?:Mrs?|Ms|Dr|Prof|St|Jr|Sr|Rev|Gov|Gen|Col|Maj|Capt|Lt|Sgt"
+    r"|Nos?|Nr|Op|Bros|Inc|Ltd|pp|vs|var|ssp|lit)\."
+)
 _TIGHT_LEFT = {*",.;:!?%)]}”’…", "..."}
 _TIGHT_RIGHT = {*"([{“‘#"}
 
 
-def split_word(word: str, known: Container[str], *, mark_joins: bool = True) -> list[str]:
-    """The tokens of one run of non-space characters. A `known` one is a token already.
+def split_words(words: Sequence[str], ids: Mapping[str, int], *, mark_joins: bool) -> list[str]:
+    """The tokens of text that was cut at its spaces. A word that has an id is a token already.
 
     Without `mark_joins`, numbers and hyphenated words stay whole, as in One Billion Word.
     """
-    if word in known or word.isalnum() or _CLITIC.fullmatch(word):
-        return [word]
+    tokens = []
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        # WikiText-103 has "world." from the few places where a small letter came next.
+        ends_sentence = (
+            word.endswith(".")
+            and word[:-1].isalpha()
+            and not (following[:1].islower() or _is_abbreviation(word, ids))
+        )
+        if (word in ids and not ends_sentence) or word.isalnum() or _CLITIC.fullmatch(word):
+            tokens.append(word)
+        else:
+            tokens += _split(word, ids, mark_joins)
+    return tokens
+
+
+def _split(word: str, ids: Mapping[str, int], mark_joins: bool) -> list[str]:
     pieces = _PIECE.findall(re.sub(r"(?<=\w)’(?=\w)", "'", word))
     tokens: list[str] = []
     glue = False
     for before, piece, after in zip(["", *pieces], pieces, [*pieces[1:], ""], strict=False):
-        left, right = before[-1:], after[:1]
+        left, right = before.rstrip(">")[-1:], after.lstrip("<")[:1]  # <unk> is a word.
         joins = (piece == "-" and left.isalnum() and right.isalnum()) or (
             piece in ",." and left.isdigit() and right.isdigit()
         )
         if joins and mark_joins:
             tokens.append(f"@{piece}@")
-        elif joins or glue or (piece == "." and _is_abbreviation(before + piece, known)):
+        elif joins or glue or (piece == "." and _is_abbreviation(before + piece, ids)):
             tokens[-1] += piece
         else:
             tokens.append(piece)
@@ -52,8 +69,14 @@ def split_word(word: str, known: Container[str], *, mark_joins: bool = True) -> 
     return tokens
 
 
-def _is_abbreviation(word: str, known: Container[str]) -> bool:
-    return word in _ABBREVIATIONS or (word[0].isalpha() and word in known)
+def _is_abbreviation(word: str, ids: Mapping[str, int]) -> bool:
+    """A common one, an initial, or a word that is more frequent with its dot than without."""
+    stem = word[:-1]
+    if _ABBREVIATION.fullmatch(word):
+        return True
+    if not (stem.isalpha() and word in ids):
+        return False
+    return len(stem) == 1 or ids[word] < ids.get(stem, len(ids))
 
 
 class Joiner:

@@ -1,0 +1,283 @@
+"""People's own text: its layouts, its tokenizers, and changes to it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from corpora import (
+    all_ids,
+    ids_of,
+    open_corpus,
+    prepare,
+    rows_of,
+    snapshot,
+    tokens_of,
+    write_splits,
+)
+from miniatures import sentences, write_miniature
+from support import shared
+
+from transformer_xl.data import numbering
+from transformer_xl.data.config import CorpusConfig, DataPaths
+from transformer_xl.data.datasets import SPLITS
+from transformer_xl.data.info import choose_cutoffs
+from transformer_xl.data_utils import Corpus
+from transformer_xl.errors import UserError
+
+TEXT = "".join(f"{line}\n" for line in sentences(200))
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture
+def book(tmp_path):
+    return write_files(tmp_path, {"book.txt": TEXT}) / "book.txt"
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.txt valid.txt test.txt",
+        "wiki.train.tokens wiki.valid.tokens wiki.test.tokens",
+        "ptb.train.txt ptb.valid.txt ptb.test.txt",
+        "Train.TXT val.txt test.txt",
+        "news_train.txt news_dev.txt news_test.txt",
+        "train/a.txt validation/a.txt test/a.txt",
+        "train valid test",
+    ],
+)
+def test_splits_are_found_by_name(tmp_path, names):
+    files = dict(zip(names.split(), ["a b c", "b", "c"], strict=True))
+    corpus = open_corpus(write_files(tmp_path, files | {"README.md": "not data"}))
+    assert [tokens_of(corpus, split)[:-1] for split in SPLITS] == [["a", "b", "c"], ["b"], ["c"]]
+
+
+def test_one_file_is_split_at_line_ends(book):
+    corpus = open_corpus(book)
+    splits = [tokens_of(corpus, split) for split in SPLITS]
+    tokens = [token for split in splits for token in split]
+    assert tokens == TEXT.replace("\n", " <eos> ").split()
+    assert [split[-1] for split in splits] == ["<eos>"] * 3
+    assert [len(s) / len(tokens) for s in splits] == pytest.approx([0.9, 0.05, 0.05], abs=0.01)
+    assert all_ids(open_corpus(f"{book}.prepared/tfrecords")) == all_ids(corpus)
+
+
+def test_a_folder_of_files_is_one_text(tmp_path, book):
+    lines = TEXT.splitlines()
+    files = {"a/night-train.txt": "\n".join(lines[:50]), "the-test.md": "\n".join(lines[50:])}
+    noise = {".hidden.txt": "x", "cover.png": "x", "run/model.json": "{}", "run/log.txt": "x"}
+    folder = write_files(tmp_path / "stories", files | noise)
+    assert all_ids(open_corpus(folder)) == all_ids(open_corpus(book))
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "has no text files"),
+        ({"train.txt": "a", "test.txt": "a"}, r"no valid split\. Add valid\.txt"),
+        ({"valid.txt": "a", "test.txt": "a"}, "no train split"),
+        (
+            {"train.txt": "a", "valid.txt": " \n\n", "test.txt": "a"},
+            r"valid split is empty.*valid\.txt",
+        ),
+        ({"a.txt": ""}, "corpus is empty"),
+        ({"a.txt": "two words"}, "too few to split"),
+    ],
+)
+def test_empty_and_missing_splits_are_named(tmp_path, files, message):
+    with pytest.raises(UserError, match=message):
+        open_corpus(write_files(tmp_path, files))
+    assert not (tmp_path / "corpus-info.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"dataset": "wt2"}, "use --dataset=custom"),
+        ({"dataset": "wt2", "tokenizer": "bpe"}, "need --dataset=custom"),
+        ({"tokenizer": "char", "min_count": 2}, "--min_count is for words"),
+        ({"tokenizer": "bpe", "max_vocab": 100}, "at least 256"),
+        ({"max_vocab": 2**30}, "--max_vocab must be at most"),
+        ({"encoding": "base64"}, "not a text encoding"),
+        ({"cutoffs": "10,5"}, "--cutoffs must be whole numbers that rise"),
+        ({"cutoffs": "5,5000"}, "within the vocabulary of"),
+        ({"vocabulary": "nowhere"}, "nowhere does not exist"),
+        ({"eval_batch_size": 0, "batch_chunk": 3}, "does not divide"),
+        ({"corpus_info_path": "nowhere.json"}, "is not a file"),
+    ],
+)
+def test_impossible_flags_get_a_message(book, capsys, flags, message):
+    assert prepare(book, **flags) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_rare_words_become_unknown(tmp_path):
+    folder = write_splits(tmp_path, "c a a a b b\n")
+    assert open_corpus(folder).vocabulary().tokens == ["<eos>", "<unk>", "a", "b", "c"]
+    assert open_corpus(folder, min_count=2).vocabulary().tokens == ["<eos>", "<unk>", "a", "b"]
+    corpus = open_corpus(folder, max_vocab=3)
+    assert " ".join(tokens_of(corpus, "train")) == "<unk> a a a <unk> <unk> <eos>"
+    assert corpus.prepared.splits["train"].unknown == 3
+
+
+def test_too_many_different_words_are_refused(book, monkeypatch):
+    monkeypatch.setattr(numbering, "MAX_VOCABULARY", 10)
+    with pytest.raises(UserError, match="over 10 different words"):
+        open_corpus(book)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("shakespeare.txt", {"tokenizer": "bpe", "max_vocab": 1000}),
+        ("sanguo-yanyi.utf8.txt", {"tokenizer": "char"}),
+        ("don-quijote.latin1.txt", {"tokenizer": "char", "encoding": "latin-1"}),
+        ("enwik-piece.xml", {"tokenizer": "byte"}),
+        ("text8-head.txt", {"tokenizer": "bpe"}),
+    ],
+)
+def test_real_text_survives_preparation(tmp_path, name, flags):
+    (tmp_path / name).symlink_to(shared(f"corpora/other/{name}"))
+    text = (tmp_path / name).read_bytes().decode(flags.get("encoding", "utf-8"))
+    corpus = open_corpus(tmp_path / name, **flags)
+    assert corpus.vocabulary().decode(np.concatenate(all_ids(corpus)).tolist()) == text
+    assert sum(map(corpus.text_bytes, SPLITS)) == len(text.encode())
+
+
+def test_subwords_do_not_depend_on_how_the_text_was_cut(tmp_path):
+    corpus = open_corpus(write_splits(tmp_path, TEXT.replace("\n", " \n\n  ") * 5), tokenizer="bpe")
+    text = (tmp_path / "test.txt").read_text(encoding="utf-8")
+    assert ids_of(corpus, "test") == corpus.vocabulary().encode(text)
+
+
+def test_text_without_spaces_gets_a_hint(tmp_path, capsys):
+    lines = ["".join(chr(0x4E00 + line * 7 + n) for n in range(12)) for line in range(50)]
+    assert prepare(write_splits(tmp_path / "zh", "\n".join(lines)), dataset="custom") == 0
+    assert "--tokenizer=char or --tokenizer=bpe suits it" in capsys.readouterr().err
+    assert prepare(write_splits(tmp_path / "en", TEXT), dataset="custom") == 0
+    assert "suits it" not in capsys.readouterr().err
+
+
+def test_cutoffs_follow_the_counts():
+    counts = 10**7 // np.arange(1, 100_001)
+    cutoffs = choose_cutoffs(counts)
+    assert (cutoffs[0], cutoffs[-1]) == (0, len(counts))
+    assert counts[: cutoffs[1]].sum() / counts.sum() == pytest.approx(0.85, abs=0.01)
+    assert choose_cutoffs(counts[:300]) == choose_cutoffs(np.ones(50_000)) == ()
+
+
+def test_the_users_cutoffs_win(tmp_path):
+    folder = write_splits(tmp_path / "corpus", TEXT)
+    assert prepare(folder, dataset="custom", cutoffs="4,8") == 0
+    size = open_corpus(folder).info.vocab_size
+    assert open_corpus(folder).info.cutoffs == (0, 4, 8, size)
+    assert open_corpus(folder, cutoffs=(0,)).info.cutoffs == ()
+
+    edited = json.dumps(
+        {"vocab_size": size, "cutoffs": [0, 6, size], "dataset": "custom"}, indent=1
+    )
+    (folder / "corpus-info.json").write_text(edited)
+    assert prepare(folder, tgt_len=5) == 0
+    assert (folder / "corpus-info.json").read_text() == edited
+
+    given = tmp_path / "given.json"
+    given.write_text(edited.replace("6,", "7,"))
+    paths = DataPaths(str(folder / "tfrecords"), corpus_info_path=str(given))
+    assert Corpus.open(paths, CorpusConfig()).info.cutoffs == (0, 7, size)
+
+    write_splits(folder, TEXT + "new\n")
+    assert open_corpus(folder).info.cutoffs == (0, 6, size + 1)
+    with pytest.raises(UserError, match=rf"given\.json has a vocabulary of {size}"):
+        Corpus.open(paths, CorpusConfig())
+
+
+def test_edited_text_never_gives_stale_ids(tmp_path):
+    folder = write_splits(tmp_path, "a a b c\n")
+    assert rows_of(open_corpus(folder).records("test", 1, 9)).tolist() == [[2, 2, 3, 4, 0]]
+    status = (folder / "train.txt").stat()
+    (folder / "train.txt").write_text("a b c c\n")  # With its old size and date.
+    os.utime(folder / "train.txt", ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert rows_of(open_corpus(folder).records("test", 1, 9)).tolist() == [[3, 3, 4, 2, 0]]
+
+
+def test_settings_are_remembered_and_nothing_is_made_twice(book, capsys):
+    assert prepare(book, tokenizer="char", eval_batch_size=2, tgt_len=8) == 0
+    capsys.readouterr()
+    book.touch()
+    for flags in ({}, {"tokenizer": "char"}, {"dataset": "custom"}):
+        corpus = open_corpus(book, **flags)
+        assert corpus.records("test", 2, 8).vocab_size == len(set(TEXT)) + 1
+    assert capsys.readouterr().err == ""
+    assert open_corpus(book, tokenizer="byte").records("test", 2, 8).vocab_size == 256
+    assert "again, as its text or settings have changed" in capsys.readouterr().err
+
+
+def test_a_failed_preparation_keeps_the_one_before(book):
+    open_corpus(book).records("test", 1, 8)
+    before = snapshot(book.parent)
+    with pytest.raises(UserError, match="not ASCII text"):
+        open_corpus(book, encoding="ascii")
+    assert snapshot(book.parent) == before
+
+
+@pytest.mark.parametrize("renames", [0, 3, 4, 5, 6, 7])
+def test_a_killed_preparation_leaves_nothing_that_looks_complete(tmp_path, renames):
+    script = """
+import itertools, os, signal, sys
+from transformer_xl.cli.commands import run
+count = itertools.count()
+def die(event, _):
+    if event == "os.rename" and next(count) == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(die)
+run(["prepare", "--eval_batch_size=1", "--tgt_len=9", "--data_dir", sys.argv[2]])
+"""
+    open_corpus(write_splits(tmp_path, "a a b\n")).records("test", 1, 9)
+    write_splits(tmp_path, "d c b b\n")
+    killed = subprocess.run([sys.executable, "-c", script, str(renames), tmp_path])
+    assert killed.returncode == -signal.SIGKILL
+    corpus = open_corpus(tmp_path)
+    assert corpus.vocabulary().decode(rows_of(corpus.records("test", 1, 9))[0]) == "d c b b\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("corpus-info.json", "{oops", "is not valid JSON.*run `prepare`"),
+        ("corpus-info.json", '{"vocab_size": "9"}', 'needs "vocab_size"'),
+        ("tfrecords/record_info-test.bsz-1.tlen-8.json", "[]", 'needs "filenames".*Delete it'),
+        ("txl-prepared/tokens/manifest.json", '{"version": 99}', "has format version 99"),
+        ("txl-prepared/indexes/test.bsz-1.tlen-8.json", '{"version": 99}', "has format version 99"),
+    ],
+)
+def test_a_broken_or_newer_file_is_named(tmp_path, name, content, message):
+    open_corpus(write_splits(tmp_path, TEXT)).records("test", 1, 8)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=f"{name} {message}"):
+        open_corpus(tmp_path).records("test", 1, 8)
+
+
+def test_raw_text_is_prepared_with_a_models_vocabulary(tmp_path):
+    trained_on = open_corpus(write_miniature("wt103", tmp_path / "wikitext-103"), cutoffs=(5,))
+    model = tmp_path / "model"
+    trained_on.vocabulary().save(model)
+    folder = write_splits(tmp_path / "raw", "The cat sees a well-known zebra, and waits.\r\n")
+    corpus = open_corpus(folder, vocabulary=str(model))
+    expected = "The cat sees a well @-@ known <unk> , and waits . <eos>"
+    assert " ".join(tokens_of(corpus, "train")) == expected
+    assert corpus.prepared.splits["train"].unknown == 1
+    assert corpus.info.cutoffs == trained_on.info.cutoffs
+
+    model.rename(tmp_path / "moved")
+    write_splits(folder, "A dog.\n")
+    assert open_corpus(folder).vocabulary().fingerprint == trained_on.vocabulary().fingerprint
+    assert len(open_corpus(folder, vocabulary="").vocabulary()) == 4

@@ -1,0 +1,224 @@
+"""Records: the original's format, reading from anywhere, and damage."""
+
+import itertools
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from corpora import copy_reference, ids_of, open_corpus, prepare, rows_of, snapshot, write_splits
+from hypothesis import given
+from hypothesis import strategies as st
+from miniatures import write_miniature
+from support import ROOT, shared
+
+from transformer_xl.data import layout, records, tfrecord
+from transformer_xl.errors import UserError
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """So that small corpora, too, cross the edges of blocks."""
+    monkeypatch.setattr(records, "_BLOCK_TOKENS", 100)
+    monkeypatch.setattr(layout, "_BLOCK_TOKENS", 150)
+
+
+@pytest.fixture
+def folder(tmp_path, small_blocks):
+    return write_miniature("wt2", tmp_path / "wikitext-2")
+
+
+def same(batches, others):
+    pairs = list(zip(batches, others, strict=True))
+    return bool(pairs) and all(np.array_equal(a, b) for a, b in pairs)
+
+
+@given(st.data(), st.integers(1, 4), st.integers(2, 200), st.integers(1, 70))
+def test_decoding_undoes_encoding(data, height, width, tgt_len):
+    ids = st.sampled_from([0, 1, 108, 127, 128, 255, 16383, 16384, 20000])
+    pattern = data.draw(st.lists(ids, min_size=1, max_size=30))
+    rows = np.resize(pattern, (height, width))
+    examples = tfrecord.split_records(tfrecord.Encoder(20001).encode(rows, tgt_len))
+    steps = [tfrecord.decode(examples[i : i + height]) for i in range(0, len(examples), height)]
+    assert np.array_equal(np.hstack([inputs for inputs, _ in steps]), rows[:, :-1])
+    assert np.array_equal(np.hstack([labels for _, labels in steps]), rows[:, 1:])
+
+
+def test_tensorflow_reads_our_records(tmp_path):
+    import tensorflow as tf
+
+    rows = np.random.default_rng(0).integers(2**22, size=(3, 401)) >> np.arange(401) % 22
+    path = tmp_path / "ours.tfrecords"
+    path.write_bytes(tfrecord.Encoder(2**22).encode(rows, 400))
+    written = list(tf.data.TFRecordDataset(str(path)).as_numpy_iterator())
+    for row, record in zip(rows.tolist(), written, strict=True):
+        features = tf.train.Example.FromString(record).features.feature
+        assert list(features["inputs"].int64_list.value) == row[:-1]
+        assert list(features["labels"].int64_list.value) == row[1:]
+    assert np.array_equal(tfrecord.decode(written)[0], rows[:, :-1])
+
+
+def test_we_write_what_the_original_wrote(tmp_path, small_blocks):
+    reference, ours = shared("reference/corpus"), copy_reference(tmp_path)
+    shutil.rmtree(ours / "tfrecords")
+    (ours / "corpus-info.json").unlink()
+    paths = sorted(reference.glob("tfrecords/*.tfrecords"))
+    assert paths
+    for path in paths:
+        split, size, length = re.match(r"(\w+)\.bsz-(\d+)\.tlen-(\d+)", path.name).groups()
+        sizes = {"train_batch_size": 0, "valid_batch_size": 0, "eval_batch_size": 0}
+        sizes[f"{split.replace('test', 'eval')}_batch_size"] = size
+        assert prepare(ours, dataset="wt2", tgt_len=length, num_passes=1, **sizes) == 0
+        for name in (f"tfrecords/record_info-{path.stem}.json", "corpus-info.json"):
+            assert (ours / name).read_bytes() == (reference / name).read_bytes()
+        mine = tfrecord.split_records((ours / "tfrecords" / path.name).read_bytes())
+        for a, b in zip(mine, tfrecord.split_records(path.read_bytes()), strict=True):
+            # The original puts the two features in either order.
+            inputs_first = b.index(b"inputs") < b.index(b"labels")
+            assert a == b if inputs_first else same(tfrecord.decode([a]), tfrecord.decode([b]))
+
+
+def test_the_originals_records_are_read_as_they_are(tmp_path):
+    folder = copy_reference(tmp_path)
+    (folder / "cache.pkl").write_bytes(b"not even a pickle")
+    before = snapshot(folder)
+    corpus = open_corpus(folder / "tfrecords")
+    assert rows_of(corpus.records("test", 1, 32)).tolist() == [ids_of(corpus, "test")]
+    assert len(corpus.vocabulary()) == corpus.info.vocab_size == 4190
+    assert before.items() <= snapshot(folder).items()
+
+
+def test_records_work_without_their_text(tmp_path):
+    folder = copy_reference(tmp_path)
+    for path in folder.glob("*.txt"):
+        path.unlink()
+    corpus = open_corpus(folder)
+    assert corpus.vocabulary() is None
+    assert corpus.records("train", 120, 37).num_batch == 5
+    with pytest.raises(UserError, match=r"no text.*valid\.bsz-2\.tlen-16"):
+        corpus.records("valid", 3, 16)
+
+    info = {"vocab_size": 100, "cutoffs": [], "dataset": "wt2"}
+    (folder / "corpus-info.json").write_text(json.dumps(info))
+    with pytest.raises(UserError, match=r"test\.bsz-1\.tlen-32\.tfrecords holds the id \d+"):
+        open_corpus(folder).records("test", 1, 32)
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_records_of_unknown_origin_are_compared_with_the_text(folder, passes):
+    flags = {"train_batch_size": 7, "tgt_len": 9, "num_passes": passes, "eval_batch_size": 0}
+    assert prepare(folder, **flags) == 0
+    before = snapshot(folder / "tfrecords")
+    shutil.rmtree(folder / "txl-prepared")
+    assert open_corpus(folder).records("train", 7, 9).num_batch > 0
+
+    shutil.rmtree(folder / "txl-prepared")
+    text = (folder / "train.txt").read_text(encoding="utf-8")
+    edited = text[:5000] + text[5000:].replace("The cat", "cat The", 1)  # The same counts.
+    (folder / "train.txt").write_text(edited, encoding="utf-8")
+    with pytest.raises(UserError, match="does not hold the ids of the text"):
+        open_corpus(folder).records("train", 7, 9)
+    assert snapshot(folder / "tfrecords") == before
+
+
+def test_missing_train_records_are_two_rotated_passes(folder, capsys):
+    assert prepare(folder) == 0
+    corpus = open_corpus(folder)
+    ids = np.array(ids_of(corpus, "train"))
+    passes = rows_of(corpus.records("train", 2, 11))
+    assert "No train records for batch size 2" in capsys.readouterr().err
+    for rotated in passes:
+        assert any(np.array_equal(np.roll(ids, shift), rotated) for shift in range(len(ids)))
+    assert not np.array_equal(*passes)
+
+
+def test_the_seed_fixes_the_rotations(tmp_path):
+    def rows(name, seed):
+        corpus = open_corpus(write_miniature("wt2", tmp_path / name), seed)
+        return rows_of(corpus.records("train", 4, 8)).tolist()
+
+    assert rows("a", 1) == rows("b", 1) != rows("c", 2)
+
+
+def test_reading_starts_anywhere_and_wraps_around(folder):
+    train = open_corpus(folder).records("train", 4, 6)
+    one_pass = list(train.batches())
+    count = train.num_batch
+    assert len(one_pass) == count
+    assert one_pass[0].inputs.dtype == one_pass[0].labels.dtype == np.int32
+    assert one_pass[0].inputs.shape == (4, 6) != one_pass[-1].inputs.shape
+    for start in (1, 2, 3, 4, count - 1, count, 5 * count - 2):
+        batches = itertools.islice(train.batches(start, repeat=True), 9)
+        assert same(batches, [one_pass[(start + step) % count] for step in range(9)])
+    assert same(train.batches(count - 2), one_pass[-2:])
+    assert list(train.batches(count)) == []
+
+
+def test_a_rank_gets_every_nth_row(folder):
+    valid = open_corpus(folder).records("valid", 6, 5)
+    for rank in range(3):
+        expected = [(inputs[rank::3], labels[rank::3]) for inputs, labels in valid.batches(2)]
+        assert same(valid.batches(2, rank=rank, ranks=3), expected)
+    with pytest.raises(UserError, match="4 ranks"):
+        next(valid.batches(ranks=4))
+
+
+DAMAGE = {
+    "cut within a record": lambda data: data[:-7],
+    "cut between records": lambda data: data[: 16 + data[0]],
+    "emptied": lambda data: b"",
+    "one bit late in the file": lambda data: data[:-6] + bytes([data[-6] ^ 1]) + data[-5:],
+    "other content": lambda data: b"hello world " * 50,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_named_with_how_to_rebuild_it(folder, damage):
+    path = open_corpus(folder).records("test", 1, 8).files[0].path
+    good = path.read_bytes()
+    path.write_bytes(DAMAGE[damage](good))
+    with pytest.raises(UserError, match=r"test\.bsz-1\.tlen-8\.tfrecords is .*Delete it"):
+        open_corpus(folder).records("test", 1, 8)
+    path.unlink()
+    open_corpus(folder).records("test", 1, 8)
+    assert path.read_bytes() == good
+
+
+def test_a_short_split_names_the_largest_batch_that_fits(tmp_path):
+    corpus = open_corpus(write_splits(tmp_path, "a b c d e f g h\n"))
+    with pytest.raises(UserError, match=r"valid split .* largest batch size that fits is 4\."):
+        corpus.records("valid", 5, 10)
+    assert rows_of(corpus.records("valid", 4, 10)).shape == (4, 2)
+
+
+def test_a_read_only_corpus_is_left_alone(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert prepare(folder, dataset="custom", tokenizer="char", eval_batch_size=2, tgt_len=8) == 0
+    folder.chmod(0o555)
+    before = snapshot(folder)
+    corpus = open_corpus(folder)
+    assert corpus.vocabulary().kind == "char"
+    assert folder in corpus.records("test", 2, 8).files[0].path.parents
+    assert tmp_path / "cache" in corpus.records("test", 3, 8).files[0].path.parents
+    assert "as the corpus is read-only" in capsys.readouterr().err
+    assert snapshot(folder) == before
+
+
+def test_many_processes_make_everything_once(folder):
+    script = (
+        "import sys; from corpora import open_corpus, rows_of;"
+        "from transformer_xl.console import start_logging; start_logging();"
+        "print(rows_of(open_corpus(sys.argv[1]).records('train', 4, 8)).sum())"
+    )
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    path = f"import sys; sys.path += {[str(ROOT / 'tests'), str(ROOT / 'tests/data')]};"
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", path + script, folder], **options) for _ in "abc"
+    ]
+    sums, logs = zip(*(rank.communicate(timeout=120) for rank in ranks), strict=True)
+    assert [rank.returncode for rank in ranks] == [0, 0, 0], logs
+    assert len(set(sums)) == 1
+    assert "".join(logs).count("Preparing") == "".join(logs).count("Made") == 1
