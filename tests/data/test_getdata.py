@@ -1,0 +1,215 @@
+"""getdata.sh, against a server of our own on loopback. No test may reach a real host."""
+
+import dataclasses
+import hashlib
+import http.server
+import io
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import threading
+import zipfile
+
+import pytest
+from corpora import open_corpus, tokens_of
+from support import ROOT
+
+from transformer_xl.data import download
+from transformer_xl.data.datasets import DATASETS, LM1B_SHARDS, SPLITS
+
+WT103 = "wikitext-103-v1.zip"
+LM1B = LM1B_SHARDS.split("/")[0]
+HELD_OUT = "heldout-monolingual.tokenized.shuffled/news.en.heldout-00000-of-00050"
+
+
+def zipped(members):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return buffer.getvalue()
+
+
+def tarred(members):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        link = tarfile.TarInfo(LM1B_SHARDS.replace("*", "00009-of-00100"))
+        link.type, link.linkname = tarfile.SYMTYPE, "../../../valid.txt"
+        archive.addfile(link)
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def wikitext(folder):
+    members = {f"{folder}/wiki.{split}.tokens": f" {split} text \n" * 50 for split in SPLITS}
+    return zipped(members | {"../escaped": "x"})
+
+
+FILES = {
+    WT103: wikitext("wikitext-103"),
+    "wikitext-2-v1.zip": wikitext("wikitext-2"),
+    **{f"ptb.{split}.txt": f" {split} text \n".encode() for split in SPLITS},
+    "enwik8.zip": zipped({"enwik8": b"x" * 54 + b"A\nB" + "é!".encode()}),
+    "text8.zip": zipped({"text8": b"x" * 54 + b"a b" + b" cd"}),
+    f"{LM1B}.tar.gz": tarred(
+        {
+            LM1B_SHARDS.replace("*", "00001-of-00100"): b"train text\n",
+            f"{LM1B}/{HELD_OUT}": b"text\n",
+            "../escaped": b"x",
+        }
+    ),
+    "1b_word_vocab.txt": b"<S> 3\n<UNK> 2\ntext 1\n",
+}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, data = self.server, self.server.files[self.path[1:]]
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        server.starts.append(start)
+        start = start if server.ranges else 0
+        if server.forbidden or "urllib" in self.headers["User-Agent"]:
+            return self.send_error(403)
+        if start >= len(data):
+            return self.send_error(416)
+        self.send_response(206 if start else 200)
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{len(data) - 1}/{len(data)}")
+        self.send_header("Content-Length", str(len(data) - start))
+        self.end_headers()
+        self.wfile.write(data[start:][: server.cuts.pop(0) if server.cuts else None])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves FILES, and makes their checksums the expected ones."""
+    server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.starts, server.cuts = dict(FILES), [], []
+    server.ranges, server.forbidden = True, False
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    for name, source in download.SOURCES.items():
+        remotes = [
+            download.Remote(
+                f"{server.url}/{remote.name}",
+                remote.sha256 and hashlib.sha256(FILES[remote.name]).hexdigest(),
+                lines=3,
+            )
+            for remote in source.remotes
+        ]
+        monkeypatch.setitem(download.SOURCES, name, dataclasses.replace(source, remotes=remotes))
+    monkeypatch.setattr(download, "_PAUSE_SECONDS", 0)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def getdata(server, tmp_path):
+    return lambda *arguments: download.main([f"--data_dir={tmp_path}", *map(str, arguments)])
+
+
+def has_wt103(folder):
+    return (folder / "wikitext-103/test.txt").read_text() == " test text \n" * 50
+
+
+def test_all_six_arrive_ready_to_prepare(getdata, server, tmp_path):
+    assert getdata("full") == 0
+    corpora = {name: open_corpus(tmp_path / DATASETS[name].folder) for name in download.SOURCES}
+    assert [corpus.info.dataset for corpus in corpora.values()] == list(corpora)
+    held_out = {
+        name: tokens_of(c, "valid")[:3] + tokens_of(c, "test")[:3] for name, c in corpora.items()
+    }
+    assert held_out == {
+        **{name: ["valid", "text", "<eos>", "test", "text", "<eos>"] for name in ("wt2", "ptb")},
+        "wt103": ["<unk>", "text", "<eos>"] * 2,
+        "enwik8": ["65", "66", "195", "169", "33"],
+        "text8": list("a_b_cd"),
+        "lm1b": ["<S>", "text", "<S>"] * 2,
+    }
+    assert not [p for p in tmp_path.rglob("*") if p.name == "escaped" or p.is_symlink()]
+    requests = len(server.starts)
+    assert getdata("full") == 0
+    assert len(server.starts) == requests
+
+
+@pytest.mark.parametrize(("ranges", "starts"), [(True, [0, 500, 1200]), (False, [0, 500, 700])])
+def test_a_cut_connection_is_resumed(getdata, server, tmp_path, ranges, starts):
+    server.cuts, server.ranges = [500, 700], ranges
+    assert getdata() == 0
+    assert server.starts == starts
+    assert has_wt103(tmp_path)
+
+
+def test_a_later_run_resumes_too(getdata, server, tmp_path, capsys):
+    server.cuts = [500, 0, 0, 0, 0]
+    assert getdata() == 1
+    assert "Run this again to resume" in capsys.readouterr().err
+    assert not (tmp_path / "wikitext-103").exists()
+    assert getdata() == 0
+    assert server.starts[-1] == 500
+
+
+@pytest.mark.parametrize("leftover", [b"rubbish", FILES[WT103], FILES[WT103] + b"x"], ids=len)
+def test_any_leftover_part_ends_well(getdata, tmp_path, leftover):
+    (tmp_path / "downloads").mkdir()
+    (tmp_path / "downloads" / f"{WT103}.partial").write_bytes(leftover)
+    assert getdata() == 0
+    assert has_wt103(tmp_path)
+
+
+def test_a_refusal_names_the_ways_around_it(getdata, server, capsys):
+    server.forbidden = True
+    assert getdata("wt2") == 1
+    assert re.search("403.*--mirror.*--archive", capsys.readouterr().err)
+    assert server.starts == [0]
+
+
+@pytest.mark.parametrize(("name", "file"), [("wt103", WT103), ("lm1b", "1b_word_vocab.txt")])
+def test_a_wrong_file_is_not_kept(getdata, server, tmp_path, capsys, name, file):
+    server.files[file] = b"<html>Please log in</html>"
+    assert getdata(name) == 1
+    assert f"{file} gave the wrong file" in capsys.readouterr().err
+    assert not list(tmp_path.rglob(f"{file}*"))
+    assert not (tmp_path / DATASETS[name].folder).exists()
+
+
+def test_an_archive_at_hand_needs_no_network(getdata, server, tmp_path, capsys):
+    archive = tmp_path / "wikitext (1).zip"
+    archive.write_bytes(FILES[WT103][:-30])
+    assert getdata("--archive", archive) == 1
+    assert "sha256 checksum is" in capsys.readouterr().err
+    assert getdata("--archive", archive, "--noverify") == 1
+    assert "Cannot unpack" in capsys.readouterr().err
+    assert archive.exists() and not list(tmp_path.glob("*wikitext-103*"))
+    archive.write_bytes(FILES[WT103])
+    assert getdata("--archive", archive) == 0
+    assert has_wt103(tmp_path) and not server.starts
+
+
+def test_a_half_finished_folder_is_set_aside(getdata, tmp_path):
+    (tmp_path / "wikitext-103").mkdir()
+    (tmp_path / "wikitext-103/train.txt").write_text("mine")
+    assert getdata() == 0
+    assert has_wt103(tmp_path)
+    assert (tmp_path / "wikitext-103.incomplete-1/train.txt").read_text() == "mine"
+
+
+def test_the_script_runs_on_a_bare_python(server, tmp_path):
+    bare = tmp_path / "bare python"
+    bare.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')  # No site-packages.
+    bare.chmod(0o755)
+    command = ["bash", ROOT / "getdata.sh", "--mirror", server.url, "--data_dir", "my data"]
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHON": str(bare)}, "capture_output": True}
+    refused = subprocess.run(command, **options)
+    assert refused.returncode == 1 and b"checksum" in refused.stderr
+    accepted = subprocess.run([*command, "--noverify"], **options)
+    assert accepted.returncode == 0 and b"(100%)" in accepted.stderr
+    assert has_wt103(tmp_path / "my data")
