@@ -206,8 +206,8 @@ class DeviceConfig(Settings):
     tf32: bool = setting(True, "Let GPUs since Ampere multiply float32 on tensor cores.")
     execution: str = setting(
         "auto",
-        "xla compiles whole layers, graph only the work between matrix products. auto is xla on"
-        " a GPU and graph on a CPU.",
+        "xla compiles whole layers, graph only the work between matrix products. auto picks the"
+        " faster one for the device.",
         choices=("auto", "xla", "graph"),
     )
 

@@ -45,6 +45,7 @@ class Attended(NamedTuple):
     values: tf.Tensor  # [N, B, K, H]
     positions: tf.Tensor  # [N, W, H]; row T - i + j encodes the distance from query i to key j
     visible: tf.Tensor  # [T, K]
+    order: tf.Tensor | None = None  # [W]; if given, `positions` is read as `positions[:, order]`
 
 
 class LayerDropout(NamedTuple):
@@ -87,6 +88,8 @@ def relative_attention(
     by_row = tf.reshape(biased(w.content_bias), [heads, rows, -1, width])
     content = tf.matmul(by_row, attended.keys, transpose_b=True)  # [N, B, T, K]
     position = tf.matmul(biased(w.position_bias), attended.positions, transpose_b=True)
+    if attended.order is not None:
+        position = tf.gather(position, attended.order, axis=2)
     position = tf.reshape(position, [*content.shape[:3], -1])  # [N, B, T, W]
     weights = fused.dropout(fused.attention_weights(content, position, attended.visible), drop)
     mixed = tf.reshape(tf.matmul(weights, attended.values), [heads, -1, width])  # [N, B·T, H]

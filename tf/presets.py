@@ -62,9 +62,9 @@ PRESETS = {
     ),
     "wt2_small": Preset(
         _size(4, 192, 4, 48, 768)
-        | _run(64, 32, 200, 6000)
+        | _run(64, 32, 200, 7000)
         | _WIKITEXT
-        | {"optimizer": "adam", "learning_rate": 2e-3, "min_lr_ratio": 0.01, "weight_decay": 0.1}
+        | {"optimizer": "adam", "learning_rate": 2e-3, "min_lr_ratio": 0.01, "weight_decay": 0.25}
         | {"cutoffs": (2000, 10_000)},
         _evaluation(64, 256, 128),
     ),

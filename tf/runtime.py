@@ -12,13 +12,15 @@ from .config import DeviceConfig
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """`xla` compiles whole layers; `dtype` is what matrices are multiplied in."""
+    """Whether whole layers are compiled, in training and in inference, and their precision."""
 
     xla: bool = False
     dtype: str = "float32"
+    xla_inference: bool = False
 
-    def __str__(self) -> str:
-        return f"{self.dtype}, {'xla' if self.xla else 'graph'} execution"
+    def describe(self, *, inference: bool = False) -> str:
+        compiled = self.xla_inference if inference else self.xla
+        return f"{self.dtype}, {'xla' if compiled else 'graph'} execution"
 
 
 def start_tensorflow(*, processes: int = 1) -> None:
@@ -34,7 +36,7 @@ def start_tensorflow(*, processes: int = 1) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if processes > 1:
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(_cores_for_one_of(processes)))
-    with contextlib.nullcontext() if level == "0" else _native_stderr_held_back():
+    with _native_stderr_held_back():
         import tensorflow as tf
 
         tf.config.list_physical_devices()
@@ -46,9 +48,14 @@ def choose_execution(config: DeviceConfig) -> Execution:
     """The one place that decides which path a device gets."""
     import tensorflow as tf
 
+    with _native_stderr_held_back():  # Some versions announce their first compilation.
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
     tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
     xla = has_gpu() if config.execution == "auto" else config.execution == "xla"
-    return Execution(xla, config.amp_dtype if config.amp else "float32")
+    # On a CPU, XLA's matrix products have caught up with oneDNN's only lately, and only forwards.
+    recent = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+    xla_inference = xla or (config.execution == "auto" and recent and not config.amp)
+    return Execution(xla, config.amp_dtype if config.amp else "float32", xla_inference)
 
 
 def has_gpu() -> bool:
@@ -74,6 +81,9 @@ def _cores_for_one_of(processes: int) -> int:
 @contextlib.contextmanager
 def _native_stderr_held_back() -> Iterator[None]:
     """TensorFlow writes to descriptor 2 before it reads its log level. Shown only on failure."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
+        yield
+        return
     sys.stderr.flush()
     original = os.dup(2)
     with tempfile.TemporaryFile() as held:

@@ -58,7 +58,12 @@ def run(options: Options, *, after_training: bool = False) -> int:
     log.info("#params: %d", count_parameters(model.config))
     log.info("Evaluating with: bs %d, math %s", rows, math_name)
     described = ", ".join(f"{name} {value}" for name, value in vars(context).items())
-    log.info("Context: %s; %s, %s", described, runtime.device_name(), model.execution)
+    log.info(
+        "Context: %s; %s, %s",
+        described,
+        runtime.device_name(),
+        model.execution.describe(inference=True),
+    )
 
     report = Report(Path(targets.raport_file))
     if not after_training:

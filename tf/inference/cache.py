@@ -1,6 +1,6 @@
 """The forward pass of inference, on keys, values and positions that are computed only once.
 
-Each layer's keys and values lie in a ring of K = mem_len + tgt_len slots: token t is in slot t mod K.
+Each layer's keys and values lie in a ring of K = mem_len + tgt_len slots, token t in slot t mod K.
 A segment overwrites the oldest slots in place, so nothing is ever shifted or copied. Attention does
 not care in which order its keys come, as long as the positions and the mask come in the same one.
 """
@@ -23,10 +23,11 @@ from ..model import (
 )
 
 
-class LayerCache(NamedTuple):
-    keys: tf.Variable  # [N, B, K, H]
-    values: tf.Variable  # [N, B, K, H]
-    positions: tf.Variable  # [N, distinct distances, H]
+class Ring(NamedTuple):
+    """Matrices, because XLA copies whatever it has to reshape before it scatters."""
+
+    keys: tf.Variable  # [N·B·K, H]
+    values: tf.Variable  # [N·B·K, H]
 
 
 class CachedModel(tf.Module):
@@ -39,86 +40,86 @@ class CachedModel(tf.Module):
         self, model: TransformerXL, rows: int, context: ContextConfig, *, hide_empty: bool = False
     ) -> None:
         super().__init__()
-        self.model, self.context, self.hide_empty = model, context, hide_empty
-        config, dtype = model.config, model.execution.dtype
-        self.slots = context.mem_len + context.tgt_len
-        # All distances past clamp_len look alike.
-        self._distances = min(
-            self.slots, context.clamp_len + 1 if context.clamp_len > 0 else self.slots
-        )
-        ring = (config.n_head, rows, self.slots, config.d_head)
+        self.model, self.rows, self.context, self.hide_empty = model, rows, context, hide_empty
+        config, execution = model.config, model.execution
+        self.slots = self._distances = context.mem_len + context.tgt_len
+        if context.clamp_len > 0:
+            self._distances = min(self.slots, context.clamp_len + 1)
+        ring = (config.n_head * rows * self.slots, config.d_head)
         table = (config.n_head, self._distances, config.d_head)
-        self.layers = tuple(
-            LayerCache(*(tf.Variable(tf.zeros(shape, dtype)) for shape in (ring, ring, table)))
-            for _ in range(config.n_layer)
-        )
+
+        def zeros(shape: tuple[int, ...]) -> tf.Variable:
+            return tf.Variable(tf.zeros(shape, execution.dtype))
+
+        self.rings = tuple(Ring(zeros(ring), zeros(ring)) for _ in range(config.n_layer))
+        self.positions = tuple(zeros(table) for _ in range(config.n_layer))
         self.seen = tf.Variable(0, dtype=tf.int64)
-        self._layer = tf.function(
-            self._cached_layer, jit_compile=model.execution.xla, autograph=False
-        )
+        compiled = execution.xla_inference
+        self._layer = tf.function(self._cached_layer, jit_compile=compiled, autograph=False)
         self.refresh_positions()
 
     def refresh_positions(self) -> None:
         """Call this when the weights have changed."""
         encodings = position_encodings(np.arange(self._distances), self.model.config.d_model, -1)
         encodings = tf.cast(encodings, self.model.execution.dtype)
-        for i, layer in enumerate(self.layers):
-            layer.positions.assign(project_positions(self.model.layer_weights(i), encodings))
+        for i, table in enumerate(self.positions):
+            table.assign(project_positions(self.model.layer_weights(i), encodings))
 
     def reset(self) -> None:
         """Forgets the texts."""
         self.seen.assign(0)
-        if not self.hide_empty:
-            for layer in self.layers:
-                layer.keys.assign(tf.zeros_like(layer.keys))
-                layer.values.assign(tf.zeros_like(layer.values))
+        for ring in self.rings:
+            for variable in ring:
+                variable.assign(tf.zeros_like(variable))
 
     def __call__(self, ids: tf.Tensor) -> tf.Tensor:
         """The next segment's ids [B, T] to its last hidden states [B·T, D]."""
-        length = ids.shape[1]
-        slots, distances, visible = self._geometry(self.seen.read_value(), length)
-        hidden = tf.reshape(self.model.embedding(ids), [-1, self.model.config.d_model])
-        for i, cache in enumerate(self.layers):
-            hidden = self._layer(
-                self.model.layer_weights(i), cache, hidden, slots, distances, visible
-            )
-        self.seen.assign_add(length)
+        config = self.model.config
+        written, distances, visible = self._geometry(self.seen.read_value(), ids.shape[1])
+        hidden = tf.reshape(self.model.embedding(ids), [-1, config.d_model])
+        for i, (ring, table) in enumerate(zip(self.rings, self.positions, strict=True)):
+            positions, order = tf.convert_to_tensor(table), distances
+            # Put in the ring's order whichever is smaller: the positions, or the scores for them.
+            if hidden.shape[0] >= config.d_head:
+                positions, order = tf.gather(positions, distances, axis=1), None
+            w = self.model.layer_weights(i)
+            hidden = self._layer(w, hidden, ring, written, positions, visible, order)
+        self.seen.assign_add(ids.shape[1])
         return hidden
 
     @kernel
     def _geometry(self, seen: tf.Tensor, length: int) -> list[tf.Tensor]:
-        """The segment's slots [T], the distances of `Attended.positions`, and the mask [T, K]."""
-        query = tf.range(length, dtype=tf.int64)[:, None]
-        distance = (seen + query - tf.range(self.slots, dtype=tf.int64)) % self.slots
+        """The segment's rows in a ring, the distances of `Attended.positions`, and the mask."""
+        slots, query = self.slots, _range(length)[:, None]
+        first_rows = _range(self.model.config.n_head * self.rows)[:, None] * slots
+        distances = (seen + length - _range(slots + length)) % slots
         # A later token of this segment lands beyond mem_len + query, and so is hidden too.
-        reach = self.context.mem_len + (0 if self.context.same_length else query)
+        reach = self.context.mem_len + query * int(not self.context.same_length)
         if self.hide_empty:
-            reach = tf.minimum(tf.cast(reach, tf.int64), seen + query)
-        by_column = (seen + length - tf.range(self.slots + length, dtype=tf.int64)) % self.slots
-        slots = (seen + query[:, 0]) % self.slots
-        return [slots, tf.minimum(by_column, self._distances - 1), distance <= reach]
+            reach = tf.minimum(reach, seen + query)
+        return [
+            tf.reshape(first_rows + (seen + _range(length)) % slots, [-1, 1]),
+            tf.minimum(distances, self._distances - 1),
+            (seen + query - _range(slots)) % slots <= reach,
+        ]
 
     def _cached_layer(
-        self,
-        w: LayerWeights,
-        cache: LayerCache,
-        hidden: tf.Tensor,
-        slots: tf.Tensor,
-        distances: tf.Tensor,
-        visible: tf.Tensor,
+        self, w: LayerWeights, hidden: tf.Tensor, ring: Ring, written: tf.Tensor, *rest: tf.Tensor
     ) -> tf.Tensor:
-        _store(cache.keys, cache.values, keys_and_values(w, hidden, cache.keys.shape[1]), slots)
-        keys, values, positions = (tf.convert_to_tensor(variable) for variable in cache)
-        attended = Attended(keys, values, tf.gather(positions, distances, axis=1), visible)
+        heads, width = w.content_bias.shape
+        _store(ring, keys_and_values(w, hidden, self.rows), written)
+        keys, values = (tf.reshape(variable, [heads, self.rows, -1, width]) for variable in ring)
+        attended = Attended(keys, values, *rest)
         return decoder_layer(w, hidden, attended, self.model.config.layer_norm_epsilon)
 
 
 @kernel
-def _store(keys: tf.Variable, values: tf.Variable, new: tf.Tensor, slots: tf.Tensor) -> None:
+def _store(ring: Ring, new: tf.Tensor, rows: tf.Tensor) -> None:
     """Under XLA this writes in place."""
-    heads, rows, size, width = keys.shape
-    indices = tf.reshape(tf.range(heads * rows, dtype=tf.int64)[:, None] * size + slots, [-1, 1])
-    for ring, part in zip((keys, values), tf.unstack(new), strict=True):
-        flat = tf.reshape(ring, [-1, width])
-        flat = tf.tensor_scatter_nd_update(flat, indices, tf.reshape(part, [-1, width]))
-        ring.assign(tf.reshape(flat, ring.shape))
+    for variable, part in zip(ring, tf.unstack(new), strict=True):
+        part = tf.reshape(part, [-1, variable.shape[1]])
+        variable.assign(tf.tensor_scatter_nd_update(variable, rows, part))
+
+
+def _range(limit: int) -> tf.Tensor:
+    return tf.range(limit, dtype=tf.int64)

@@ -130,7 +130,7 @@ class Run:
             engine.name,
             engine.size,
             runtime.device_name(),
-            self.execution,
+            self.execution.describe(),
         )
         log.info("#params: %d", count_parameters(description.model))
         on_first_rank(engine, lambda: self._open_folder(trainer, description))
