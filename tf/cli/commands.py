@@ -28,6 +28,10 @@ COMMANDS = {
     "prepare": Command(".prepare", "Turn text into a vocabulary and tfrecords."),
     "train": Command(".train", "Train a model, or resume the run in --model_dir."),
     "eval": Command(".evaluate", "Measure a checkpoint's perplexity, speed and latency."),
+    "score": Command(".score", "Print each line's log-probability, as JSON."),
+    "generate": Command(".generate", "Continue a prompt."),
+    "export": Command(".export", "Write a SavedModel, as TensorFlow Serving loads it."),
+    "import": Command(".import_model", "Make a model folder of a Hugging Face one.", "FOLDER"),
 }
 _NO_COMMAND = Command(".original", "Without a command, --do_train and --do_eval decide.")
 

@@ -1,0 +1,36 @@
+"""The `import` command."""
+
+from pathlib import Path
+
+from .. import runtime
+from ..console import log
+from ..errors import UserError
+from ..inference.config import ImportConfig
+from ..inference.huggingface import HuggingFaceFolder
+from ..inference.new_folder import new_folder
+from ..layout import count_parameters
+from ..model_folder import ModelFolder
+from .options import Options
+
+GROUPS = (ImportConfig,)
+
+
+def run(options: Options) -> None:
+    target = options.get(ImportConfig).model_dir
+    if len(options.arguments) != 1 or not target:
+        raise UserError(
+            "Name one Hugging Face folder and a new one: import FOLDER --model_dir=NEW."
+        )
+    with new_folder(Path(target).expanduser(), "--model_dir") as path:
+        source = HuggingFaceFolder(Path(options.arguments[0]).expanduser())
+        runtime.start_tensorflow()
+        from .. import checkpoint
+        from ..weights import Weights
+
+        weights = Weights(source.description.model, source.weight)
+        folder = ModelFolder(path)
+        folder.add(0, lambda prefix: checkpoint.write(prefix, {"": weights}, {"global_step": 0}))
+        folder.describe(source.description)
+        source.vocabulary.save(path)
+    log.info("#params: %d", count_parameters(source.description.model))
+    log.info("Model saved in path: %s", target)

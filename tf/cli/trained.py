@@ -1,0 +1,35 @@
+"""What the commands that run a trained model on text have in common."""
+
+import io
+import sys
+from typing import TYPE_CHECKING
+
+from .. import config, runtime
+from ..inference.config import TextModelConfig
+from .options import Options
+
+if TYPE_CHECKING:
+    from ..inference.text_model import TextModel
+
+MODEL_GROUPS = (config.ModelPaths, TextModelConfig, config.ContextConfig)
+
+
+def load_model(options: Options, execution: runtime.Execution | None = None) -> "TextModel":
+    runtime.start_tensorflow()
+    from ..distributed.engine import pin_gpu
+    from ..inference.text_model import TextModel
+    from ..saved import chosen_path
+
+    pin_gpu()
+    return TextModel.load(
+        chosen_path(options.get(config.ModelPaths)),
+        options.get(TextModelConfig),
+        options.chosen(config.ContextConfig),
+        execution or runtime.choose_execution(options.get(config.DeviceConfig)),
+    )
+
+
+def write_utf8() -> None:
+    """Whatever the locale, which may have no way to write the model's text."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")

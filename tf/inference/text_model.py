@@ -1,0 +1,146 @@
+"""A trained model with its vocabulary, and the compiled functions that run it on text."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..config import ContextConfig
+from ..data.config import CorpusConfig, DataPaths
+from ..data_utils import Corpus
+from ..errors import UserError
+from ..model import TransformerXL
+from ..runtime import Execution
+from ..saved import Saved, load_newest
+from ..vocabulary import UNKNOWN, Vocabulary
+from .cache import CachedModel
+from .config import TextModelConfig
+
+_PROMPT_SEGMENT = 32  # The cache has this many slots beyond the memory, which every step reads.
+
+
+class Reader:
+    """Reads whole segments, all of one shape."""
+
+    def __init__(self, cache: CachedModel) -> None:
+        self.cache = cache
+        self._read = tf.function(self._hidden_and_losses, autograph=False)
+
+    def __call__(self, inputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The last hidden states [B, T, D] and the labels' log-probabilities [B, T]."""
+        hidden, losses = self._read(inputs, labels)
+        return hidden.numpy().reshape(*inputs.shape, -1), -losses.numpy()
+
+    def _hidden_and_losses(self, inputs: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+        hidden = self.cache(inputs)
+        return [tf.cast(hidden, tf.float32), self.cache.model.softmax.losses(hidden, labels)]
+
+
+class Stepper:
+    """Reads one token at a time, and computes the softmax's head but none of its tails."""
+
+    def __init__(self, cache: CachedModel, rows: int) -> None:
+        self._cache, self._rows = cache, rows
+        self._head, *tails = cache.model.softmax.clusters
+        self._read_segment = tf.function(cache.__call__, autograph=False)
+        self._step = _traced(self._hidden_and_head, tf.zeros((rows, 1), tf.int32))
+        hidden = tf.zeros((rows, cache.model.config.d_model), cache.model.execution.dtype)
+        self._tails = [_traced(tail.log_probs, hidden) for tail in tails]
+        for tail in self._tails:
+            tail(hidden)  # Now, so that no pause falls in the middle of a text.
+
+    def start(self, ids: np.ndarray) -> None:
+        """Forgets the last text, and reads `ids` in every row."""
+        self._cache.reset()
+        rows, length = np.tile(ids, (self._rows, 1)), self._cache.context.tgt_len
+        whole = len(ids) - len(ids) % length
+        for first in range(0, whole, length):
+            self._read_segment(tf.constant(rows[:, first : first + length], tf.int32))
+        for column in rows.T[whole:]:
+            self(column)
+
+    def __call__(self, ids: np.ndarray) -> Callable[[int], np.ndarray]:
+        """Reads `ids` [B]. The result computes a cluster's log-probabilities, when it is asked."""
+        hidden, head = self._step(tf.constant(ids[:, None], tf.int32))
+        return functools.cache(lambda i: (self._tails[i - 1](hidden) if i else head).numpy())
+
+    def _hidden_and_head(self, ids: tf.Tensor) -> list[tf.Tensor]:
+        hidden = self._cache(ids)
+        return [hidden, self._head.log_probs(hidden)]
+
+
+def _traced(function: Callable[[tf.Tensor], Any], example: tf.Tensor) -> Callable[[tf.Tensor], Any]:
+    """A concrete function, which is quicker to call than the tf.function it comes from."""
+    traced: Callable[[tf.Tensor], Any]
+    traced = tf.function(function, autograph=False).get_concrete_function(example)
+    return traced
+
+
+class TextModel:
+    def __init__(
+        self, model: TransformerXL, vocabulary: Vocabulary, context: ContextConfig, hide_empty: bool
+    ) -> None:
+        self.model, self.vocabulary = model, vocabulary
+        self.context, self.hide_empty = context, hide_empty
+        # Each holds a cache of keys and values, so only the last few are kept.
+        self.reader = functools.lru_cache(3)(self._reader)
+        self.stepper = functools.lru_cache(1)(self._stepper)
+
+    @classmethod
+    def load(
+        cls, path: Path, config: TextModelConfig, context: Mapping[str, Any], execution: Execution
+    ) -> "TextModel":
+        """`context` holds the settings that are to differ from the model's own."""
+
+        def load(saved: Saved) -> "TextModel":
+            vocabulary = _vocabulary(saved, config.data_dir)
+            chosen = dataclasses.replace(saved.description.context, **context)
+            return cls(saved.model(execution), vocabulary, chosen, config.hide_empty)
+
+        return load_newest(path, load)
+
+    @functools.cached_property
+    def opening(self) -> np.ndarray:
+        """The ids that a text starts after: a line end, or a space for a model that has none."""
+        found = (self.vocabulary.lookup(text) for text in "\n ")
+        known = (ids for ids in found if len(ids) and UNKNOWN not in ids)
+        return next(known, np.zeros(1, np.int32))
+
+    def _reader(self, rows: int, tgt_len: int) -> Reader:
+        return Reader(self._cache(rows, tgt_len=tgt_len))
+
+    def _stepper(self, rows: int) -> Stepper:
+        # Single tokens have no segment to look back into, so the prompt gets the same window, and
+        # a model without memory gets a segment's worth.
+        context = self.context
+        window = context.mem_len or (0 if context.same_length else context.tgt_len - 1)
+        cache = self._cache(rows, tgt_len=_PROMPT_SEGMENT, mem_len=window, same_length=True)
+        return Stepper(cache, rows)
+
+    def _cache(self, rows: int, **changes: Any) -> CachedModel:
+        context = dataclasses.replace(self.context, **changes)
+        return CachedModel(self.model, rows, context, hide_empty=self.hide_empty)
+
+
+def _vocabulary(saved: Saved, data_dir: str) -> Vocabulary:
+    vocabulary = saved.vocabulary()
+    if vocabulary is None and data_dir:
+        corpus = Corpus.open(DataPaths(data_dir), CorpusConfig())
+        saved.require_agreement({}, corpus)
+        vocabulary = corpus.vocabulary()
+    if vocabulary is None:
+        raise UserError(
+            f"{saved.folder} holds no vocabulary. To rebuild it, give --data_dir the corpus that"
+            " the model was trained on, with its text files."
+        )
+    same_ids = saved.description.vocabulary in (None, vocabulary.fingerprint)
+    if len(vocabulary) != saved.description.model.vocab_size or not same_ids:
+        raise UserError(
+            f"The vocabulary in {saved.folder} is not the one that the model was trained with."
+            " Restore it, or delete it and name the model's corpus with --data_dir."
+        )
+    return vocabulary
