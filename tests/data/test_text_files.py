@@ -34,6 +34,7 @@ SAME_TEXT = {
     "a.txt.bz2": bz2.compress(CLEAN.encode()),
     "a.txt.xz": lzma.compress(CLEAN.encode()),
     "a.jsonl": as_json_lines("text").encode("utf-8-sig") + b"\n",
+    "null.jsonl": b'{"text": null}\n' + as_json_lines("text").encode(),
     "a.jsonl.gz": gzip.compress(as_json_lines("text").encode()),
 }
 SAME_WORDS = {
@@ -100,6 +101,7 @@ def test_the_edges_of_blocks_change_nothing(tmp_path_factory, content, block_byt
         ("a.bin", b"header line\nsome more\0\1\2", "binary file: line 2.*--encoding"),
         ("a.txt.gz", gzip.compress(CLEAN.encode())[:-20], "download it again"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "Line 2 .* not a JSON object"),
+        ("a.json", b'[\n{"text": "a"}\n]', "turns an array into that"),
         ("a.jsonl", b'{"body": "a", "id": 1}', "--text_field .*: body"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half a character"),
         ("a.txt", b"a " + b"x" * (MAX_WORD_LENGTH + 1) + b" b", "word of more than 65,536"),

@@ -134,3 +134,8 @@ def test_wikitext_103_passes_unchanged_but_its_stray_tokens_end_no_sentence():
     assert "world." in words
     ids = vocabulary.encode("Hello world. J. Doe, Ltd. saw it.")
     assert " ".join(map(vocabulary.token, ids)) == "Hello world . J. Doe , Ltd. saw it ."
+
+
+def test_lm1b_keeps_numbers_and_hyphenated_words_whole():
+    tokens = wikitext.split_words(["(well-known)", "1,000.50."], {}, mark_joins=False)
+    assert tokens == ["(", "well-known", ")", "1,000.50", "."]

@@ -177,7 +177,10 @@ def _documents(path: Path, pieces: Iterable[str], field: str) -> Iterator[str]:
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
-            raise UserError(f"{place} is not a JSON object. JSON Lines has one on each line.")
+            array = " `jq -c '.[]'` turns an array into that." if line.lstrip()[0] == "[" else ""
+            raise UserError(f"{place} is not a JSON object. JSON Lines has one a line.{array}")
+        if record.get(field, "") is None:  # How tables export an empty cell.
+            continue
         if not isinstance(text := record.get(field), str):
             others = ", ".join(name for name in record if isinstance(record[name], str)) or "none"
             raise UserError(
