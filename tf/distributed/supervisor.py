@@ -68,15 +68,18 @@ def _spawn(
     command: Sequence[str], environment: Mapping[str, str], stderr: IO[bytes] | None
 ) -> Iterator["subprocess.Popen[bytes]"]:
     prctl = getattr(ctypes.CDLL(None), "prctl", None)  # Linux only.
+
+    def detach() -> None:
+        os.setpgrp()  # Out of the terminal's reach, so that Ctrl-C arrives once, through us.
+        if prctl:
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)  # The child dies if we are killed.
+
     process = subprocess.Popen(
         command,
         env={**os.environ, **environment},
         stdin=subprocess.DEVNULL,
         stderr=stderr,
-        # Out of the terminal's reach, so that Ctrl-C arrives once, through us.
-        start_new_session=True,
-        # The kernel ends the child if we are killed.
-        preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)) if prctl else None,
+        preexec_fn=detach,
     )
     try:
         yield process
