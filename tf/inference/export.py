@@ -161,7 +161,8 @@ class _Stateless:
             w = self._model.layer_weights(i)
             both = tf.concat([memory[i, :, :, None], keys_and_values(w, hidden, 1)], axis=3)
             kept.append(both[:, :, 0, count : count + mem_len])
-            attended = Attended(*tf.unstack(both), table[:, -(mem_len + length + 1) :], visible)
+            keys, values = tf.unstack(both)
+            attended = Attended(keys, values, table[:, -(mem_len + length + 1) :], visible)
             hidden = decoder_layer(w, hidden, attended, config.layer_norm_epsilon)
         return [hidden, tf.ensure_shape(tf.stack(kept), self.memory_shape)]
 

@@ -157,7 +157,7 @@ def _open_weights(path: Path) -> dict[str, Any]:
             f"{path} has no model.safetensors. Download it, or write it with transformers 4.35's"
             " save_pretrained: pytorch_model.bin is a pickle, which could run code."
         )
-    holders = {}
+    holders: dict[str, Any] = {}
     for file in files:
         try:
             opened = safetensors.safe_open(file, framework="numpy")
@@ -216,7 +216,7 @@ def _read_vocabulary(path: Path) -> Vocabulary:
         state = read_data(file)
         # A tokenizer that was loaded and saved again has only sym2idx.
         ids = state.get("sym2idx") or {word: i for i, word in enumerate(state["idx2sym"])}
-        words = sorted(ids, key=ids.get)
+        words = sorted(ids, key=ids.__getitem__)
         whole = all(isinstance(word, str) and ids[word] == i for i, word in enumerate(words))
     except (ValueError, TypeError, KeyError, AttributeError):
         whole = False

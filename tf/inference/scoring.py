@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .text_model import Reader, TextModel
 
 _NO_LABEL = -1  # `adaptive.PADDING`, which cannot be imported without TensorFlow.
-_LINE_SEGMENT = 16  # Lines are short, and each is padded to whole segments.
+_LINE_SEGMENT = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,9 +103,6 @@ def _read_apart(
     model: "TextModel", lines: Sequence[_Line], batch_size: int, *, hidden: bool
 ) -> list[np.ndarray]:
     """Reads each line from an empty memory, beside others of about its length."""
-    context = model.context
-    # Only under same_length does it make no difference where a segment ends.
-    length = min(context.tgt_len, _LINE_SEGMENT) if context.same_length else context.tgt_len
     # Log-probabilities come one step before their tokens, and hidden states with them.
     closing = np.full(int(hidden), _NO_LABEL, np.int32)
     queue = sorted(range(len(lines)), key=lambda i: len(lines[i].ids))
@@ -114,12 +111,19 @@ def _read_apart(
         sizes = [len(lines[i].ids) for i in queue[-batch_size:]]
         rows = 1 if 4 * sum(sizes) < batch_size * sizes[-1] else batch_size  # Mostly padding.
         batch = [queue.pop() for _ in sizes[:rows]]
-        reader = model.reader(rows, length)
-        reader.cache.reset()
         texts = [np.concatenate([model.opening, lines[i].ids, closing]) for i in batch]
+        reader = model.reader(rows, _segment_length(model, len(texts[0])))
+        reader.cache.reset()
         for i, found in zip(batch, _read(reader, texts, rows, hidden=hidden), strict=True):
             results[i] = found[len(found) - len(lines[i].ids) :].copy()
     return [results[i] for i in range(len(lines))]
+
+
+def _segment_length(model: "TextModel", longest: int) -> int:
+    """Short, to save padding, wherever that cannot change what a token sees."""
+    context = model.context
+    free = context.same_length or (model.hide_empty and longest <= context.mem_len)
+    return min(context.tgt_len, _LINE_SEGMENT) if free else context.tgt_len
 
 
 def _read(

@@ -34,15 +34,17 @@ def _arriving(stream: Any, name: str, encoding: str | None) -> Iterator[str]:
     characters = codecs.getincrementaldecoder(encoding or "utf-8-sig")()
     decoder = io.IncrementalNewlineDecoder(characters, translate=True)
     try:
-        with stream:
-            while block := stream.read1(2**16):
-                yield decoder.decode(block)
+        while block := stream.read1(2**16):
+            yield decoder.decode(block)
         yield decoder.decode(b"", final=True)
     except UnicodeError:
         raise UserError(
             f"{name} is not {(encoding or 'utf-8').upper()} text. Name its encoding with"
             " --encoding, such as --encoding=latin-1 or utf-16."
         ) from None
+    finally:
+        if stream is not sys.stdin.buffer:
+            stream.close()
 
 
 def _lines(pieces: Iterator[str]) -> Iterator[list[str]]:

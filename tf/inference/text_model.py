@@ -87,7 +87,7 @@ class TextModel:
         self.model, self.vocabulary = model, vocabulary
         self.context, self.hide_empty = context, hide_empty
         # Each holds a cache of keys and values, so only the last few are kept.
-        self.reader = functools.lru_cache(3)(self._reader)
+        self.reader = functools.lru_cache(4)(self._reader)
         self.stepper = functools.lru_cache(1)(self._stepper)
 
     @classmethod
