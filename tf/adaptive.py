@@ -8,6 +8,7 @@ XLA, which would compile again each time, and sorts tokens on the host, where th
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,57 +23,82 @@ MAX_LOGITS = 2**25  # In one block, whatever the batch holds: 128 MB in float32.
 
 
 class Cluster(NamedTuple):
-    """The words from `start` to `end`. The head's `tables` and `biases` end with the tails' rows."""
+    """The words from `start` to `end`. In the head, a row for each tail follows them.
+
+    `blocks` are the table's rows, in the groups of variables that are multiplied as one matrix.
+    """
 
     start: int
     end: int
-    tables: list[tf.Variable]
+    blocks: list[list[tf.Variable]]
     projection: tf.Variable | None
     biases: list[tf.Variable]
 
     @property
     def size(self) -> int:
-        return sum(table.shape[0] for table in self.tables)
+        return sum(bias.shape[0] for bias in self.biases)
 
     def project(self, hidden: tf.Tensor) -> tf.Tensor:
         if self.projection is None:
             return hidden
         return tf.matmul(hidden, tf.cast(self.projection, hidden.dtype), transpose_b=True)
 
-    def table(self, dtype: tf.DType) -> tf.Tensor:
-        return tf.concat([tf.cast(table, dtype) for table in self.tables], 0)
+    def matrices(self, dtype: tf.DType) -> list[tf.Tensor]:
+        return [tf.concat([tf.cast(part, dtype) for part in block], 0) for block in self.blocks]
 
     def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
         """[rows, D] to [rows, size]: the distribution within this cluster, in float32."""
-        x = self.project(hidden)
-        logits = [tf.matmul(x, tf.cast(t, x.dtype), transpose_b=True) for t in self.tables]
-        return self.normalize(tf.concat(logits, 1))
+        # For the few rows of inference, joining logits is cheaper than joining tables.
+        parts = [tf.cast(part, hidden.dtype) for block in self.blocks for part in block]
+        return self.normalize(self.project(hidden), parts)
 
-    def normalize(self, logits: tf.Tensor) -> tf.Tensor:
+    def normalize(self, x: tf.Tensor, matrices: Sequence[tf.Tensor]) -> tf.Tensor:
+        logits = tf.concat([tf.matmul(x, matrix, transpose_b=True) for matrix in matrices], 1)
         bias = tf.concat([tf.convert_to_tensor(bias) for bias in self.biases], 0)
         return tf.nn.log_softmax(tf.nn.bias_add(tf.cast(logits, tf.float32), bias))
 
 
-def _clusters(weights: Weights, *, softmax: bool) -> list[Cluster]:
-    config = weights.config
+class Rows(NamedTuple):
+    """A part of an embedding table: the words from `start` on."""
+
+    start: int
+    table: tf.Variable
+    projection: tf.Variable | None
+
+
+def _rows(weights: Weights, cluster: int, table: str, projection: str | None) -> list[Rows]:
+    start, end = weights.config.edges[cluster : cluster + 2]
+    first = 0 if weights.config.div_val == 1 else start
+    starts = itertools.accumulate((part.shape[0] for part in weights[table]), initial=first)
+    matrix = weights[projection][0] if projection else None
+    parts = zip(starts, weights[table], strict=False)
+    return [Rows(at, part, matrix) for at, part in parts if start <= at < end]
+
+
+def _embedding_rows(weights: Weights) -> list[Rows]:
+    return [
+        rows
+        for i, names in enumerate(cluster_names(weights.config))
+        for rows in _rows(weights, i, names.embedding_table, names.embedding_projection)
+    ]
+
+
+def _softmax_clusters(weights: Weights) -> list[Cluster]:
     clusters = []
-    for i, names in enumerate(cluster_names(config)):
-        table = names.softmax_table if softmax else names.embedding_table
-        projection = names.softmax_projection if softmax else names.embedding_projection
-        tables = [weights[table][i if config.div_val == 1 else 0]]
-        biases = list(weights[names.softmax_bias])
-        if softmax and i == 0 and HEAD_ROWS in weights.specs:
-            tables += weights[HEAD_ROWS]
+    for i, names in enumerate(cluster_names(weights.config)):
+        parts = _rows(weights, i, names.softmax_table, names.softmax_projection)
+        blocks, biases = [[part.table] for part in parts], list(weights[names.softmax_bias])
+        if i == 0 and HEAD_ROWS in weights.specs:
+            blocks[-1] += weights[HEAD_ROWS]  # 19,997 + 3 rows suit tensor cores; 19,997 do not.
             biases += weights[HEAD_BIAS]
-        start, end = config.edges[i : i + 2]
-        matrix = weights[projection][0] if projection else None
-        clusters.append(Cluster(start, end, tables, matrix, biases))
+        start, end = weights.config.edges[i : i + 2]
+        clusters.append(Cluster(start, end, blocks, parts[0].projection, biases))
     return clusters
 
 
 class AdaptiveEmbedding:
     def __init__(self, weights: Weights, dtype: str) -> None:
-        self.clusters = _clusters(weights, softmax=False)
+        self._parts = _embedding_rows(weights)
         self._scale = weights.config.d_model**0.5
         self._dtype = dtype
 
@@ -81,32 +107,32 @@ class AdaptiveEmbedding:
         return self.combine(ids, self.look_up(ids))
 
     def look_up(self, ids: tf.Tensor) -> list[tf.Tensor]:
-        """A row of every table for every id, so that no shape depends on the words."""
+        """A row of every part for every id, so that no shape depends on the words."""
         # Gathering from the variable itself would make TensorFlow copy it at every later read.
         return [
             tf.gather(
-                tf.convert_to_tensor(cluster.tables[0]),
-                tf.clip_by_value(tf.reshape(ids, [-1]) - cluster.start, 0, cluster.size - 1),
+                tf.convert_to_tensor(part.table),
+                tf.clip_by_value(tf.reshape(ids, [-1]) - part.start, 0, part.table.shape[0] - 1),
             )
-            for cluster in self.clusters
+            for part in self._parts
         ]
 
     def combine(self, ids: tf.Tensor, rows: Sequence[tf.Tensor]) -> tf.Tensor:
         flat = tf.reshape(ids, [-1, 1])
         embedded = []
-        for cluster, x in zip(self.clusters, rows, strict=True):
-            inside = (cluster.start <= flat) & (flat < cluster.end)
+        for part, x in zip(self._parts, rows, strict=True):
+            inside = (part.start <= flat) & (flat < part.start + part.table.shape[0])
             x = tf.cast(x * (tf.cast(inside, tf.float32) * self._scale), self._dtype)
-            if cluster.projection is not None:
-                x = tf.matmul(x, tf.cast(cluster.projection, x.dtype))
+            if part.projection is not None:
+                x = tf.matmul(x, tf.cast(part.projection, x.dtype))
             embedded.append(x)
         total = tf.add_n(embedded)
         return tf.reshape(total, [*ids.shape, total.shape[1]])
 
     def add_gradients(self, ids: tf.Tensor, d_rows: Sequence[tf.Tensor], totals: Weights) -> None:
         """Adds the gradients of `look_up`'s rows to `totals`."""
-        for total, d in zip(_clusters(totals, softmax=False), d_rows, strict=True):
-            _add_rows(total.tables[0], tf.reshape(ids, [-1, 1]) - total.start, d)
+        for total, d in zip(_embedding_rows(totals), d_rows, strict=True):
+            _add_rows(total.table, tf.reshape(ids, [-1, 1]) - total.start, d)
 
 
 @kernel
@@ -117,7 +143,7 @@ def _add_rows(table: tf.Variable, indices: tf.Tensor, rows: tf.Tensor) -> None:
 
 class AdaptiveSoftmax:
     def __init__(self, weights: Weights) -> None:
-        self.clusters = _clusters(weights, softmax=True)
+        self.clusters = _softmax_clusters(weights)
 
     def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
         """[rows, D] to [rows, V]: the whole distribution."""
@@ -142,7 +168,7 @@ class AdaptiveSoftmax:
 
         The gradients of the softmax's own weights are added to `totals`.
         """
-        block = functools.partial(self._block_backward, weight, _clusters(totals, softmax=True))
+        block = functools.partial(self._block_backward, weight, _softmax_clusters(totals))
         start = [tf.zeros(hidden.shape[0]), tf.zeros(hidden.shape)]
         losses, d_hidden = self._sum_over_blocks(block, hidden, labels, start)
         return [losses, tf.cast(d_hidden, hidden.dtype)]
@@ -156,16 +182,19 @@ class AdaptiveSoftmax:
         targets: tf.Tensor,
     ) -> list[tf.Tensor]:
         cluster, total = self.clusters[i], totals[i]
-        x, table = cluster.project(hidden), cluster.table(hidden.dtype)
-        log_probs = cluster.normalize(tf.matmul(x, table, transpose_b=True))
+        x, matrices = cluster.project(hidden), cluster.matrices(hidden.dtype)
+        log_probs = cluster.normalize(x, matrices)
         losses = -tf.gather_nd(log_probs, targets)
         d_logits = (
             tf.tensor_scatter_nd_sub(tf.exp(log_probs), targets, tf.ones_like(losses)) * weight
         )
         _add_to_parts(total.biases, tf.reduce_sum(d_logits, 0))
-        d_logits = tf.cast(d_logits, x.dtype)
-        _add_to_parts(total.tables, tf.matmul(d_logits, x, transpose_a=True))
-        d_x = tf.matmul(d_logits, table)
+        by_matrix = tf.split(tf.cast(d_logits, x.dtype), [m.shape[0] for m in matrices], axis=1)
+        d_x = tf.zeros_like(x)
+        for matrix, parts, d in zip(matrices, total.blocks, by_matrix, strict=True):
+            with tf.control_dependencies([d_x]):  # So that one block's gradient exists at a time.
+                _add_to_parts(parts, tf.matmul(d, x, transpose_a=True))
+            d_x += tf.matmul(d, matrix)
         if cluster.projection is not None:
             _add_to_parts([total.projection], tf.matmul(d_x, hidden, transpose_a=True))
             d_x = tf.matmul(d_x, tf.cast(cluster.projection, x.dtype))

@@ -31,16 +31,16 @@ def shapes_of(config: ModelConfig) -> Shapes:
 
 def require_agreement(config: ModelConfig, flags: Mapping[str, Any], where: object) -> None:
     """Refuses flags that describe another model than `config`, which `where` holds."""
-    differences = [
-        f"--{name}={getattr(config, name)}, not {value}"
-        for name, value in flags.items()
-        if value != getattr(config, name) and _changes_weights(config, name, value)
-    ]
-    if differences:
+    if names := differences(config, flags):
+        listed = "; ".join(f"--{name}={getattr(config, name)}, not {flags[name]}" for name in names)
         raise UserError(
-            f"{where} holds a model with {'; '.join(differences)}. Leave the architecture's flags"
-            " out, or choose another model folder."
+            f"{where} holds a model with {listed}. Leave the architecture's flags out, or choose"
+            " another model folder."
         )
+
+
+def differences(config: ModelConfig, flags: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in flags.items() if _changes_weights(config, name, value)]
 
 
 def _changes_weights(config: ModelConfig, name: str, value: Any) -> bool:

@@ -170,6 +170,19 @@ class EvalConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
+class DynamicConfig(Settings):
+    """Dynamic evaluation."""
+
+    dynamic_eval: bool = setting(
+        False, "Learn from each segment after scoring it. The batch size then defaults to 1."
+    )
+    dynamic_lr: float = setting(2e-5, "The size of each step.", minimum=0)
+    dynamic_decay: float = setting(1e-3, "The pull back towards the checkpoint.", minimum=0)
+    dynamic_epsilon: float = setting(1e-4, "Added to a gradient's typical size.", above=0)
+    dynamic_batches: int = setting(100, "Training batches that measure that size.", minimum=1)
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelPaths(Settings):
     """Model files."""
 

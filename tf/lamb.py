@@ -13,8 +13,6 @@ BETA_1, BETA_2 = 0.9, 0.999
 LAMB_EPSILON, ADAM_EPSILON = 1e-6, 1e-8
 MAX_WEIGHT_NORM = 10.0
 
-Parts = Sequence[tf.Variable]
-
 
 def learning_rate(config: OptimizerConfig, step: int, train_steps: int) -> float:
     """The rate of update `step`, counted from 0: a linear warm-up, then half a cosine."""
@@ -29,7 +27,7 @@ class Optimizer(tf.Module):
     """The moments of every weight, and the totals into which an update's gradients are added.
 
     With `whole`, the update is one XLA program, which saves a GPU hundreds of launches. Otherwise
-    it is one program for each shape of variable, which a CPU runs as fast and compiles far sooner.
+    it is a small one for each shape, which a CPU compiles far sooner.
     """
 
     def __init__(self, weights: Weights, config: OptimizerConfig, *, whole: bool = False) -> None:
@@ -39,8 +37,7 @@ class Optimizer(tf.Module):
         self.gradients, self.m, self.v = (Weights(weights.config, zeros) for _ in range(3))
         self.updates = tf.Variable(0.0)  # Behind m and v; Adam's bias correction needs it.
         fuse = functools.partial(tf.function, jit_compile=config.jit_optimizer, autograph=False)
-        self._sum_of_squares = fuse(_sum_of_squares)
-        self._update = fuse(self._update_variable)
+        self._aim, self._clear = fuse(self._gradient_to_direction), fuse(self._clear_totals)
         self.apply = fuse(self._apply) if whole else self._apply
 
     def _apply(self, rate: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
@@ -48,53 +45,56 @@ class Optimizer(tf.Module):
 
         Returns the gradient's norm before clipping. If that is not finite, nothing else changes.
         """
-        names = list(self.weights.specs)
-        norm = tf.sqrt(tf.add_n([self._sum_of_squares(self.gradients[n], scale) for n in names]))
+        norm = _norm(self.gradients.parts) * scale
         finite = tf.math.is_finite(norm)
         scale *= self.config.clip / tf.maximum(norm, self.config.clip)
-        updates = self.updates.assign_add(tf.cast(finite, tf.float32))
-        for name in names:
-            state = (group[name] for group in (self.weights, self.gradients, self.m, self.v))
-            self._update(*state, rate, scale, finite, updates)
+        rate = tf.where(finite, rate, 0.0)
+        self.updates.assign_add(tf.cast(finite, tf.float32))
+        updates = tf.maximum(self.updates, 1.0)
+        for name in self.weights.specs:
+            weights, totals = self.weights[name], self.gradients[name]
+            for part in zip(weights, totals, self.m[name], self.v[name], strict=True):
+                self._aim(*part, scale, finite, updates)
+            # LAMB's norms span a whole checkpoint variable, in however many parts it is held.
+            lamb = self.config.optimizer == "lamb"
+            length = rate * _trust_ratio(_norm(weights), _norm(totals)) if lamb else rate
+            for weight, direction in zip(weights, totals, strict=True):
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=weight.handle, alpha=length, delta=direction
+                )
+        self._clear()
         return norm
 
-    def _update_variable(
+    def _gradient_to_direction(
         self,
-        weights: Parts,
-        gradients: Parts,
-        means: Parts,
-        squares: Parts,
-        rate: tf.Tensor,
+        weight: tf.Variable,
+        total: tf.Variable,
+        m: tf.Variable,
+        v: tf.Variable,
         scale: tf.Tensor,
         finite: tf.Tensor,
         updates: tf.Tensor,
     ) -> None:
-        """One checkpoint variable. LAMB's norms span all of its parts."""
-        directions = []
-        for w, total, m, v in zip(weights, gradients, means, squares, strict=True):
-            g = total * scale
-            m = m.assign(tf.where(finite, BETA_1 * m + (1 - BETA_1) * g, m))
-            v = v.assign(tf.where(finite, BETA_2 * v + (1 - BETA_2) * tf.square(g), v))
-            total.assign(tf.zeros_like(total))
-            if self.config.optimizer == "lamb":
-                step = m / (tf.sqrt(v) + LAMB_EPSILON)
-            else:
-                step = (
-                    m / (1 - BETA_1**updates) / (tf.sqrt(v / (1 - BETA_2**updates)) + ADAM_EPSILON)
-                )
-            directions.append(step + self.config.decay * w)
+        """The direction takes the gradient's place, so that it needs no memory of its own."""
+        gradient = total * scale
+        m.assign(tf.where(finite, BETA_1 * m + (1 - BETA_1) * gradient, m))
+        v.assign(tf.where(finite, BETA_2 * v + (1 - BETA_2) * tf.square(gradient), v))
         if self.config.optimizer == "lamb":
-            rate *= trust_ratio(
-                tf.sqrt(_sum_of_squares(weights)), tf.sqrt(_sum_of_squares(directions))
-            )
-        for w, direction in zip(weights, directions, strict=True):
-            w.assign(tf.where(finite, w - rate * direction, w))
+            step = m / (tf.sqrt(v) + LAMB_EPSILON)
+        else:
+            mean, square = m / (1 - BETA_1**updates), v / (1 - BETA_2**updates)
+            step = mean / (tf.sqrt(square) + ADAM_EPSILON)
+        total.assign(step + self.config.decay * weight)
+
+    def _clear_totals(self) -> None:
+        for total in self.gradients.parts:
+            total.assign(total * 0)  # In place, whereas new zeros would get new memory.
 
 
-def trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:
+def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:
     usable = (weight_norm > 0) & (update_norm > 0)
     return tf.where(usable, tf.minimum(weight_norm, MAX_WEIGHT_NORM) / update_norm, 1.0)
 
 
-def _sum_of_squares(parts: Sequence[tf.Tensor], scale: tf.Tensor | float = 1.0) -> tf.Tensor:
-    return tf.add_n([tf.reduce_sum(tf.square(part * scale)) for part in parts])
+def _norm(parts: Sequence[tf.Variable]) -> tf.Tensor:
+    return tf.sqrt(2 * tf.reduce_sum([tf.nn.l2_loss(part) for part in parts]))

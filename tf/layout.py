@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .config import ModelConfig
 
 SCOPE = "transformer/"
+MAX_TABLE_PART = 2**24  # Numbers in one part of a table, and so in one gradient of it.
 
 
 class Spec(NamedTuple):
@@ -83,10 +84,10 @@ def _word_specs(config: ModelConfig) -> dict[str, Spec]:
     found = {}
     sizes = config.cluster_sizes
     for names, size, width in zip(cluster_names(config), sizes, config.cluster_widths, strict=True):
-        # One part per cluster: the gradient of a slice would be as large as the whole table.
-        whole = Spec((config.vocab_size, width), parts=tuple(sizes))
+        held = sizes if config.div_val == 1 else [size]
+        parts = tuple(rows for cluster in held for rows in _table_parts(cluster, width))
         for table in (names.embedding_table, names.softmax_table):
-            found[table] = whole if config.div_val == 1 else Spec((size, width))
+            found[table] = Spec((sum(held), width), parts=parts)
         for projection in filter(None, (names.embedding_projection, names.softmax_projection)):
             found[projection] = Spec((width, config.d_model), "projection")
         found[names.softmax_bias] = Spec((size,), "zeros")
@@ -94,6 +95,12 @@ def _word_specs(config: ModelConfig) -> dict[str, Spec]:
         found[HEAD_ROWS] = Spec((tails, config.d_embed), "zeros")
         found[HEAD_BIAS] = Spec((tails,), "zeros")
     return found
+
+
+def _table_parts(size: int, width: int) -> list[int]:
+    """A cluster's rows are held apart, since a slice's gradient is as large as the whole table."""
+    step = max(8, MAX_TABLE_PART // width // 8 * 8)
+    return [min(step, size - start) for start in range(0, size, step)]
 
 
 def count_parameters(config: ModelConfig) -> int:

@@ -154,8 +154,8 @@ class ModelFolder:
         names = (self.path / f"previous-{number}" for number in itertools.count(1))
         target = next(name for name in names if not name.exists())
         target.mkdir()
-        patterns = (f"{NEWEST}*", "checkpoint", "events.out.*", "plugins", "vocab*", _DESCRIPTION)
-        for pattern in patterns:
+        patterns = (f"{NEWEST}*", "checkpoint", "events.out.*", "plugins", _DESCRIPTION)
+        for pattern in (*patterns, "vocabulary.json", "vocabulary.txt", "tokenizer.json"):
             for file in sorted(self.path.glob(pattern)):
                 file.replace(target / file.name)
         return target

@@ -50,7 +50,7 @@ class Saved:
         """Refuses architecture flags, or a corpus, that the checkpoint contradicts."""
         config, where = self.description.model, self.checkpoint.prefix
         architecture.require_agreement(config, flags, where)
-        fix = f"Use the corpus it was trained on, or prepare this one with --vocabulary={self.folder}."
+        fix = f"Use its own corpus, or prepare this one with --vocabulary={self.folder}."
         if corpus.info.vocab_size != config.vocab_size:
             raise UserError(
                 f"{where} has a vocabulary of {config.vocab_size} tokens, and this corpus has"

@@ -11,22 +11,22 @@ from .layout import Spec, specs
 Source = Callable[[str, Spec], np.ndarray]
 
 
-class Weights(tf.Module):
+class Weights:
     """`weights[name]` is the list of that variable's parts. Most have just one."""
 
     def __init__(self, config: ModelConfig, source: Source) -> None:
-        super().__init__()
         self.config = config
-        specs_ = specs(config)
-        # Plain containers: TensorFlow's tracking wrappers are slow to walk at every call.
-        vars(self)["specs"] = specs_
-        vars(self)["_parts"] = {
-            name: [tf.Variable(part) for part in _split(source(name, spec), spec)]
-            for name, spec in specs_.items()
-        }
+        self.specs = specs(config)
 
-    specs: dict[str, Spec]
-    _parts: dict[str, list[tf.Variable]]
+        def variables(name: str) -> list[tf.Variable]:
+            spec = self.specs[name]
+            if source is zeros:  # Made on the device, which is sooner.
+                return [
+                    tf.Variable(tf.zeros(part.shape)) for part in _split(zeros(name, spec), spec)
+                ]
+            return [tf.Variable(part) for part in _split(source(name, spec), spec)]
+
+        self._parts = {name: variables(name) for name in self.specs}
 
     def __getitem__(self, name: str) -> list[tf.Variable]:
         return self._parts[name]

@@ -32,6 +32,7 @@ COMMANDS = {
     "generate": Command(".generate", "Continue a prompt."),
     "export": Command(".export", "Write a SavedModel, as TensorFlow Serving loads it."),
     "import": Command(".import_model", "Make a model folder of a Hugging Face one.", "FOLDER"),
+    "average": Command(".average", "Write the mean of several checkpoints.", "[CHECKPOINT ...]"),
 }
 _NO_COMMAND = Command(".original", "Without a command, --do_train and --do_eval decide.")
 

@@ -16,6 +16,7 @@ from .common import architecture_flags, open_corpus, with_preset
 from .options import Options
 
 if TYPE_CHECKING:
+    from ..inference.evaluation import Scorer
     from ..model import TransformerXL
     from ..saved import Saved
 
@@ -25,6 +26,7 @@ GROUPS = (
     config.ModelPaths,
     config.EvalConfig,
     config.ContextConfig,
+    config.DynamicConfig,
     config.DeviceConfig,
     config.ReportConfig,
     config.ModelConfig,
@@ -39,12 +41,16 @@ def run(options: Options, *, after_training: bool = False) -> int:
     if placement().rank > 0:
         return 0  # One device evaluates.
     options = with_preset(options, evaluation=True)
-    settings, targets = options.get(config.EvalConfig), options.get(config.ReportConfig)
+    dynamic, targets = options.get(config.DynamicConfig), options.get(config.ReportConfig)
+    # One row adapts best: it does not share its weights with other texts.
+    settings = options.get(
+        config.EvalConfig, **{"eval_batch_size": 1} if dynamic.dynamic_eval else {}
+    )
     corpus = open_corpus(options)
 
     runtime.start_tensorflow()
     from ..distributed.engine import pin_gpu
-    from ..inference.evaluation import CachedScorer, evaluate
+    from ..inference.evaluation import evaluate
     from ..profiling import Profiler
 
     if not after_training:
@@ -69,11 +75,27 @@ def run(options: Options, *, after_training: bool = False) -> int:
     if not after_training:
         report.begin()
     profiler = Profiler(Path(options.get(config.ModelPaths).model_dir) if targets.profile else None)
-    scorer = CachedScorer(model, rows, context)
+    scorer = _scorer(model, rows, context, dynamic, corpus)
     vocabulary = corpus.vocabulary()
     token_bytes = vocabulary.token_bytes() if vocabulary else None
     loss, throughput = evaluate(scorer, records, settings, report, profiler, token_bytes)
     return exit_status(targets, loss, throughput)
+
+
+def _scorer(
+    model: "TransformerXL",
+    rows: int,
+    context: config.ContextConfig,
+    dynamic: config.DynamicConfig,
+    corpus: Corpus,
+) -> "Scorer":
+    from ..inference.dynamic import STATISTICS_ROWS, DynamicScorer
+    from ..inference.evaluation import CachedScorer
+
+    if not dynamic.dynamic_eval:
+        return CachedScorer(model, rows, context)
+    training = corpus.records("train", STATISTICS_ROWS, context.tgt_len)
+    return DynamicScorer(model, rows, context, dynamic, training)
 
 
 def _load(options: Options, corpus: Corpus) -> tuple["TransformerXL", config.ContextConfig]:

@@ -31,8 +31,11 @@ def run(options: Options) -> None:
         print(json.dumps(_fields(score, settings.per_token), ensure_ascii=False), flush=True)
         lines, tokens = lines + 1, tokens + score.tokens
         unknown, log_prob = unknown + score.unknown, log_prob + score.log_prob
+    if not tokens:
+        log.warning("The input has no token to score")
+        return
     left_out = model.vocabulary.unk_id is None
-    share = unknown / max(1, tokens + unknown * left_out)
+    share = unknown / (tokens + unknown * left_out)
     log.info(
         f"Scored {lines} lines, {tokens} tokens: log_prob {log_prob:.2f},"
         f" perplexity {perplexity_of(log_prob, tokens):.2f}, {unknown} unknown ({share:.2%})"

@@ -9,7 +9,7 @@ from ..weights import Weights
 
 
 class Backward(tf.Module):
-    """Adds the gradients of segments to `totals`, and carries the memory of `rows` streams along."""
+    """Adds the gradients of segments to `totals`, and keeps the memory of `rows` streams."""
 
     def __init__(
         self,

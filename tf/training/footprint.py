@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from ..config import ModelConfig, divisors
+from ..errors import UserError
 from ..layout import count_parameters
 from .settings import RunSettings
 
@@ -36,11 +37,18 @@ class Footprint:
         memory = (length + 2 * context.mem_len) * model.d_model
         keeping = 1 if (train.recompute if recompute is None else recompute) else model.n_layer
         activations = rows * (keeping * kept + working + model.n_layer * memory) * self.itemsize
-        # Weights, gradients and two moments; a cluster's gradient; the softmax's blocks of logits.
-        clusters = zip(model.cluster_sizes, model.cluster_widths, strict=True)
-        state = (4 + (self.ranks > 1)) * count_parameters(model) + max(s * w for s, w in clusters)
+        # Weights, gradients and two moments, a copy for the all-reduce; the softmax's blocks of logits.
+        state = (4 + (self.ranks > 1)) * count_parameters(model)
         logits = 2 * min(2**25, rows * length * model.cluster_sizes[0])
         return _PROCESS + 4 * (state + logits) + activations + self._validation_cache()
+
+    def require(self, capacity: float) -> None:
+        if self.bytes() > capacity:
+            raise UserError(
+                f"This run needs about {self.bytes() / GB:.1f} GB for each rank, and"
+                f" {capacity / GB:.1f} GB are free. {self.advice(capacity)}"
+                " --nomemory_check tries anyway."
+            )
 
     def advice(self, capacity: float) -> str:
         """What to change for the run to fit into `capacity` bytes with room to spare."""

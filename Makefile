@@ -1,0 +1,59 @@
+# `make demo` and `make test` install all they need into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+TXL := $(BIN)/transformer-xl
+# Where there is an NVIDIA driver, TensorFlow also needs CUDA's libraries.
+EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
+DEMO := --data_dir=demo/python-manual.txt --model_dir=demo/model --raport_file=demo/report.json
+
+.PHONY: setup demo test lint soak crosscheck benchmark horovod
+
+setup: .venv/.installed
+
+demo: setup
+	mkdir -p demo
+	$(BIN)/python -c 'from pydoc_data.topics import topics; from pathlib import Path; \
+	Path("demo/python-manual.txt").write_text("".join(dict.fromkeys(topics.values())), "utf-8")'
+	$(TXL) prepare --data_dir=demo/python-manual.txt --tokenizer=bpe --max_vocab=2000 \
+	  --tgt_len=64 --train_batch_size=32 --valid_batch_size=16 --eval_batch_size=0
+	$(TXL) train $(DEMO) --restart --n_layer=2 --d_model=128 --d_embed=128 --n_head=4 --d_head=32 \
+	  --d_inner=512 --tgt_len=64 --mem_len=64 --train_batch_size=32 --optimizer=adam \
+	  --learning_rate=0.003 --warmup_steps=50 --train_steps=800 --eval_interval=200
+	$(TXL) eval $(DEMO) --eval_split=test
+	$(TXL) generate --model_dir=demo/model --prompt='The "for" statement' --max_tokens=120 \
+	  --top_p=0.9 --seed=1
+
+test: horovod
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/shellcheck .ci/* *.sh tf/scripts/*.sh tf/scripts/docker/*.sh
+
+soak: horovod
+	$(BIN)/python -m pytest -m soak -s
+
+crosscheck: .venv/.installed-dev .venv-peer/.installed
+	$(BIN)/python -m pytest -m peer
+
+benchmark: setup .venv-peer/.installed
+	$(BIN)/python benchmarks/speed.py $(FLAGS)
+
+horovod: .venv/.installed-dev
+	PYTHON=$(BIN)/python bash tf/scripts/install_horovod.sh
+
+.venv/.installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements.txt -e '.$(EXTRAS)'
+	touch $@
+
+.venv/.installed-dev: .venv/.installed tests/requirements.txt
+	$(BIN)/python -m pip install --quiet -r tests/requirements.txt
+	touch $@
+
+.venv-peer/.installed: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install --quiet -r $<
+	touch $@

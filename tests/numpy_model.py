@@ -1,0 +1,103 @@
+"""Transformer-XL one query and one key at a time, in float64. It shares no code with the product."""
+
+import numpy as np
+
+
+def log_softmax(x):
+    return x - x.max() - np.log(np.exp(x - x.max()).sum())
+
+
+class NumpyModel:
+    """Reads one stream of text. `weights` has the checkpoint's names, without `transformer/`."""
+
+    def __init__(self, config, context, weights):
+        self.c, self.context = config, context
+        self.w = {name: np.asarray(value, np.float64) for name, value in weights.items()}
+        self.edges = config.cutoffs or (0, config.vocab_size)
+        self.memory = [np.zeros((context.mem_len, config.d_model)) for _ in range(config.n_layer)]
+
+    def losses(self, inputs, labels):
+        hidden = np.array([self.embed(token) for token in inputs])
+        for layer in range(self.c.n_layer):
+            seen = np.concatenate([self.memory[layer], hidden])
+            self.memory[layer] = seen[len(hidden) :]
+            hidden = np.array([self.layer(layer, seen, i) for i in range(len(hidden))])
+        return np.array([-self.log_prob(h, word) for h, word in zip(hidden, labels, strict=True)])
+
+    def cluster_of(self, token):
+        return max(i for i, start in enumerate(self.edges) if start <= token)
+
+    def table(self, scope, i):
+        if self.c.div_val == 1:
+            return self.w[f"{scope}/lookup_table"][self.edges[i] : self.edges[i + 1]]
+        return self.w[f"{scope}/cutoff_{i}/lookup_table"]
+
+    def embedding_projection(self, i):
+        width, identity = self.c.d_embed // self.c.div_val**i, np.eye(self.c.d_model)
+        if self.c.div_val == 1:
+            return identity if width == self.c.d_model else self.w["adaptive_embed/proj_W"]
+        if width == self.c.d_model and not self.c.proj_same_dim:
+            return identity
+        return self.w[f"adaptive_embed/cutoff_{i}/proj_W"]
+
+    def softmax_projection(self, i):
+        if not self.c.cutoffs or (i > 0 and self.c.proj_share_all_but_first):
+            return self.embedding_projection(i)
+        width = self.c.d_embed // self.c.div_val**i
+        if width == self.c.d_model and (self.c.div_val == 1 or not self.c.proj_same_dim):
+            return np.eye(width)
+        return self.w[f"adaptive_softmax/cutoff_{i}/proj"]
+
+    def embed(self, token):
+        i = self.cluster_of(token)
+        row = self.table("adaptive_embed", i)[token - self.edges[i]]
+        return row @ self.embedding_projection(i) * np.sqrt(self.c.d_model)
+
+    def logits(self, h, i):
+        x = self.softmax_projection(i) @ h
+        table = self.table("adaptive_embed" if self.c.tie_weight else "adaptive_softmax", i)
+        bias = f"adaptive_softmax/cutoff_{i}/b" if self.c.cutoffs else "adaptive_softmax/bias"
+        logits = table @ x + self.w[bias]
+        if i == 0 and len(self.edges) > 2:
+            head = "adaptive_softmax/cutoff_0/cluster_"
+            logits = np.concatenate([logits, self.w[head + "W"] @ x + self.w[head + "b"]])
+        return logits
+
+    def log_prob(self, h, token):
+        head, i = log_softmax(self.logits(h, 0)), self.cluster_of(token)
+        if i == 0:
+            return head[token]
+        return head[self.edges[1] + i - 1] + log_softmax(self.logits(h, i))[token - self.edges[i]]
+
+    def position(self, distance):
+        if self.context.clamp_len > 0:
+            distance = min(distance, self.context.clamp_len)
+        angles = [distance * 10000 ** (-2 * k / self.c.d_model) for k in range(self.c.d_model // 2)]
+        return np.concatenate([np.sin(angles), np.cos(angles)])
+
+    def layer(self, layer, seen, i):
+        def w(name):
+            return self.w[f"layer_{layer}/{name}"]
+
+        def norm(x, block):
+            x = (x - x.mean()) / np.sqrt(x.var() + 1e-12)
+            return x * w(f"{block}/LayerNorm/gamma") + w(f"{block}/LayerNorm/beta")
+
+        heads, mem_len = (self.c.n_head, self.c.d_head), self.context.mem_len
+        u, v = (self.w[n][layer] if self.c.untie_r else self.w[n] for n in ("r_w_bias", "r_r_bias"))
+        h = seen[mem_len + i]
+        query = (h @ w("rel_attn/qkv/kernel")).reshape(3, *heads)[0]
+        scores, values = [], []
+        for j, row in enumerate(seen):
+            distance = mem_len + i - j
+            if distance < 0 or (self.context.same_length and distance > mem_len):
+                continue
+            _, key, value = (row @ w("rel_attn/qkv/kernel")).reshape(3, *heads)
+            r = (self.position(distance) @ w("rel_attn/r/kernel")).reshape(heads)
+            scores.append(((query + u) * key + (query + v) * r).sum(1) / np.sqrt(self.c.d_head))
+            values.append(value)
+        attention = np.exp([log_softmax(head) for head in np.transpose(scores)])
+        mixed = np.einsum("nk,knh->nh", attention, values).reshape(-1)
+        h = norm(h + mixed @ w("rel_attn/o/kernel"), "rel_attn")
+        inner = np.maximum(0, h @ w("ff/layer_1/kernel") + w("ff/layer_1/bias"))
+        return norm(h + inner @ w("ff/layer_2/kernel") + w("ff/layer_2/bias"), "ff")

@@ -1,0 +1,87 @@
+"""Real processes, really killed, end with the state of a run that never was."""
+
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import tiny
+from support import MAIN, read_checkpoint, run_process
+
+
+def start(flags):
+    """A training process that has just taken a step."""
+    process = subprocess.Popen([sys.executable, MAIN, *flags], stderr=subprocess.PIPE, text=True)
+    lines = []
+    for line in process.stderr:
+        lines.append(line)
+        if "tensorflow:step " in line:
+            return process
+    raise AssertionError("".join(lines))
+
+
+def kill_during_run(flags, folder, chance):
+    """Returns whether the kill fell into a save."""
+    with start(flags) as process:
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+        time.sleep(chance.uniform(0, 0.05))
+        if chance.random() < 0.5:
+            while not (folder / ".saving").exists() and process.poll() is None:
+                pass
+            time.sleep(chance.uniform(0, 0.003))
+        # Of several ranks, any one may die, or their launcher.
+        chance.choice(family).kill()
+        assert process.wait(90) != 0
+        assert not [p for p in psutil.wait_procs(family[1:], 60)[1] if p.status() != "zombie"]
+    return (folder / ".saving").exists()
+
+
+@pytest.mark.parametrize(
+    ("kills", "ranks"),
+    [
+        (3, 1),
+        (1, 2),
+        pytest.param(50, 1, marks=pytest.mark.soak),
+        pytest.param(50, 2, marks=pytest.mark.soak),
+    ],
+)
+def test_sigkill_at_random_moments(kills, ranks, tiny_corpus, tmp_path):
+    steps = (40 + 20 * kills) // ranks
+    options = tiny.BUSY | {"train_steps": steps, "save_steps": 2, "log_interval": 1, "ranks": ranks}
+    calm, killed = tmp_path / "calm", tmp_path / "killed"
+    run_process(*tiny.train_flags(tiny_corpus, calm, **options))
+    flags, chance = tiny.train_flags(tiny_corpus, killed, **options), random.Random(kills)
+    in_saves = sum(kill_during_run(flags, killed, chance) for _ in range(kills))
+    run_process(*flags)
+    np.testing.assert_equal(read_checkpoint(killed), read_checkpoint(calm))
+    print(f"{in_saves} of {kills} kills on {ranks} ranks left a save unfinished")
+    assert in_saves or kills < 10
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_finishes_the_update_and_saves(number, tiny_corpus, tmp_path):
+    flags = tiny.train_flags(tiny_corpus, tmp_path / "m", train_steps=10**6, log_interval=1)
+    with start(flags) as process:
+        process.send_signal(number)
+        log = process.stderr.read()
+    assert process.returncode == 128 + number
+    assert f"Stopped at step {read_checkpoint(tmp_path / 'm')['global_step']}." in log
+
+
+@pytest.mark.soak
+def test_memory_stays_flat_over_20000_steps(tmp_path):
+    corpus = tiny.write_corpus(tmp_path / "corpus", words=3000, lines=5000)
+    options = {"train_steps": 20_000, "log_interval": 1000, "save_steps": 1000}
+    flags = tiny.train_flags(
+        corpus, tmp_path / "m", **options, cutoffs="200,1000", eval_interval=1000
+    )
+    with start(flags) as process:
+        memory = psutil.Process(process.pid).memory_info
+        sizes = [memory().rss / 1e6 for line in process.stderr if "tensorflow:step " in line]
+    print("Resident MB at every 1000th step from 2000:", *map(round, sizes))
+    assert process.returncode == 0
+    assert max(sizes) < 1.03 * sizes[1]

@@ -1,0 +1,245 @@
+"""The model against an obvious one in NumPy, and the faults that other implementations had."""
+
+import copy
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy_model import NumpyModel
+
+from transformer_xl import adaptive, architecture, fused, layout
+from transformer_xl.config import ContextConfig, DropoutConfig, InitConfig, ModelConfig
+from transformer_xl.data_utils import Batch
+from transformer_xl.inference.evaluation import CachedScorer, padded
+from transformer_xl.layout import count_parameters, specs
+from transformer_xl.model import TransformerXL
+from transformer_xl.runtime import Execution
+from transformer_xl.training.backward import Backward
+from transformer_xl.weights import Weights, initial_values, zeros
+
+SIZE = {"n_layer": 2, "d_model": 8, "d_embed": 8, "n_head": 2, "d_head": 3, "d_inner": 10}
+SMALL = ModelConfig(**SIZE, vocab_size=30, cutoffs=(0, 7, 15, 30))
+NO_DROPOUT = DropoutConfig(0.0, 0.0)
+
+
+@st.composite
+def architectures(draw):
+    d_model = draw(st.sampled_from([6, 12]))
+    return ModelConfig(
+        n_layer=draw(st.integers(1, 2)),
+        d_model=d_model,
+        d_embed=draw(st.sampled_from([12, 9])),
+        n_head=draw(st.integers(1, 3)),
+        d_head=draw(st.sampled_from([3, 4, 16])),
+        d_inner=7,
+        div_val=draw(st.sampled_from([1, 2, 3])),
+        vocab_size=23,
+        cutoffs=draw(st.sampled_from([(0, 5, 11, 23), (), (0, 9, 23), (0, 23)])),
+        **{
+            switch: draw(st.booleans())
+            for switch in ("untie_r", "tie_weight", "proj_share_all_but_first", "proj_same_dim")
+        },
+    )
+
+
+contexts = st.builds(
+    ContextConfig, st.integers(1, 5), st.integers(0, 7), st.booleans(), st.sampled_from([-1, 3])
+)
+
+
+def random_values(config, seed=0):
+    random = np.random.default_rng(seed)
+    return {
+        name: (random.normal(spec.init == "ones", 0.4, spec.shape)).astype(np.float32)
+        for name, spec in specs(config).items()
+    }
+
+
+def build(config, values, execution=None):
+    return TransformerXL(config, lambda name, spec: values[name], execution or Execution())
+
+
+def segments(config, length, total, rows=2):
+    text = np.random.default_rng(1).integers(config.vocab_size, size=(rows, total + 1), dtype="i")
+    starts = range(0, total, length)
+    return [Batch(text[:, :-1][:, i : i + length], text[:, 1:][:, i : i + length]) for i in starts]
+
+
+def slow_losses(streams, batch):
+    return np.array([stream.losses(*row) for stream, *row in zip(streams, *batch, strict=True)])
+
+
+class Training:
+    """The forward and backward pass of training, on one batch at a time."""
+
+    def __init__(self, model, context, rates=NO_DROPOUT, *, rows=2, recompute=False):
+        self.totals, self.length = Weights(model.config, zeros), context.tgt_len
+        backward = Backward(model, self.totals, rows, context, rates, recompute=recompute)
+        self.run = tf.function(backward.__call__, autograph=False)
+        self.keys = np.random.default_rng(2).integers(2**63, size=model.dropout_keys_shape)
+
+    def __call__(self, batch):
+        self.totals.assign(zeros)
+        losses = self.run(*padded(batch, self.length), self.keys, np.array(1, np.float32)).numpy()
+        return losses.reshape(-1, self.length)[:, : batch.labels.shape[1]]
+
+    def gradients(self):
+        return {name: self.totals.whole(name) for name in self.totals.specs}
+
+
+@settings(max_examples=12)
+@given(architectures(), contexts)
+def test_losses_and_gradients_match_numpy(config, context):
+    values = random_values(config)
+    model = build(config, values)
+    cached, training = CachedScorer(model, 2, context), Training(model, context)
+    streams = [NumpyModel(config, context, values) for _ in range(2)]
+    for batch in segments(config, context.tgt_len, 13):  # Most lengths end in a short segment.
+        before = copy.deepcopy(streams)
+        wanted = slow_losses(streams, batch)
+        np.testing.assert_allclose(cached(batch), wanted, atol=1e-4)
+        np.testing.assert_allclose(training(batch), wanted, atol=1e-4)
+
+    def moved(name, change):
+        streams = copy.deepcopy(before)
+        for stream in streams:
+            stream.w[name] += change
+        return slow_losses(streams, batch).mean()
+
+    for name, gradient in training.gradients().items():
+        direction = np.random.default_rng(3).normal(size=gradient.shape)
+        slope = (moved(name, 1e-6 * direction) - moved(name, -1e-6 * direction)) / 2e-6
+        assert (gradient * direction).sum() == pytest.approx(slope, rel=2e-3, abs=2e-4), name
+
+
+@given(architectures())
+def test_architecture_can_be_read_off_the_shapes(config):
+    found = architecture.from_shapes(architecture.shapes_of(config))
+    assert architecture.shapes_of(found) == architecture.shapes_of(config)
+    assert architecture.differences(found, vars(config)) in ([], ["div_val"])
+
+
+@pytest.mark.parametrize("mem_len", [0, 2, 7])
+@pytest.mark.parametrize("same_length", [False, True])
+def test_short_segments_equal_a_plain_loop_and_see_no_future(mem_len, same_length):
+    context, values = ContextConfig(3, mem_len, same_length), random_values(SMALL)
+    cached = CachedScorer(build(SMALL, values), 2, context)
+    streams = [NumpyModel(SMALL, context, values) for _ in range(2)]
+    batches = segments(SMALL, 3, 15)
+    losses = [cached(batch) for batch in batches]
+    np.testing.assert_allclose(losses, [slow_losses(streams, b) for b in batches], atol=1e-4)
+
+    cached.cache.reset()
+    batches[-1] = Batch((batches[-1].inputs + np.int32([0, 0, 1])) % 30, batches[-1].labels)
+    changed = [cached(batch) for batch in batches][-1]
+    np.testing.assert_array_equal(changed[:, :2], losses[-1][:, :2])
+    assert (changed[:, 2] != losses[-1][:, 2]).all()
+
+
+def test_one_pass_equals_segments_with_memory_enough():
+    model = build(SMALL, random_values(SMALL))
+    whole = CachedScorer(model, 2, ContextConfig(12, 12, same_length=True))
+    pieces = CachedScorer(model, 2, ContextConfig(4, 12, same_length=True))
+    in_pieces = np.concatenate([pieces(batch) for batch in segments(SMALL, 4, 12)], axis=1)
+    np.testing.assert_allclose(in_pieces, whole(segments(SMALL, 12, 12)[0]), atol=1e-5)
+
+
+@pytest.mark.parametrize("cutoffs", [(0, 1000, 2000, 8000, 10_000), ()])
+def test_distribution_sums_to_one_and_agrees_with_the_loss(cutoffs):
+    config = ModelConfig(**SIZE, vocab_size=10_000, cutoffs=cutoffs)
+    softmax = build(config, random_values(config)).softmax
+    hidden = tf.constant(np.random.default_rng(0).normal(size=(5, 8)), tf.float32)
+    labels = np.int32([0, 999, 2000, 8000, 9999])  # None of them is in the first tail.
+    log_probs = softmax.log_probs(hidden).numpy()
+    np.testing.assert_allclose(np.exp(log_probs).sum(1), 1, atol=1e-5)
+    np.testing.assert_allclose(softmax.losses(hidden, labels), -log_probs[range(5), labels], 1e-5)
+
+
+def test_a_batch_of_rare_words_is_scored_in_blocks(monkeypatch):
+    model, context = build(SMALL, random_values(SMALL)), ContextConfig(21, 0)
+    rare = np.random.default_rng(0).integers(15, 30, size=(2, 21), dtype="i")
+    at_once = Training(model, context)
+    wanted = at_once(Batch(rare, rare))
+
+    monkeypatch.setattr(adaptive, "MAX_LOGITS", 8 * 15)
+    normalize, largest = adaptive.Cluster.normalize, tf.Variable(0, dtype=tf.int64)
+
+    def watched(self, *arguments):
+        log_probs = normalize(self, *arguments)
+        largest.assign(tf.maximum(largest, tf.size(log_probs, tf.int64)))
+        return log_probs
+
+    monkeypatch.setattr(adaptive.Cluster, "normalize", watched)
+    monkeypatch.setattr(layout, "MAX_TABLE_PART", 8 * 8)
+    in_parts = build(SMALL, random_values(SMALL))
+    assert len(in_parts.softmax.clusters[2].blocks) == 2
+    in_blocks = Training(in_parts, context)
+    np.testing.assert_allclose(in_blocks(Batch(rare, rare)), wanted, atol=1e-5)
+    assert largest.numpy() == 8 * 15
+    for name, gradient in at_once.gradients().items():
+        np.testing.assert_allclose(in_blocks.gradients()[name], gradient, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_amp_with_narrow_clusters_and_a_long_masked_memory(dtype):
+    config = ModelConfig(**SIZE | {"d_embed": 16}, div_val=4, vocab_size=30, cutoffs=SMALL.cutoffs)
+    values, context = random_values(config), ContextConfig(4, 300, same_length=True)
+    batch = segments(config, 4, 4)[0]
+    exact = slow_losses([NumpyModel(config, context, values) for _ in range(2)], batch).mean()
+    model = build(config, values, Execution(dtype=dtype))
+    assert CachedScorer(model, 2, context)(batch).mean() == pytest.approx(exact, rel=0.02)
+    training = Training(model, context)
+    assert training(batch).mean() == pytest.approx(exact, rel=0.02)
+    assert all(np.isfinite(g).all() and g.dtype == "float32" for g in training.gradients().values())
+
+
+def test_gradients_under_dropout_and_when_recomputed():
+    values, context, rates = random_values(SMALL), ContextConfig(5, 0), DropoutConfig(0.2, 0.3)
+    model, batch = build(SMALL, values), segments(SMALL, 5, 5)[0]
+    training, recomputing = (Training(model, context, rates, recompute=r) for r in (False, True))
+    np.testing.assert_allclose(recomputing(batch), training(batch), atol=1e-6)
+    gradients = training.gradients()
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(recomputing.gradients()[name], gradient, atol=1e-6)
+
+    norm = np.sqrt(sum(np.square(gradient).sum() for gradient in gradients.values()))
+
+    def loss_at(distance):
+        model.weights.assign(lambda name, _: values[name] + distance * gradients[name] / norm)
+        return training(batch).mean()
+
+    assert (loss_at(1e-3) - loss_at(-1e-3)) / 2e-3 == pytest.approx(norm, rel=5e-3)
+
+
+def test_dropout_masks_are_fair_and_independent():
+    keys = np.random.default_rng(0).integers(2**63, size=2)
+    a, b = (fused.dropout(tf.ones((500, 512)), fused.Dropout(0.25, tf.constant(k))) for k in keys)
+    np.testing.assert_allclose(np.unique(a), [0, 4 / 3])
+    a, b = a.numpy() == 0, b.numpy() == 0
+    assert a.mean() == pytest.approx(0.25, abs=0.004)
+    for other in (b, np.roll(a, 1, 0), np.roll(a, 1, 1)):
+        assert (a & other).mean() == pytest.approx(0.25**2, abs=0.002)
+
+
+def test_initial_values():
+    config = ModelConfig(n_layer=1, div_val=2, vocab_size=300, cutoffs=(0, 100, 300))
+
+    def draw(name, **flags):
+        return initial_values(InitConfig(**flags))(name, specs(config)[name])
+
+    kernel, projection = "layer_0/ff/layer_1/kernel", "adaptive_embed/cutoff_1/proj_W"
+    assert draw(kernel).std() == pytest.approx(0.02, rel=0.01)
+    assert draw(projection, init="uniform").std() == pytest.approx(0.01, rel=0.01)
+    uniform = draw(kernel, init="uniform")
+    assert (uniform.min(), uniform.max()) == pytest.approx((-0.1, 0.1), rel=0.001)
+    assert not draw("adaptive_softmax/cutoff_0/cluster_W").any()
+    assert (draw("layer_0/ff/LayerNorm/gamma") == 1).all()
+    assert (draw(kernel) == draw(kernel)).all() and (draw(kernel) != draw(kernel, seed=1)).any()
+
+
+def test_the_base_models_size():
+    cutoffs = (0, 19997, 39997, 199997, 267735)
+    base = ModelConfig(untie_r=True, vocab_size=267735, cutoffs=cutoffs)
+    assert count_parameters(base) == 191_965_658

@@ -1,0 +1,149 @@
+"""What a run does and says, through the command line."""
+
+import json
+import math
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tiny
+from support import MAIN, read_checkpoint, read_weights, report_rows, run_here
+
+from transformer_xl.training.step import Trainer
+
+STEP_LINE = (
+    r"INFO:tensorflow:step \d+ \| lr \d\.\d{9} \| loss \d+\.\d\d \| pplx [ \d]{4,}\.\d\d,"
+    r" bpc [ \d]{2,}\.\d{4}, tok/s [ \d]{6,}"
+)
+
+
+def figures(folder, key):
+    rows = report_rows(Path(f"{folder}.json"))
+    return {row["step"]: row["data"][key] for row in rows if row["step"] and key in row["data"]}
+
+
+def test_the_originals_log_lines_and_report(tiny_run):
+    assert len(re.findall(f"^{STEP_LINE}$", tiny_run.log, re.M)) == 6
+    count = sum(value.size for value in read_weights(tiny_run.folder).values())
+    assert f"INFO:tensorflow:#params: {count}\n" in tiny_run.log
+    assert f"INFO:tensorflow:Model saved in path: {tiny_run.folder}/model.ckpt" in tiny_run.log
+    assert re.search(r"^INFO:tensorflow:Training throughput: [ \d]{6,} tok/s$", tiny_run.log, re.M)
+
+    lines = Path(f"{tiny_run.folder}.json").read_text().splitlines()
+    assert all(line.startswith("DLLL {") for line in lines)
+    rows = [json.loads(line[5:]) for line in lines]
+    assert all(
+        type(row[k]) is str for row in rows for k in ("timestamp", "datetime", "elapsedtime")
+    )
+    assert {row["metric"]: row["metadata"]["unit"] for row in rows[:4]} == {
+        "eval_avg_latency": "ms",
+        "eval_ppl": None,
+        "eval_avg_throughput": "tokens/s",
+        "train_throughput": "tokens/s",
+    }
+    assert {"lr", "train_loss", "train_perplexity", "train_throughput"} <= set(rows[4]["data"])
+    assert (rows[-1]["step"], list(rows[-1]["data"])) == ([], ["train_throughput"])
+
+
+def test_a_terminal_gets_a_bar_and_whole_lines_and_no_noise(tiny_corpus, tmp_path):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120)) if hasattr(termios, "tcsetwinsize") else None
+    flags = tiny.train_flags(tiny_corpus, tmp_path / "m", log_interval=4, profile=True)
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
+    with subprocess.Popen([sys.executable, MAIN, *flags], stderr=theirs, env=environment):
+        os.close(theirs)
+        screen = b""
+        with pytest.raises(OSError), os.fdopen(ours, "rb", 0) as terminal:  # As the child leaves.
+            while True:
+                screen += terminal.read(4096)
+    pieces = [piece for piece in re.split(r"[\r\n]", screen.decode()) if piece.strip()]
+    assert sum(bool(re.fullmatch(STEP_LINE, piece)) for piece in pieces) == 3
+    assert any(re.match(r"Training.*\d+/12 \[.*<\d\d:\d\d", piece) for piece in pieces)
+    assert [p for p in pieces if not p.startswith("INFO:tensorflow:") and "[0" not in p] == []
+    assert list(tmp_path.glob("m/plugins/profile/*/*.xplane.pb"))
+
+
+def test_validation_disturbs_nothing(tiny_corpus, tiny_run, tmp_path):
+    options = tiny.BUSY | {"eval_interval": 3, "eval_batch_size": 4, "target_perplexity": 1.5}
+    log = run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m", **options), status=3).stderr
+    assert "Target missed: perplexity" in log
+    np.testing.assert_equal(read_weights(tmp_path / "m"), read_weights(tiny_run.folder))
+    assert list(figures(tmp_path / "m", "valid_loss")) == [3, 6, 9, 12]
+
+
+def test_a_tiny_corpus_overfits_and_the_best_checkpoint_is_kept(tmp_path):
+    corpus, folder = tmp_path / "corpus", tmp_path / "m"
+    corpus.mkdir()
+    for seed, split in enumerate(("train", "valid", "test")):
+        words = np.random.default_rng(seed).integers(20, size=120)
+        (corpus / f"{split}.txt").write_text(" ".join(map(str, words)) + "\n")
+    options = {"optimizer": "adam", "dropout": 0, "train_steps": 600, "eval_interval": 50}
+    run_here(*tiny.train_flags(corpus, folder, **options, eval_batch_size=4, keep_checkpoints=1))
+    assert figures(folder, "train_loss")[600] < 0.6
+
+    valid = figures(folder, "valid_loss")
+    best = min(valid, key=valid.get)
+    assert best < 600
+    assert {f.name for f in folder.glob("*-*.index")} == {
+        f"model.ckpt-{s}.index" for s in (best, 600)
+    }
+    run_here(*tiny.eval_flags(corpus, folder, eval_ckpt_path="best"))
+    summary = report_rows(tmp_path / "m-eval.json")[-1]["data"]
+    assert summary["eval_loss"] == pytest.approx(valid[best], abs=1e-6)
+
+
+def test_random_tokens_cannot_be_learnt(tmp_path):
+    for seed, split in enumerate(("train", "valid", "test")):
+        words = np.random.default_rng(seed).integers(32, size=30_000 if split == "train" else 2000)
+        (tmp_path / f"{split}.txt").write_text(" ".join(map(str, words)) + "\n")
+    options = {"optimizer": "adam", "train_steps": 300, "eval_interval": 300}
+    run_here(*tiny.train_flags(tmp_path, tmp_path / "m", **options))
+    assert figures(tmp_path / "m", "valid_loss")[300] == pytest.approx(math.log(32), abs=0.05)
+
+
+@pytest.mark.parametrize("rate", [1e3, 1e30])
+def test_a_run_that_diverges_stops_and_saves_no_bad_weights(rate, tiny_corpus, tmp_path):
+    options = {"optimizer": "adam", "learning_rate": rate, "train_steps": 500, "log_interval": 10}
+    flags = tiny.train_flags(tiny_corpus, tmp_path / "m", **options, save_steps=5)
+    message = run_here(*flags, status=1).stderr.splitlines()[-1]
+    assert "diverged" in message and "--learning_rate" in message
+    assert not list(tmp_path.glob("m/model.ckpt*"))
+
+
+def test_a_run_that_cannot_fit_is_told_which_batch_chunk_does(tiny_corpus, tmp_path):
+    options = {"tgt_len": 8, "mem_len": 10**6, "n_layer": 400, "train_batch_size": 16}
+    log = run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m", **options), status=1).stderr
+    assert re.search(r"needs about \d+\.\d GB.* are free\. .*--batch_chunk", log)
+
+
+def test_a_device_out_of_memory_gets_the_same_advice(tiny_corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "update", lambda *_: tf.fill([2**45], 1.0))
+    log = run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m"), status=1).stderr
+    assert re.search("out of memory.*--batch_chunk", log)
+
+
+def test_fine_tuning_on_another_corpus_starts_from_the_weights(tiny_run, tmp_path):
+    other = tiny.write_corpus(tmp_path / "other", words=30, seed=1)
+    run_here("prepare", f"--data_dir={other}", f"--vocabulary={tiny_run.folder}")
+    options = {"warm_start_path": tiny_run.folder, "train_steps": 1}  # Whose rate is 0.
+    run_here(*tiny.train_flags(other, tmp_path / "m", **options))
+    np.testing.assert_equal(read_weights(tmp_path / "m"), read_weights(tiny_run.folder))
+    assert read_checkpoint(tmp_path / "m")["global_step"] == 1
+
+
+def test_average(tiny_run, tiny_corpus, tmp_path):
+    command = ["average", f"--model_dir={tiny_run.folder}", f"--output={tmp_path}/mean", "--last=2"]
+    run_here(*command)
+    late, last = (read_weights(tiny_run.folder / f"model.ckpt-{step}") for step in (8, 12))
+    mean = read_weights(tmp_path / "mean")
+    for name in last:
+        np.testing.assert_allclose(mean[name], (late[name] + last[name]) / 2, atol=1e-7)
+    run_here(*tiny.eval_flags(tiny_corpus, tmp_path / "mean"))
+    assert "already holds a model" in run_here(*command, status=1).stderr

@@ -1,0 +1,40 @@
+"""The `average` command."""
+
+import dataclasses
+from pathlib import Path
+
+from .. import runtime
+from ..console import log
+from ..errors import UserError
+from ..settings import Settings, setting
+from .options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class AverageConfig(Settings):
+    """Averaging."""
+
+    model_dir: str = setting("LM-TFM", "Without CHECKPOINTs, average those in this folder.")
+    last: int | None = setting(None, "Take only this many of its newest.", minimum=1)
+    output: str | None = setting(None, "The new model folder; MODEL_DIR/average if unset.")
+
+
+GROUPS = (AverageConfig,)
+
+
+def run(options: Options) -> None:
+    config = options.get(AverageConfig)
+    runtime.start_tensorflow()
+    from ..averaging import write_average
+    from ..saved import candidates
+
+    named = [candidates(Path(path))[0] for path in options.arguments]
+    prefixes = named or candidates(Path(config.model_dir))[: config.last]
+    if len(prefixes) < 2:
+        raise UserError(
+            f"There is only {prefixes[0]} to average. Name two or more checkpoints, or train with"
+            " a lower --save_steps."
+        )
+    written = write_average(prefixes, Path(config.output or Path(config.model_dir, "average")))
+    log.info("Averaged %s", ", ".join(map(str, prefixes)))
+    log.info("Model saved in path: %s", written)

@@ -1,0 +1,86 @@
+"""Where a run starts from, and what that means for its folder. All of this is rank 0's work."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from ..config import ModelConfig
+from ..console import log
+from ..data_utils import Corpus
+from ..model_folder import Description, ModelFolder
+from ..saved import Saved, load_newest
+from . import state
+from .settings import RunSettings
+from .step import Trainer
+
+
+class Origin:
+    """The newest sound checkpoint in the folder, else --warm_start_path, else fresh weights."""
+
+    def __init__(self, settings: RunSettings, corpus: Corpus) -> None:
+        self._settings, self._corpus = settings, corpus
+        self._folder = ModelFolder(settings.model_dir)
+        self._resumes = bool(self._folder.checkpoints()) and not settings.train.restart
+        path = settings.model_dir if self._resumes else settings.train.warm_start_path
+        self.saved = load_newest(Path(path), self._checked) if path else None
+        self.step = self.saved.checkpoint.step if self.saved and self._resumes else 0
+
+    def description(self) -> Description:
+        settings, info, vocabulary = self._settings, self._corpus.info, self._corpus.vocabulary()
+        if self.saved:
+            start = self.saved.description
+        else:
+            sizes = {"vocab_size": info.vocab_size, "cutoffs": info.cutoffs}
+            start = Description(ModelConfig(**settings.architecture | sizes), settings.context)
+        return dataclasses.replace(
+            start,
+            context=settings.evaluation_context,
+            vocabulary=vocabulary.fingerprint if vocabulary else start.vocabulary,
+            training=settings.recipe(),
+        )
+
+    def is_finished(self) -> bool:
+        if self.step < self._settings.train.train_steps:
+            return False
+        self._folder.publish()  # A kill may have come right after the last save.
+        log.info(
+            f"The run in {self._folder.path} is finished, at step {self.step}. Raise --train_steps"
+            " to extend it, or add --restart to set it aside and start afresh."
+        )
+        return True
+
+    def load(self, trainer: Trainer) -> list[np.ndarray]:
+        """Fills `trainer` and readies the folder. Returns the streams' memory, if there is any."""
+        memory = []
+        vocabulary = self._corpus.vocabulary() or (self.saved and self.saved.vocabulary())
+        if self.saved and self._resumes:
+            log.info("Resuming from %s, at step %d", self.saved.checkpoint.prefix, self.step)
+            self._report_changes(self.saved.description)
+            memory = state.restore(trainer, self.saved.checkpoint)
+            self._folder.go_on_from(self.saved.checkpoint.prefix, self.step)
+        else:
+            if self.saved:
+                log.info("Starting from the weights of %s", self.saved.checkpoint.prefix)
+                trainer.model.weights.assign(self.saved.checkpoint.source())
+            if self._folder.checkpoints():
+                log.info("The previous run is now in %s", self._folder.set_run_aside())
+        if vocabulary:
+            cutoffs = trainer.model.config.cutoffs
+            dataclasses.replace(vocabulary, cutoffs=cutoffs).save(self._folder.path)
+        self._folder.describe(self.description())
+        return memory
+
+    def _checked(self, saved: Saved) -> Saved:
+        saved.checkpoint.verify()
+        saved.require_agreement(self._settings.architecture, self._corpus)
+        return saved
+
+    def _report_changes(self, before: Description) -> None:
+        changes = [
+            f"--{name} from {before.training[name]} to {value}"
+            for name, value in self._settings.recipe().items()
+            if before.training.get(name, value) != value
+        ]
+        if changes:
+            log.info("Changed since then: %s", ", ".join(changes))
