@@ -80,6 +80,10 @@ def test_raw_text_is_tokenized_as_wikitext_is(model):
     )
 
 
+def test_accents_as_separate_characters_are_the_same_word(model):
+    assert model.score("cafe\u0301 zebra").per_token == model.score("café zebra").per_token
+
+
 def test_the_command_prints_a_line_of_json_for_each_line(folder, tmp_path):
     (file := tmp_path / "lines.txt").write_text("\n".join(LINES), encoding="utf-8")
     flags = [f"--model_dir={folder}", f"--input={file}", "--per_token", "--nohide_empty"]

@@ -23,7 +23,7 @@ def generate_text(
     vocabulary = model.vocabulary
     if config.stop_at_line_end and vocabulary.eos_id is None:
         raise UserError("This model has no end-of-line token. Leave --stop_at_line_end out.")
-    ids = vocabulary.lookup(prompt)
+    ids = model.lookup(prompt)
     if unknown := np.count_nonzero(ids == UNKNOWN):
         log.warning("%d of the prompt's %d tokens are not in the vocabulary", unknown, len(ids))
     ids = vocabulary.resolve(ids)

@@ -87,7 +87,7 @@ def score_document(model: "TextModel", texts: Iterable[str]) -> Iterator[Score]:
 def _tokenize(model: "TextModel", text: str, *, continued: bool = False) -> _Line:
     vocabulary = model.vocabulary
     line_end = vocabulary.lookup("\n")
-    ids = vocabulary.lookup(text if UNKNOWN in line_end else text + "\n")
+    ids = model.lookup(text if UNKNOWN in line_end else text + "\n")
     if vocabulary.style == "lm1b" and not continued:
         ids = ids[:-1]  # The second <S> opens the next sentence.
     return _Line(text, vocabulary.resolve(ids), int(np.sum(ids == UNKNOWN)))

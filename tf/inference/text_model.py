@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import unicodedata
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -109,6 +110,14 @@ class TextModel:
         found = (self.vocabulary.lookup(text) for text in "\n ")
         known = (ids for ids in found if len(ids) and UNKNOWN not in ids)
         return next(known, np.zeros(1, np.int32))
+
+    def lookup(self, text: str) -> np.ndarray:
+        """`Vocabulary.lookup`, but loose accents join their letters where that finds words."""
+        ids = self.vocabulary.lookup(text)
+        if UNKNOWN not in ids or unicodedata.is_normalized("NFC", text):
+            return ids
+        joined = self.vocabulary.lookup(unicodedata.normalize("NFC", text))
+        return min(joined, ids, key=lambda found: np.count_nonzero(found == UNKNOWN))
 
     def _reader(self, rows: int, tgt_len: int) -> Reader:
         return Reader(self._cache(rows, tgt_len=tgt_len))
