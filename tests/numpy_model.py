@@ -1,4 +1,4 @@
-"""Transformer-XL one query and one key at a time, in float64. It shares no code with the product."""
+"""Transformer-XL one query and one key at a time, in float64. It shares no code with ours."""
 
 import numpy as np
 

@@ -33,7 +33,8 @@ def test_the_mean_is_over_tokens_and_the_lines_are_the_originals(evaluate, tiny_
         r"Evaluating with: bs 4, math fp32",
         r"Context: tgt_len 10, mem_len 8, same_length False, clamp_len -1;.*",
         r"Mean over 96 tokens of the valid split",
-        r"\| loss \d\.\d\d \| pplx [ \d]{4}\.\d\d, bpc  \d\.\d{4}, tok/s +\d+\.\d, ms/batch \d+\.\d\d",
+        r"\| loss \d\.\d\d \| pplx [ \d]{4}\.\d\d, bpc  \d\.\d{4},"
+        r" tok/s +\d+\.\d, ms/batch \d+\.\d\d",
         r"Latency 99\.9%: \d+\.\d\d ms",
     ):
         assert re.search(f"^INFO:tensorflow:{line}$", log, re.M), line

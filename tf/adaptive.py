@@ -185,9 +185,9 @@ class AdaptiveSoftmax:
         x, matrices = cluster.project(hidden), cluster.matrices(hidden.dtype)
         log_probs = cluster.normalize(x, matrices)
         losses = -tf.gather_nd(log_probs, targets)
-        d_logits = (
-            tf.tensor_scatter_nd_sub(tf.exp(log_probs), targets, tf.ones_like(losses)) * weight
-        )
+        with tf.control_dependencies([losses]):  # As its last reader, exp can work in place.
+            probs = tf.exp(log_probs)
+        d_logits = tf.tensor_scatter_nd_sub(probs, targets, tf.ones_like(losses)) * weight
         _add_to_parts(total.biases, tf.reduce_sum(d_logits, 0))
         by_matrix = tf.split(tf.cast(d_logits, x.dtype), [m.shape[0] for m in matrices], axis=1)
         d_x = tf.zeros_like(x)

@@ -200,7 +200,8 @@ class TransformerXL(tf.Module):
         distance = mem_len + np.arange(length)[:, None] - np.arange(mem_len + length)
         visible = (distance >= 0) & ((distance <= mem_len) | (not same_length))
         positions = project_positions(w, tf.stop_gradient(encodings))
-        attended = Attended(*tf.unstack(both), positions, tf.constant(visible))
+        key, value = tf.unstack(both)
+        attended = Attended(key, value, positions, tf.constant(visible))
         drop = LayerDropout(
             Dropout(rates.dropatt, keys[0]), *(Dropout(rates.dropout, keys[i]) for i in (1, 2, 3))
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..config import InitConfig, ModelConfig
 from ..data.config import CorpusConfig, DataPaths
+from ..data.info import fit_cutoffs
 from ..data_utils import Corpus
 from ..presets import PresetConfig, preset_flags
 from .options import Options
@@ -16,8 +17,13 @@ def with_preset(options: Options, *, evaluation: bool = False) -> Options:
 
 
 def open_corpus(options: Options) -> Corpus:
-    seed = options.get(InitConfig).seed
-    return Corpus.open(options.get(DataPaths), options.get(CorpusConfig), seed=seed)
+    paths, typed = options.get(DataPaths), Options(options.given).get(CorpusConfig)
+    corpus = Corpus.open(paths, typed, seed=options.get(InitConfig).seed)
+    if corpus.info.cutoffs or typed.cutoffs is not None or paths.corpus_info_path:
+        return corpus
+    # A preset's cutoffs serve a corpus that has none, as far as they fit, and are not stored.
+    cutoffs = fit_cutoffs(options.preset.get("cutoffs", ()), corpus.info.vocab_size)
+    return dataclasses.replace(corpus, info=dataclasses.replace(corpus.info, cutoffs=cutoffs))
 
 
 def architecture_flags(options: Options, corpus: Corpus) -> dict[str, Any]:

@@ -7,7 +7,9 @@ from ..data.config import CorpusConfig, DataPaths
 from ..data.layout import Layout
 from ..data_utils import Corpus
 from ..errors import UserError
+from ..presets import PresetConfig
 from ..settings import Settings, setting
+from .common import with_preset
 from .options import Options
 
 
@@ -50,11 +52,12 @@ class Ignored(Settings):
     use_tpu: bool = setting(False, "Unused.")
 
 
-GROUPS = (DataPaths, CorpusConfig, RecordConfig, Ignored)
+GROUPS = (PresetConfig, DataPaths, CorpusConfig, RecordConfig, Ignored)
 
 
 def run(options: Options) -> None:
-    config = options.get(RecordConfig)
+    for_test_split = options.get(RecordConfig).eval_batch_size > 0
+    config = with_preset(options, evaluation=for_test_split).get(RecordConfig)
     layouts = config.layouts()
     corpus = Corpus.open(
         options.get(DataPaths),

@@ -37,7 +37,7 @@ class Footprint:
         memory = (length + 2 * context.mem_len) * model.d_model
         keeping = 1 if (train.recompute if recompute is None else recompute) else model.n_layer
         activations = rows * (keeping * kept + working + model.n_layer * memory) * self.itemsize
-        # Weights, gradients and two moments, a copy for the all-reduce; the softmax's blocks of logits.
+        # Weights, gradients, two moments, and the all-reduce's result.
         state = (4 + (self.ranks > 1)) * count_parameters(model)
         logits = 2 * min(2**25, rows * length * model.cluster_sizes[0])
         return _PROCESS + 4 * (state + logits) + activations + self._validation_cache()

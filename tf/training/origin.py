@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Origin:
         if self.saved:
             start = self.saved.description
         else:
-            sizes = {"vocab_size": info.vocab_size, "cutoffs": info.cutoffs}
+            sizes: dict[str, Any] = {"vocab_size": info.vocab_size, "cutoffs": info.cutoffs}
             start = Description(ModelConfig(**settings.architecture | sizes), settings.context)
         return dataclasses.replace(
             start,

@@ -7,7 +7,7 @@ the log add up on it until `read_metrics` fetches them.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -69,7 +69,8 @@ class Trainer(tf.Module):
             recompute=settings.train.recompute,
         )
         self.scales_loss = model.execution.dtype == "float16"
-        self.metrics = Metrics(*(tf.Variable(0.0) for _ in Metrics._fields))
+        # The same fields, as variables on the device.
+        self.metrics: Any = Metrics(*(tf.Variable(0.0) for _ in Metrics._fields))
         self.metrics.loss_scale.assign(FIRST_LOSS_SCALE if self.scales_loss else 1.0)
         self._chunk_losses = tf.Variable(0.0)
         self.run_chunk = tf.function(self._run_chunk, autograph=False)
