@@ -1,6 +1,7 @@
 """What training needs from its ranks. As it stands, this is the engine of a single process."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -69,16 +70,16 @@ class ManyRanks(Engine):
         except tf.errors.OpError as error:
             if not self._is_lost_peer(error):
                 raise
-            self._report_lost_peer()
+            self._report_lost_peer(error.message)
             raise SystemExit(LOST_PEER) from None
 
-    def _report_lost_peer(self) -> None:
-        print(
-            f"Error: rank {self.rank} lost contact with another rank."
-            " Run the same command again to resume from the last checkpoint.",
-            file=sys.stderr,
-            flush=True,
-        )
+    def _report_lost_peer(self, details: str = "") -> None:
+        advice = "Run the same command again to resume from the last checkpoint."
+        # To us, a fault in NCCL's set-up looks like a death. Its own words tell them apart.
+        if nccl := re.search(r"nccl.*", details, re.IGNORECASE):
+            advice = f"{nccl[0]} (NCCL_DEBUG=INFO shows more.)"
+        message = f"Error: rank {self.rank} lost contact with another rank. {advice}"
+        print(message, file=sys.stderr, flush=True)
 
     def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         raise NotImplementedError

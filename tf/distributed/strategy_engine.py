@@ -77,7 +77,7 @@ class StrategyEngine(ManyRanks):
             ).numpy()
 
     def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
-        return isinstance(error, tf.errors.UnavailableError)
+        return isinstance(error, tf.errors.UnavailableError) or not self._peers_answer()
 
     def _disconnect(self) -> None:
         self._closed.set()
@@ -85,13 +85,16 @@ class StrategyEngine(ManyRanks):
 
     def _watch_peers(self) -> None:
         """A collective would wait for ever on a host that has gone silent."""
-        peers = range(1, self.size) if self.rank == 0 else [0]
         while not self._closed.wait(2):
-            alive = all(_answers(peer, _SILENCE_SECONDS) for peer in peers)
             # The peer may have finished a moment before us, or the main thread may yet notice.
-            if not alive and not self._closed.wait(5):
+            if not self._peers_answer() and not self._closed.wait(5):
                 self._report_lost_peer()
                 os._exit(LOST_PEER)
+
+    def _peers_answer(self) -> bool:
+        """Rank 0 watches the others, and they watch it."""
+        peers = range(1, self.size) if self.rank == 0 else [0]
+        return all(_answers(peer, _SILENCE_SECONDS) for peer in peers)
 
 
 def _slurm_workers(place: Placement) -> Workers:

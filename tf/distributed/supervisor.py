@@ -48,7 +48,10 @@ def run_ranks(command: Sequence[str], environments: Mapping[int, Mapping[str, st
             failed = _wait(children)
         if not failed:
             return 0
-        return 128 + received[0] if received else _explain(failed)
+        # A rank may have an error of its own after a signal: a save can fail.
+        if received and all(child.process.returncode != 1 for child in failed):
+            return 128 + received[0]
+        return _explain(failed)
 
 
 def run_mpirun(command: Sequence[str], environment: Mapping[str, str]) -> int:

@@ -1,0 +1,126 @@
+"""Starts real ranks for the tests, watches them, and leaves none behind."""
+
+import contextlib
+import importlib.util
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+import pytest
+from support import MAIN, as_flags
+
+ENGINES = HOROVOD, STRATEGY = "Horovod", "tf.distribute"
+TRAIN = [sys.executable, str(MAIN), "train"]
+HOROVODRUN = [sys.executable, "-m", "horovod.runner.launch"]
+ENDLESS = ["--train_steps=1000000", "--learning_rate=0.0001"]
+
+
+def soak(*values):
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
+def need_horovod():
+    if not importlib.util.find_spec("horovod"):
+        pytest.skip("needs Horovod: run tf/scripts/install_horovod.sh")
+
+
+def need_program(name):
+    if not shutil.which(name):
+        pytest.skip(f"needs {name}")
+
+
+def on(engine, ranks):
+    """The flags for `ranks` ranks of an engine."""
+    if engine == HOROVOD:
+        need_horovod()
+    return [f"--ranks={ranks}", f"--horovod={engine == HOROVOD}"]
+
+
+def tiny_run(folder):
+    """The flags of a run that starts quickly. Its corpus has no records yet."""
+    words, corpus = random.Random(0), folder / "corpus"
+    corpus.mkdir(exist_ok=True)
+    for split in ("train", "valid", "test"):
+        lines = (" ".join(f"w{words.randrange(40)}" for _ in range(12)) for _ in range(300))
+        (corpus / f"{split}.txt").write_text("\n".join(lines) + "\n")
+    sizes = as_flags(n_layer=1, d_model=16, d_embed=16, n_head=2, d_head=8, d_inner=16)
+    return sizes + as_flags(
+        data_dir=corpus,
+        dataset="wt2",
+        model_dir=folder / "model",
+        raport_file=folder / "report.json",
+        tgt_len=16,
+        mem_len=16,
+        train_batch_size=8,
+        warmup_steps=0,
+        log_interval=1,
+    )
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Job(contextlib.AbstractContextManager):
+    """A command in the background, in a process group of its own, as a shell would start it."""
+
+    def __init__(self, *command, **options):
+        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self.process = psutil.Popen(
+            list(map(str, command)), preexec_fn=os.setpgrp, **streams, **options
+        )
+        self._seen = set()
+
+    def __exit__(self, *error):
+        for process in [*self.descendants(), self.process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        self._log.close()
+
+    @property
+    def output(self):
+        with open(self._log.name, errors="replace") as log:  # noqa: PTH123
+            return log.read()
+
+    def descendants(self):
+        """Those still alive, including any that were seen before and have lost their parent."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._seen.update(self.process.children(recursive=True))
+        return sorted(filter(is_alive, self._seen), key=lambda process: process.pid)
+
+    def wait_for(self, text, count=1):
+        wait_until(lambda: self.output.count(text) >= count or not is_alive(self.process), 300)
+        assert self.output.count(text) >= count, self.output
+        self.descendants()
+
+    def finish(self, seconds=600):
+        """Returns the exit status, once neither the command nor anything it started is left."""
+        ended = wait_until(lambda: not (self.descendants() or is_alive(self.process)), seconds)
+        assert ended, f"Left: {self.descendants()}\n{self.output}"
+        assert "Traceback" not in self.output, self.output
+        return self.process.wait()
+
+
+def run(*command, status=0, **options):
+    with Job(*command, **options) as job:
+        assert job.finish() == status, job.output
+        return job.output

@@ -1,0 +1,132 @@
+"""Any number of ranks, on either engine, trains to the weights that NVIDIA's release did."""
+
+import functools
+import itertools
+import os
+
+import numpy as np
+import pytest
+from reference_cases import TRAIN_CASES, assert_trained_weights, expected, train_flags
+from running import (
+    ENGINES,
+    HOROVOD,
+    STRATEGY,
+    TRAIN,
+    need_horovod,
+    need_program,
+    on,
+    run,
+    soak,
+)
+from support import read_weights, report_rows, run_here, shared
+
+CHUNKED = ("base_like", 1)
+SAMPLE = [(HOROVOD, 2, ("base_like", 2))]
+
+
+def step_figures(out, name):
+    return [row["data"][name] for row in report_rows(out / "report.json") if name in row["data"]]
+
+
+def assert_matches(case, out):
+    assert_trained_weights(*case, out)
+    wanted = expected(case[0], "train", case[1])
+    losses = np.reshape(wanted["chunk_losses"], (8, -1)).mean(axis=1)
+    np.testing.assert_allclose(step_figures(out, "train_loss"), losses, rtol=0, atol=2e-5)
+    np.testing.assert_allclose(step_figures(out, "grad_norm"), wanted["grad_norm"], rtol=1e-4)
+
+
+def assert_close_to_one_rank(out, one_rank):
+    """Float16 rounds differently on other shapes, so the yardstick is how far training moved."""
+    ours, theirs, start = map(read_weights, (out, one_rank, shared("reference/base_like")))
+    apart = sum(np.sum((ours[name] - theirs[name]) ** 2) for name in start)
+    moved = sum(np.sum((theirs[name] - start[name]) ** 2) for name in start)
+    losses = [step_figures(folder, "train_loss") for folder in (out, one_rank)]
+    print(
+        "APART",
+        np.sqrt(apart / moved),
+        np.abs(np.subtract(*losses)).max(),
+        step_figures(out, "skipped_steps"),
+    )
+    assert np.sqrt(apart / moved) < 0.05
+    np.testing.assert_allclose(*losses, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "case"),
+    [
+        cell if cell in SAMPLE else soak(*cell)
+        for cell in itertools.product(ENGINES, (1, 2, 4), TRAIN_CASES)
+        if cell[:2] != (HOROVOD, 1)  # One rank uses no engine.
+    ],
+    ids=str,
+)
+def test_training_case(engine, ranks, case, tmp_path):
+    output = run(*TRAIN, *train_flags(*case, tmp_path), *on(engine, ranks))
+    assert_matches(case, tmp_path)
+    assert f"Engine: {engine if ranks > 1 else 'single process'}, {ranks} x " in output
+    assert output.count("step 8 |") == output.count("Model saved") == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [((HOROVOD, 2), (STRATEGY, 4)), soak((STRATEGY, 2), (STRATEGY, 1))],
+    ids=str,
+)
+def test_resuming_on_other_ranks_reshards_the_memory(before, after, tmp_path):
+    command = [*TRAIN, *train_flags(*CHUNKED, tmp_path), "--save_steps=4"]
+    run(*command, *on(*before))
+    assert_matches(CHUNKED, tmp_path)
+    for file in tmp_path.glob("model.ckpt-8.*"):
+        file.unlink()
+    assert "at step 4" in run(*command, *on(*after))
+    assert_trained_weights(*CHUNKED, tmp_path)
+
+
+@pytest.mark.parametrize("engine", [HOROVOD, soak(STRATEGY)])
+def test_two_ranks_with_xla(engine, tmp_path):
+    output = run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(engine, 2), "--execution=xla")
+    assert "xla" in output
+    assert_matches(CHUNKED, tmp_path)
+
+
+@pytest.mark.soak
+def test_a_horovod_that_has_only_mpi(tmp_path):
+    need_horovod()
+    need_program("mpirun")
+    environment = os.environ | {"HOROVOD_CONTROLLER": "mpi"}
+    output = run(*TRAIN, *train_flags(*CHUNKED, tmp_path), "--ranks=2", env=environment)
+    assert "runs through mpirun" in output and "Engine: Horovod, 2 x " in output
+    assert_matches(CHUNKED, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    @functools.cache
+    def train(case, *flags):
+        out = tmp_path_factory.mktemp("one_rank")
+        run_here("train", *train_flags(*case, out), *flags)
+        return out
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "case"),
+    [
+        cell if cell == (STRATEGY, 2, CHUNKED) else soak(*cell)
+        for cell in itertools.product(ENGINES, (2, 4), [("base_like", 0), CHUNKED])
+    ],
+    ids=str,
+)
+def test_mixed_precision_against_one_rank(engine, ranks, case, one_rank, tmp_path):
+    run(*TRAIN, *train_flags(*case, tmp_path), *on(engine, ranks), "--amp")
+    assert_close_to_one_rank(tmp_path, one_rank(case, "--amp"))
+
+
+@pytest.mark.parametrize("engine", [HOROVOD, soak(STRATEGY)])
+def test_compressed_gradients_against_one_rank(engine, one_rank, tmp_path):
+    run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(engine, 2), "--fp16_allreduce")
+    assert_close_to_one_rank(tmp_path, one_rank(CHUNKED))
+    with pytest.raises(AssertionError):  # It does round.
+        assert_trained_weights(*CHUNKED, tmp_path)

@@ -1,0 +1,135 @@
+"""Real training runs that are stopped, resumed, broken or refused."""
+
+import importlib.util
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from running import (
+    ENDLESS,
+    HOROVOD,
+    HOROVODRUN,
+    STRATEGY,
+    TRAIN,
+    Job,
+    need_horovod,
+    need_program,
+    on,
+    run,
+    soak,
+    tiny_run,
+)
+from support import read_checkpoint, run_process
+
+
+def listeners(job):
+    """The local addresses on which the job listens, as `ss` writes them."""
+    need_program("ss")
+    pids = {process.pid for process in [job.process, *job.descendants()]}
+    lines = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    ours = [line for line in lines if pids & set(map(int, re.findall(r"pid=(\d+)", line)))]
+    return [line.split()[3].rpartition(":")[0].strip("[]") for line in ours]
+
+
+@pytest.mark.parametrize(
+    ("engine", "number"),
+    [
+        (STRATEGY, signal.SIGTERM),
+        soak(HOROVOD, signal.SIGTERM),
+        soak(HOROVOD, signal.SIGINT),
+    ],
+)
+def test_a_signal_saves_and_the_resumed_run_equals_an_undisturbed_one(engine, number, tmp_path):
+    steps, stopped, calm = 300, tmp_path / "stopped", tmp_path / "calm"
+    command = [*TRAIN, *tiny_run(tmp_path), *on(engine, 2), f"--train_steps={steps}"]
+    with Job(*command, f"--model_dir={stopped}") as job:
+        job.wait_for("step 3 |")
+        os.killpg(job.process.pid, number)
+        assert job.finish() == 128 + number
+        assert "Error" not in job.output
+    assert 3 <= read_checkpoint(stopped)["global_step"] < steps
+
+    assert "Resuming from" in run(*command, f"--model_dir={stopped}")
+    run(*command, f"--model_dir={calm}")
+    np.testing.assert_equal(read_checkpoint(stopped), read_checkpoint(calm))
+
+
+@pytest.mark.parametrize(
+    ("engine", "victim"), [(HOROVOD, 1), (STRATEGY, 1), soak(HOROVOD, 0), soak(STRATEGY, 0)]
+)
+def test_no_port_is_open_to_the_outside_and_a_death_ends_the_run(engine, victim, tmp_path):
+    with Job(*TRAIN, *tiny_run(tmp_path), *on(engine, 2), *ENDLESS) as job:
+        job.wait_for("step 3 |")
+        addresses = listeners(job)
+        assert addresses
+        assert all(a.endswith("%lo") or ipaddress.ip_address(a).is_loopback for a in addresses)
+
+        job.descendants()[victim].kill()
+        assert job.finish(60) == 137
+        assert f"Error: rank {victim} was ended by SIGKILL" in job.output
+        assert ("rank 0 lost contact" in job.output) == (victim == 1)
+
+
+@pytest.mark.parametrize("launcher", [soak("horovodrun"), soak("mpirun")])
+def test_a_signal_to_one_rank_of_another_launcher_saves(launcher, tmp_path):
+    need_horovod()
+    need_program("mpirun")
+    start = {
+        "horovodrun": [*HOROVODRUN, "--gloo", "--network-interface", "lo"],
+        "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe"],
+    }[launcher]
+    with Job(*start, "-np", "2", *TRAIN, *tiny_run(tmp_path), *ENDLESS) as job:
+        job.wait_for("step 3 |")
+        ranks = [p for p in job.descendants() if p.cmdline()[:2] == TRAIN[:2]]
+        ranks[-1].terminate()
+        job.wait_for("Stopped at step")
+        assert psutil.wait_procs([job.process], 60)[1] == []
+    assert read_checkpoint(tmp_path / "model")["global_step"] >= 3
+
+
+@pytest.fixture
+def broken_horovod(tmp_path):
+    """An environment whose Horovod has a library that does not load."""
+    need_horovod()
+    package = Path(importlib.util.find_spec("horovod").origin).parent
+    copy = shutil.copytree(package, tmp_path / "site" / "horovod")
+    for library in copy.rglob("*.so"):
+        library.write_bytes(b"")
+    return os.environ | {"PYTHONPATH": str(copy.parent)}
+
+
+@pytest.mark.parametrize("fault", ["--nohorovod", "does not load"])
+def test_horovodrun_without_horovod_is_refused(fault, broken_horovod, tmp_path):
+    flags, environment = ([fault], None) if fault == "--nohorovod" else ([], broken_horovod)
+    start = [*HOROVODRUN, "--gloo", "--network-interface", "lo", "-np", "2"]
+    result = subprocess.run(
+        [*start, *TRAIN, *tiny_run(tmp_path), *flags],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode != 0
+    assert re.search(
+        f"Error: horovodrun started 2 ranks, which need Horovod.*{fault}", result.stderr
+    )
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.soak
+def test_our_launcher_does_without_a_broken_horovod(broken_horovod, tmp_path):
+    output = run(*TRAIN, *tiny_run(tmp_path), "--ranks=2", "--train_steps=2", env=broken_horovod)
+    assert "Horovod is installed but does not work" in output
+    assert "Engine: tf.distribute, 2 x " in output
+
+
+def test_a_batch_that_the_ranks_cannot_share_is_refused_before_any_work(tmp_path):
+    result = run_process("train", *tiny_run(tmp_path), "--ranks=3", status=1)
+    assert "--train_batch_size=6 or 9, or a rank count of 2 or 4" in result.stderr
+    assert not (tmp_path / "corpus" / "tfrecords").exists()

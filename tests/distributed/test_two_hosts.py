@@ -1,0 +1,113 @@
+"""The commands of docs/distributed.md, between two network namespaces."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from reference_cases import assert_trained_weights, train_flags
+from running import ENDLESS, Job, need_horovod, need_program, run, soak, tiny_run
+from support import ROOT
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
+NAMESPACES = tuple(f"txl-{os.getpid()}-{host}" for host in (1, 2))
+CASE = ("base_like", 1)
+
+# Stands in for ssh: runs the command on the second host.
+SSH = f"""#!/bin/bash
+while [[ $1 != {ADDRESSES[1]} ]]; do shift || exit 255; done
+shift
+while [[ $1 == -* ]]; do shift 2; done
+exec ip netns exec {NAMESPACES[1]} unshare --uts bash -c "hostname node2; $*"
+"""
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """Makes two hosts whose only link is to each other, and the environment for running on them."""
+    need_program("ip")
+    with contextlib.ExitStack() as stack:
+        for namespace in NAMESPACES:
+            try:
+                ip(f"netns add {namespace}")
+            except subprocess.CalledProcessError:
+                pytest.skip("needs the right to make network namespaces")
+            stack.callback(ip, f"netns delete {namespace}")
+        ip(f"-n {NAMESPACES[0]} link add eth0 type veth peer name eth0 netns {NAMESPACES[1]}")
+        for namespace, address in zip(NAMESPACES, ADDRESSES, strict=True):
+            ip(f"-n {namespace} address add {address}/24 dev eth0")
+            ip(f"-n {namespace} link set eth0 up")
+            ip(f"-n {namespace} link set lo up")
+        (tmp_path / "ssh").write_text(SSH)
+        (tmp_path / "ssh").chmod(0o755)
+        yield os.environ | {
+            "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PYTHON": sys.executable,
+            "OMPI_ALLOW_RUN_AS_ROOT": "1",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        }
+
+
+def documented(start, flags, *, host=0, per_host=1):
+    """The manual's command that begins with `start`, for `per_host` ranks where it has 8."""
+    manual = (ROOT / "docs" / "distributed.md").read_text()
+    (script,) = re.findall(rf"```bash\n({start}.*?)\n```", manual, re.DOTALL)
+    script = re.sub(r"\b(8|16)\b", lambda n: str(int(n[1]) // 8 * per_host), script)
+    script = script.replace("node1", ADDRESSES[0]).replace("node2", ADDRESSES[1])
+    script = f"cd {shlex.quote(str(ROOT))}; INDEX={host}; {script} {shlex.join(flags)}"
+    return ["ip", "netns", "exec", NAMESPACES[host], "bash", "-c", script]
+
+
+@pytest.mark.parametrize("launcher", ["horovodrun", soak("mpirun")])
+def test_horovod(launcher, environment, tmp_path):
+    need_horovod()
+    if launcher == "mpirun":
+        need_program("mpirun")
+    output = run(*documented(launcher, train_flags(*CASE, tmp_path / "model")), env=environment)
+    assert "Engine: Horovod, 2 x " in output
+    assert_trained_weights(*CASE, tmp_path / "model")
+
+
+@pytest.mark.parametrize("per_host", [1, soak(2)])
+def test_tf_distribute(per_host, environment, tmp_path):
+    first, second = (
+        documented(
+            "export", train_flags(*CASE, tmp_path / f"on-{host}"), host=host, per_host=per_host
+        )
+        for host in (0, 1)
+    )
+    with Job(*second, env=environment) as other:
+        assert f"Engine: tf.distribute, {2 * per_host} x " in run(*first, env=environment)
+        assert other.finish() == 0
+    assert_trained_weights(*CASE, tmp_path / "on-0")
+    assert not (tmp_path / "on-1").exists()
+
+
+@pytest.mark.soak
+def test_tf_distribute_gives_up_on_a_silent_host(environment, tmp_path):
+    flags = [*tiny_run(tmp_path), *ENDLESS]
+    with (
+        Job(*documented("export", flags, host=0), env=environment) as first,
+        Job(*documented("export", flags, host=1), env=environment) as second,
+    ):
+        first.wait_for("step 3 |")
+        ip(f"-n {NAMESPACES[1]} link set eth0 down")
+        assert (first.finish(60), second.finish(10)) == (75, 75)
+        assert "rank 0 lost contact" in first.output
+
+
+@pytest.mark.soak
+def test_horovod_gives_up_on_a_silent_host(environment, tmp_path):
+    need_horovod()
+    with Job(*documented("horovodrun", [*tiny_run(tmp_path), *ENDLESS]), env=environment) as job:
+        job.wait_for("step 3 |")
+        ip(f"-n {NAMESPACES[1]} link set eth0 down")
+        assert job.finish(60) != 0
