@@ -10,8 +10,13 @@ import tensorflow as tf
 import tiny
 from support import MAIN, run_here
 
+from transformer_xl.config import ContextConfig, DropoutConfig, ModelConfig
+from transformer_xl.model import TransformerXL
+from transformer_xl.runtime import Execution
 from transformer_xl.training import loop
+from transformer_xl.training.backward import Backward
 from transformer_xl.training.step import Trainer
+from transformer_xl.weights import zeros
 
 
 @pytest.mark.parametrize("precision", ["--noamp", "--amp", "--amp --amp_dtype=bfloat16"])
@@ -57,3 +62,21 @@ def test_one_trace_and_no_fetch_between_log_lines(tiny_corpus, tmp_path, monkeyp
     assert set(fetches) - {0} == {6, 12}  # Step 0 traces.
     for function in (trainers[0].run_chunk, trainers[0].run_update):
         assert function.experimental_get_tracing_count() == 1
+
+
+def test_the_base_models_products_suit_tensor_cores():
+    """Rows in memory are multiples of 8 long, but for what is left at the end of the vocabulary."""
+    config = ModelConfig(n_layer=1, vocab_size=267_735, cutoffs=(0, 19997, 39997, 199997, 267_735))
+    model = TransformerXL(config, zeros, Execution(xla=True, dtype="float16"))
+    backward = Backward(model, model.weights, 4, ContextConfig(), DropoutConfig())
+    ids, keys = tf.zeros((4, 192), tf.int32), tf.zeros(model.dropout_keys_shape, tf.int64)
+    graph = tf.function(backward.__call__).get_concrete_function(ids, ids, keys, 1.0).graph
+    widths = {
+        shape.dim[-1].size
+        for function in graph.as_graph_def(add_shapes=True).library.function
+        for node in function.node_def
+        if "MatMul" in node.op
+        for shape in node.attr["_output_shapes"].list.shape
+    }
+    assert {512, 392, 20_000} < widths
+    assert {width for width in widths if width % 8} == {67_738 % 32_768}

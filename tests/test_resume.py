@@ -20,7 +20,7 @@ from transformer_xl.model_folder import ModelFolder
 
 @pytest.fixture
 def folder(tiny_run, tmp_path):
-    """A copy of the finished run, which shows too that a folder can be moved."""
+    """A copy of the finished run."""
     shutil.copy(f"{tiny_run.folder}.json", tmp_path / "model.json")
     return Path(shutil.copytree(tiny_run.folder, tmp_path / "model", symlinks=True))
 
@@ -136,6 +136,11 @@ def test_a_checkpoint_of_the_original_resumes_with_its_step_and_moments(tmp_path
             after[f"{name}/LAMB_1"], 0.999 * before[f"{name}/LAMB_1"], 1e-5, 1e-20
         )
     np.testing.assert_equal(read_checkpoint(tmp_path / f"model.ckpt-{step}"), before)
+
+
+def test_a_folder_can_be_moved_to_any_name(folder, tiny_corpus, tmp_path):
+    moved = folder.rename(tmp_path / "run [1] é*")
+    assert "| loss" in run_here(*tiny.eval_flags(tiny_corpus, moved)).stderr
 
 
 def test_contradictions_are_named(train, folder, tmp_path):

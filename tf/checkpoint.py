@@ -2,7 +2,7 @@
 
 import errno
 import os
-import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,13 @@ class Checkpoint:
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
+        folder = prefix.parent
+        if set(str(folder)) & set("*?[\\"):  # TensorFlow would take the name for a pattern.
+            self._scratch = tempfile.TemporaryDirectory()
+            folder = Path(self._scratch.name, "link")
+            folder.symlink_to(prefix.parent.resolve())
         try:
-            self._reader = tf.train.load_checkpoint(str(prefix))
+            self._reader = tf.train.load_checkpoint(str(folder / prefix.name))
             self.shapes = {k: tuple(v) for k, v in self._reader.get_variable_to_shape_map().items()}
         except (tf.errors.OpError, ValueError, RuntimeError, IndexError):
             raise DamagedCheckpoint(prefix) from None
@@ -118,12 +123,3 @@ def _slices(spec: Spec) -> list[str]:
     shape, starts = " ".join(map(str, spec.shape)), np.cumsum([0, *spec.parts[:-1]])
     extents = [f"{start},{size}" for start, size in zip(starts, spec.parts, strict=True)]
     return [f"{shape} -:{extent}" if spec.axis else f"{shape} {extent}:-" for extent in extents]
-
-
-def prefix_of(path: Path) -> Path:
-    """The checkpoint that a path names, even if the path is one of its files."""
-    return path.with_name(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path.name) or "_")
-
-
-def exists(prefix: Path) -> bool:
-    return Path(f"{prefix}.index").is_file()

@@ -159,7 +159,9 @@ class TransformerXL(tf.Module):
         """
         _, length, width = embedded.shape
         on_input, on_positions, on_output = (Dropout(rates.dropout, keys[-1, i]) for i in range(3))
-        distances = np.arange(context.mem_len + length, -1, -1)
+        # From K down. Rows past distance 0 are masked; they round W up for tensor cores.
+        farthest = context.mem_len + length
+        distances = farthest - np.arange((farthest + 8) // 8 * 8)
         encodings = position_encodings(distances, width, context.clamp_len)
         encodings = fused.dropout(tf.cast(encodings, embedded.dtype), on_positions)
 

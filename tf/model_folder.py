@@ -186,6 +186,25 @@ class ModelFolder:
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
+def candidates(path: Path) -> list[Path]:
+    """The checkpoints that a folder, a checkpoint or one of its files may mean, newest first."""
+    prefix = path / NEWEST if path.is_dir() else _prefix_of(path)
+    if prefix.name == NEWEST:
+        found = ModelFolder(prefix.parent).checkpoints()
+    else:
+        found = [prefix] if Path(f"{prefix}.index").is_file() else []
+    if not found:
+        raise UserError(
+            f"There is no checkpoint at {path}. Name a trained model's folder, or one of its"
+            " checkpoints."
+        )
+    return found
+
+
+def _prefix_of(file: Path) -> Path:
+    return file.parent / re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", file.name)
+
+
 def replace_text(path: Path, text: str) -> None:
     """Readers see the old text or the new, whenever the writer dies."""
     draft = path.with_name(f".{path.name}.draft")

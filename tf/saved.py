@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import architecture, checkpoint
+from . import architecture
 from .checkpoint import Checkpoint, DamagedCheckpoint
 from .config import ContextConfig, ModelPaths
 from .console import log
 from .data_utils import Corpus
 from .errors import UserError
 from .model import TransformerXL
-from .model_folder import NEWEST, Description, ModelFolder
+from .model_folder import Description, ModelFolder, candidates
 from .runtime import Execution
 from .vocabulary import Vocabulary
 
@@ -69,23 +69,6 @@ def chosen_path(paths: ModelPaths) -> Path:
     if paths.eval_ckpt_path == "best":
         return _best(ModelFolder(Path(paths.model_dir)))
     return Path(paths.eval_ckpt_path or paths.model_dir)
-
-
-def candidates(path: Path) -> list[Path]:
-    """The checkpoints that `path` may mean, newest first. It is a folder or a checkpoint."""
-    prefix = path / NEWEST if path.is_dir() else checkpoint.prefix_of(path)
-    if prefix.name == NEWEST:
-        found = ModelFolder(prefix.parent).checkpoints()
-    else:
-        found = [prefix] if checkpoint.exists(prefix) else []
-    if not found and path.is_dir():  # Under another name, as the paper's authors have theirs.
-        found = [checkpoint.prefix_of(index) for index in path.glob("*.ckpt*.index")][:1]
-    if not found:
-        raise UserError(
-            f"There is no checkpoint at {path}. Train a model first, or name its folder with"
-            " --model_dir."
-        )
-    return found
 
 
 def load_newest(path: Path, load: Callable[[Saved], T]) -> T:

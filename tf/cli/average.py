@@ -6,6 +6,7 @@ from pathlib import Path
 from .. import runtime
 from ..console import log
 from ..errors import UserError
+from ..model_folder import candidates
 from ..settings import Settings, setting
 from .options import Options
 
@@ -24,10 +25,6 @@ GROUPS = (AverageConfig,)
 
 def run(options: Options) -> None:
     config = options.get(AverageConfig)
-    runtime.start_tensorflow()
-    from ..averaging import write_average
-    from ..saved import candidates
-
     named = [candidates(Path(path))[0] for path in options.arguments]
     prefixes = named or candidates(Path(config.model_dir))[: config.last]
     if len(prefixes) < 2:
@@ -35,6 +32,9 @@ def run(options: Options) -> None:
             f"There is only {prefixes[0]} to average. Name two or more checkpoints, or train with"
             " a lower --save_steps."
         )
+    runtime.start_tensorflow()
+    from ..averaging import write_average
+
     written = write_average(prefixes, Path(config.output or Path(config.model_dir, "average")))
     log.info("Averaged %s", ", ".join(map(str, prefixes)))
     log.info("Model saved in path: %s", written)

@@ -9,8 +9,10 @@ from ..data.config import CorpusConfig, DataPaths
 from ..data_utils import Corpus
 from ..distributed.config import ClusterConfig
 from ..distributed.launch import placement
+from ..errors import UserError
 from ..exp_utils import Report, exit_status
 from ..layout import count_parameters
+from ..model_folder import candidates
 from ..presets import PresetConfig
 from .common import architecture_flags, open_corpus, with_preset
 from .options import Options
@@ -46,6 +48,7 @@ def run(options: Options, *, after_training: bool = False) -> int:
     settings = options.get(
         config.EvalConfig, **{"eval_batch_size": 1} if dynamic.dynamic_eval else {}
     )
+    _check_paths(options.get(config.ModelPaths), settings)
     corpus = open_corpus(options)
 
     runtime.start_tensorflow()
@@ -80,6 +83,14 @@ def run(options: Options, *, after_training: bool = False) -> int:
     token_bytes = vocabulary.token_bytes() if vocabulary else None
     loss, throughput = evaluate(scorer, records, settings, report, profiler, token_bytes)
     return exit_status(targets, loss, throughput)
+
+
+def _check_paths(paths: config.ModelPaths, settings: config.EvalConfig) -> None:
+    if paths.eval_ckpt_path != "random":
+        named = paths.eval_ckpt_path not in (None, "", "best")
+        candidates(Path(str(paths.eval_ckpt_path) if named else paths.model_dir))
+    if settings.token_losses and not Path(settings.token_losses).parent.is_dir():
+        raise UserError(f"--token_losses={settings.token_losses} is in no existing folder.")
 
 
 def _scorer(

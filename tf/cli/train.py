@@ -8,6 +8,7 @@ from ..console import start_logging
 from ..data.config import CorpusConfig, DataPaths
 from ..distributed.config import ClusterConfig
 from ..distributed.launch import launch_if_asked, placement
+from ..model_folder import ModelFolder, candidates
 from ..presets import PRESETS, PresetConfig
 from ..training.settings import RunSettings
 from .common import architecture_flags, open_corpus, with_preset
@@ -40,7 +41,10 @@ def launch_ranks(options: Options) -> int | None:
     """Runs the command line on --ranks processes. None means that this process is to train."""
     start_logging(quiet=placement().rank > 0)
     options = with_preset(options)
-    train = _settings(options).train
+    settings = _settings(options)
+    train, resumes = settings.train, ModelFolder(settings.model_dir).checkpoints()
+    if train.warm_start_path and placement().rank == 0 and (train.restart or not resumes):
+        candidates(Path(train.warm_start_path))
     return launch_if_asked(
         options.get(ClusterConfig),
         options.argv,

@@ -12,7 +12,7 @@ from ..layout import count_parameters
 from .settings import RunSettings
 
 GB = 1e9
-_PROCESS = 0.25 * GB  # Graphs and compiled kernels, beyond what the import has taken.
+_PROCESS = 0.3 * GB  # Graphs and compiled kernels, beyond what the import has taken.
 
 
 @dataclasses.dataclass(frozen=True)

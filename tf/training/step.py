@@ -70,8 +70,9 @@ class Trainer(tf.Module):
         )
         self.scales_loss = model.execution.dtype == "float16"
         # The same fields, as variables on the device.
-        self.metrics: Any = Metrics(*(tf.Variable(0.0) for _ in Metrics._fields))
-        self.metrics.loss_scale.assign(FIRST_LOSS_SCALE if self.scales_loss else 1.0)
+        start = dict.fromkeys(Metrics._fields, 0.0)
+        start["loss_scale"] = FIRST_LOSS_SCALE if self.scales_loss else 1.0
+        self.metrics: Any = Metrics(*map(tf.Variable, start.values()))
         self._chunk_losses = tf.Variable(0.0)
         self.run_chunk = tf.function(self._run_chunk, autograph=False)
         self.run_update = tf.function(self._run_update, autograph=False)
