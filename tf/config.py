@@ -176,8 +176,8 @@ class DynamicConfig(Settings):
     dynamic_eval: bool = setting(
         False, "Learn from each segment after scoring it. The batch size then defaults to 1."
     )
-    dynamic_lr: float = setting(2e-5, "The size of each step.", minimum=0)
-    dynamic_decay: float = setting(1e-3, "The pull back towards the checkpoint.", minimum=0)
+    dynamic_lr: float = setting(4e-5, "The size of each step.", minimum=0)
+    dynamic_decay: float = setting(5e-3, "The pull back towards the checkpoint.", minimum=0)
     dynamic_epsilon: float = setting(1e-4, "Added to a gradient's typical size.", above=0)
     dynamic_batches: int = setting(100, "Training batches that measure that size.", minimum=1)
 

@@ -10,7 +10,7 @@ from ..settings import Settings, setting
 class TextModelConfig(Settings):
     """Reading text."""
 
-    hide_empty: bool = setting(True, "Mask the memory of zeros that a text starts on.")
+    hide_empty: bool = setting(False, "Mask the memory of zeros that a text starts on.")
     data_dir: str = setting("", "The model's corpus, if the model folder holds no vocabulary.")
 
 
