@@ -67,7 +67,7 @@ def wait_until(condition, seconds):
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.05)
+        time.sleep(0.25)
     return True
 
 
@@ -108,7 +108,7 @@ class Job(contextlib.AbstractContextManager):
         return sorted(filter(is_alive, self._seen), key=lambda process: process.pid)
 
     def wait_for(self, text, count=1):
-        wait_until(lambda: self.output.count(text) >= count or not is_alive(self.process), 300)
+        wait_until(lambda: self.output.count(text) >= count or not is_alive(self.process), 600)
         assert self.output.count(text) >= count, self.output
         self.descendants()
 

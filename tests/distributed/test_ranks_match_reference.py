@@ -42,13 +42,7 @@ def assert_close_to_one_rank(out, one_rank):
     apart = sum(np.sum((ours[name] - theirs[name]) ** 2) for name in start)
     moved = sum(np.sum((theirs[name] - start[name]) ** 2) for name in start)
     losses = [step_figures(folder, "train_loss") for folder in (out, one_rank)]
-    print(
-        "APART",
-        np.sqrt(apart / moved),
-        np.abs(np.subtract(*losses)).max(),
-        step_figures(out, "skipped_steps"),
-    )
-    assert np.sqrt(apart / moved) < 0.05
+    assert np.sqrt(apart / moved) < 0.02
     np.testing.assert_allclose(*losses, rtol=0, atol=2e-3)
 
 

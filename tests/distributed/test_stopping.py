@@ -47,15 +47,16 @@ def listeners(job):
     ],
 )
 def test_a_signal_saves_and_the_resumed_run_equals_an_undisturbed_one(engine, number, tmp_path):
-    steps, stopped, calm = 300, tmp_path / "stopped", tmp_path / "calm"
-    command = [*TRAIN, *tiny_run(tmp_path), *on(engine, 2), f"--train_steps={steps}"]
+    stopped, calm = tmp_path / "stopped", tmp_path / "calm"
+    # With a constant learning rate, the run's length can be chosen after the signal.
+    command = [*TRAIN, *tiny_run(tmp_path), *on(engine, 2), *ENDLESS, "--min_lr_ratio=1"]
     with Job(*command, f"--model_dir={stopped}") as job:
         job.wait_for("step 3 |")
         os.killpg(job.process.pid, number)
         assert job.finish() == 128 + number
         assert "Error" not in job.output
-    assert 3 <= read_checkpoint(stopped)["global_step"] < steps
 
+    command.append(f"--train_steps={read_checkpoint(stopped)['global_step'] + 5}")
     assert "Resuming from" in run(*command, f"--model_dir={stopped}")
     run(*command, f"--model_dir={calm}")
     np.testing.assert_equal(read_checkpoint(stopped), read_checkpoint(calm))
@@ -107,14 +108,11 @@ def broken_horovod(tmp_path):
 
 @pytest.mark.parametrize("fault", ["--nohorovod", "does not load"])
 def test_horovodrun_without_horovod_is_refused(fault, broken_horovod, tmp_path):
-    flags, environment = ([fault], None) if fault == "--nohorovod" else ([], broken_horovod)
-    start = [*HOROVODRUN, "--gloo", "--network-interface", "lo", "-np", "2"]
-    result = subprocess.run(
-        [*start, *TRAIN, *tiny_run(tmp_path), *flags],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    # horovodrun would notice a broken Horovod on its own host, but not on another.
+    broken = ["env", f"PYTHONPATH={broken_horovod['PYTHONPATH']}", *TRAIN]
+    rank = [*TRAIN, fault] if fault == "--nohorovod" else broken
+    command = [*HOROVODRUN, "--gloo", "--network-interface", "lo", "-np", "2", *rank]
+    result = subprocess.run([*command, *tiny_run(tmp_path)], capture_output=True, text=True)
     assert result.returncode != 0
     assert re.search(
         f"Error: horovodrun started 2 ranks, which need Horovod.*{fault}", result.stderr

@@ -57,7 +57,8 @@ class HorovodEngine(ManyRanks):
         return hvd.grouped_allreduce(tensors, op=hvd.Sum, name="gradients")
 
     def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
-        return isinstance(error, tf.errors.UnknownError) and "Horovod" in error.message
+        # Horovod's errors have no code of their own. The message names the op or its source.
+        return isinstance(error, tf.errors.UnknownError) and "horovod" in error.message.lower()
 
     def _disconnect(self) -> None:
         hvd.shutdown()

@@ -63,6 +63,10 @@ patch_source() {
     -e 's/stream_executor::gpu::AsGpuStreamValue/NativeStream/' \
     -e '/^#undef LOG$/a #define NativeStream(s) static_cast<GpuStreamHandle>((s)->platform_specific_handle().stream)' \
     horovod/tensorflow/mpi_ops.cc
+  # Gloo's data connections ignore the chosen interface and use the host name's address, which
+  # may be public, or loopback, or missing (a crash).
+  sed -i '/^void GlooContext::InitializeForProcessSet/,/CreateDevice/s/= gloo_iface_;/= global_context.gloo_iface_;/' \
+    horovod/common/gloo/gloo_context.cc
   # CUDA 13 has dropped C++11.
   sed -i 's/CMAKE_CUDA_STANDARD 11/CMAKE_CUDA_STANDARD 17/' horovod/common/ops/cuda/CMakeLists.txt
   # GCC 13 no longer includes these by the way. Debug information and a second, unused copy of
