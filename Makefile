@@ -23,7 +23,8 @@ demo: setup
 	$(TXL) generate --model_dir=demo/model --prompt='The "for" statement' --max_tokens=120 \
 	  --top_p=0.9 --seed=1
 
-test: horovod
+test: .venv/.installed-dev
+	$(MAKE) horovod || echo 'Going on without Horovod, whose tests will be skipped.'
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.installed-dev

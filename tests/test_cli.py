@@ -61,6 +61,7 @@ def test_help_does_not_load_tensorflow(command):
         ("--amp false", "Unexpected argument 'false'"),
         ("--flagfile=/no/flags", "/no/flags"),
         ("--data_dir=/no/corpus", "/no/corpus"),
+        ("--data_dir=CORPUS --do_eval --eval_batch_size=999", "valid split is too short"),
         ("--nodo_train", "nothing to do"),
         ("eval --data_dir=CORPUS --model_dir=/no/model", "no checkpoint at /no/model"),
         ("--data_dir=CORPUS --warm_start_path=/no/ckpt --train_batch_size=4", "at /no/ckpt"),
@@ -73,7 +74,12 @@ def test_bad_input_is_named(argv, message, tiny_corpus, tmp_path, monkeypatch):
 
 
 def test_train_then_evaluate_in_one_command(tiny_corpus, tmp_path):
-    run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m", init="uniform")[1:], "--do_eval")
+    run_here(
+        *tiny.train_flags(tiny_corpus, tmp_path / "m", init="uniform")[1:],
+        "--do_eval",
+        "--target_throughput=1e12",
+        status=3,
+    )
     summaries = [row["data"] for row in report_rows(tmp_path / "m.json") if row["step"] == []]
     assert "train_throughput" in summaries[0] and "eval_loss" in summaries[1]
 

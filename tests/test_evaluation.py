@@ -46,6 +46,11 @@ def test_targets_set_the_exit_status(evaluate):
     assert "tok/s is below" in evaluate(status=3, target_throughput=1e12)[0]
 
 
+def test_out_of_memory_is_a_message(tiny_corpus, tiny_run):
+    flags = tiny.eval_flags(tiny_corpus, tiny_run.folder, mem_len=2**38, clamp_len=4)
+    assert "--mem_len" in run_here(*flags, status=1).stderr.splitlines()[-1]
+
+
 def test_random_weights(evaluate):
     log, _, losses = evaluate(
         eval_ckpt_path="random", **tiny.ARCHITECTURE, tgt_len=8, amp=True, cutoffs=0

@@ -64,14 +64,22 @@ def test_sigkill_at_random_moments(kills, ranks, tiny_corpus, tmp_path, monkeypa
     assert in_saves or kills < 10
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_finishes_the_update_and_saves(number, tiny_corpus, tmp_path):
+def test_sigterm_finishes_the_update_and_saves(tiny_corpus, tmp_path):
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", train_steps=10**6, log_interval=1)
     with start(flags) as process:
-        process.send_signal(number)
+        process.terminate()
         log = process.stderr.read()
-    assert process.returncode == 128 + number
+    assert process.returncode == 128 + signal.SIGTERM
     assert f"Stopped at step {read_checkpoint(tmp_path / 'm')['global_step']}." in log
+
+
+def test_ctrl_c_saves_even_when_it_also_ends_the_logs_reader(tiny_corpus, tmp_path):
+    flags = tiny.train_flags(tiny_corpus, tmp_path / "m", train_steps=10**6, log_interval=1)
+    with start(flags) as process:
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+    assert process.returncode != 0
+    assert read_checkpoint(tmp_path / "m")["global_step"] > 0
 
 
 @pytest.mark.soak

@@ -21,7 +21,6 @@ from transformer_xl.model_folder import ModelFolder
 @pytest.fixture
 def folder(tiny_run, tmp_path):
     """A copy of the finished run."""
-    shutil.copy(f"{tiny_run.folder}.json", tmp_path / "model.json")
     return Path(shutil.copytree(tiny_run.folder, tmp_path / "model", symlinks=True))
 
 
@@ -127,6 +126,7 @@ def test_a_checkpoint_of_the_original_resumes_with_its_step_and_moments(tmp_path
         *reference_cases.model_flags("base_like")[1:],
         *f"--train_steps={step + 1} --train_batch_size=8 --tgt_len=16 --mem_len=16".split(),
         *(f"--model_dir={tmp_path}", f"--raport_file={tmp_path}/r.json", "--clip=1e-9"),
+        "--keep_checkpoints=1",
     )
     after = read_checkpoint(tmp_path / "model.ckpt")
     assert after["global_step"] == step + 1
@@ -135,12 +135,25 @@ def test_a_checkpoint_of_the_original_resumes_with_its_step_and_moments(tmp_path
         np.testing.assert_allclose(
             after[f"{name}/LAMB_1"], 0.999 * before[f"{name}/LAMB_1"], 1e-5, 1e-20
         )
-    np.testing.assert_equal(read_checkpoint(tmp_path / f"model.ckpt-{step}"), before)
+    assert not list(tmp_path.glob(f"model.ckpt-{step}.*"))
+    np.testing.assert_equal(read_checkpoint(tmp_path / "initial.ckpt"), before)
 
 
 def test_a_folder_can_be_moved_to_any_name(folder, tiny_corpus, tmp_path):
     moved = folder.rename(tmp_path / "run [1] é*")
     assert "| loss" in run_here(*tiny.eval_flags(tiny_corpus, moved)).stderr
+
+
+def test_a_copy_that_followed_the_links_has_no_extra_checkpoint(folder, tmp_path):
+    copy = ModelFolder(shutil.copytree(folder, tmp_path / "copy"))
+    assert copy.checkpoints() == [copy.checkpoint(step) for step in (12, 8, 4)]
+    copy.publish()
+    assert (copy.path / "model.ckpt.index").is_symlink()
+
+
+def test_weights_that_the_last_update_ruined_are_not_saved(train, folder, tiny_run):
+    assert "diverged" in train(status=1, train_steps=13, learning_rate=1000, keep_checkpoints=1)
+    np.testing.assert_equal(read_checkpoint(folder), read_checkpoint(tiny_run.folder))
 
 
 def test_contradictions_are_named(train, folder, tmp_path):

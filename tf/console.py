@@ -1,5 +1,6 @@
 """Log lines and progress bars, both on standard error."""
 
+import contextlib
 import logging
 import sys
 from typing import Any
@@ -11,8 +12,10 @@ log = logging.getLogger("transformer_xl")
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Users' log parsers expect the prefix that TensorFlow 1 wrote.
-        tqdm.write(f"{record.levelname}:tensorflow:{record.getMessage()}", file=sys.stderr)
+        # A log that has died, as `tee` does on Ctrl-C, is no reason to lose a run.
+        with contextlib.suppress(OSError, RuntimeError):
+            # Users' log parsers expect the prefix that TensorFlow 1 wrote.
+            tqdm.write(f"{record.levelname}:tensorflow:{record.getMessage()}", file=sys.stderr)
 
 
 def start_logging(*, quiet: bool = False) -> None:

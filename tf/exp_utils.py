@@ -60,16 +60,15 @@ class Report:
         self.path = path
         self._start = time.time()
 
-    def begin(self, *, after_step: int = 0) -> None:
-        """Starts the file afresh, or for a resumed run keeps the rows up to its step."""
+    def begin(self, rows: Sequence[str] = (), *, atomic: bool = False) -> None:
+        """Starts the file afresh, with the `rows` of a run that is resumed."""
         metadata = (
             self._line(type="METADATA", metric=metric, metadata={"unit": unit})
             for metric, unit in _UNITS.items()
         )
-        kept = self._rows_up_to(after_step) if after_step and self.path.is_file() else []
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        text = "".join([*metadata, *kept])
-        if kept:
+        text = "".join([*metadata, *rows])
+        if atomic:
             replace_text(self.path, text)
         else:
             self.path.write_text(text, encoding="utf-8")  # It may be /dev/null.
@@ -93,12 +92,13 @@ class Report:
         }
         return _PREFIX + json.dumps(times | fields) + "\n"
 
-    def _rows_up_to(self, step: int) -> list[str]:
+    def rows_up_to(self, step: int) -> list[str]:
+        text = self.path.read_text("utf-8", "replace") if self.path.is_file() else ""
         rows = []
-        for line in self.path.read_text(encoding="utf-8", errors="replace").splitlines():
+        for line in text.splitlines():
             try:
                 row = json.loads(line.removeprefix(_PREFIX))
-                if row["step"] <= step and {"train_loss", "valid_loss"} & set(row["data"]):
+                if row["step"] <= step:
                     rows.append(line + "\n")
             except (ValueError, KeyError, TypeError):
                 continue  # Metadata, a summary, or a line that a kill cut short.

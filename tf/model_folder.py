@@ -23,6 +23,8 @@ from .errors import UserError
 
 FORMAT_VERSION = 1
 NEWEST = "model.ckpt"
+HISTORY = "history.json"
+_INITIAL = "initial.ckpt"
 _DESCRIPTION = "model.json"
 _SUFFIXES = (".data-00000-of-00001", ".index")  # In the order in which they appear.
 _SCRATCH = ".saving"
@@ -76,10 +78,7 @@ class ModelFolder:
     def checkpoints(self) -> list[Path]:
         """Newest first. The original's single `model.ckpt` counts as the oldest."""
         found = [self.checkpoint(step) for step in self._steps()]
-        index = self.path / f"{NEWEST}.index"
-        if index.is_file() and not (found and index.is_symlink()):
-            found.append(self.path / NEWEST)
-        return found
+        return [*found, self.path / NEWEST] if self._has_unnumbered() else found
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"{NEWEST}-{step}"
@@ -98,7 +97,7 @@ class ModelFolder:
         except OSError as error:
             raise UserError(
                 f"Cannot save step {step} in {self.path}: {error.strerror}. Earlier checkpoints are"
-                " intact. Free some space or fix the folder, then run the same command again."
+                " intact. Free some space or fix the folder, then resume the run."
             ) from None
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -119,42 +118,43 @@ class ModelFolder:
         lines = [f'model_checkpoint_path: "{names[0]}"\n']
         lines += [f'all_model_checkpoint_paths: "{name}"\n' for name in reversed(names)]
         replace_text(self.path / "checkpoint", "".join(lines))
-        for suffix in _SUFFIXES:
-            link, draft = self.path / f"{NEWEST}{suffix}", self.path / f".link{suffix}"
-            if link.is_symlink() or not link.exists():
-                with contextlib.suppress(OSError):  # Some file systems have no links.
-                    draft.unlink(missing_ok=True)
-                    draft.symlink_to(f"{names[0]}{suffix}")
-                    draft.replace(link)
+        for suffix in () if self._has_unnumbered() else reversed(_SUFFIXES):
+            draft = self.path / f".link{suffix}"
+            with contextlib.suppress(OSError):  # Some file systems have no links.
+                draft.unlink(missing_ok=True)
+                draft.symlink_to(f"{names[0]}{suffix}")
+                draft.replace(self.path / f"{NEWEST}{suffix}")
 
-    def go_on_from(self, prefix: Path, step: int) -> None:
-        """Makes `prefix` the newest checkpoint. Those that were newer did not load."""
+    def go_on_from(self, prefix: Path, step: int, *, keep: bool) -> None:
+        """Makes `prefix` the newest checkpoint. Those that were newer did not load.
+
+        With `keep`, it also gets a name that is never pruned.
+        """
         for newer in itertools.takewhile(lambda other: other != prefix, self.checkpoints()):
-            for file in sorted(self.path.glob(f"{newer.name}.*"), reverse=True):
+            for file in reversed(_files_of(newer)):
                 file.replace(file.with_name(f"damaged-{file.name}"))
-        if prefix.name == NEWEST:
-            self._number_unnumbered(step)
+        if keep:
+            _duplicate(prefix, self.path / _INITIAL)
+        if prefix.name == NEWEST:  # Numbered, so that the name can go on meaning the newest.
+            _duplicate(prefix, self.checkpoint(step))
+            for file in reversed(_files_of(prefix)):
+                file.unlink()
         self.publish()
-
-    def _number_unnumbered(self, step: int) -> None:
-        """Renames the original's `model.ckpt`, so that the name can go on meaning the newest."""
-        files = [file for file in sorted(self.path.glob(f"{NEWEST}.*")) if not file.is_symlink()]
-        for file in files:  # Linked before any is removed: one complete name exists throughout.
-            target = self.path / file.name.replace(NEWEST, self.checkpoint(step).name)
-            if not target.exists():
-                try:
-                    target.hardlink_to(file)
-                except OSError:
-                    shutil.copyfile(file, self.path / ".copy").replace(target)
-        for file in reversed(files):
-            file.unlink()
 
     def set_run_aside(self) -> Path:
         """Moves the run into a new subfolder. Other files stay where they are."""
         names = (self.path / f"previous-{number}" for number in itertools.count(1))
         target = next(name for name in names if not name.exists())
         target.mkdir()
-        patterns = (f"{NEWEST}*", "checkpoint", "events.out.*", "plugins", _DESCRIPTION)
+        patterns = (
+            f"{NEWEST}*",
+            f"{_INITIAL}.*",
+            "checkpoint",
+            "events.out.*",
+            "plugins",
+            HISTORY,
+            _DESCRIPTION,
+        )
         for pattern in (*patterns, "vocabulary.json", "vocabulary.txt", "tokenizer.json"):
             for file in sorted(self.path.glob(pattern)):
                 file.replace(target / file.name)
@@ -180,6 +180,14 @@ class ModelFolder:
             shutil.rmtree(self.path / _SCRATCH, ignore_errors=True)
             yield
 
+    def _has_unnumbered(self) -> bool:
+        """Whether `model.ckpt` is a checkpoint itself, rather than a link or a copy of one."""
+        index = self.path / f"{NEWEST}.index"
+        if not index.is_file():
+            return False
+        numbered = (Path(f"{self.checkpoint(step)}.index") for step in self._steps())
+        return all(index.read_bytes() != other.read_bytes() for other in numbered)
+
     def _steps(self) -> list[int]:
         names = (file.name for file in self.path.glob(f"{NEWEST}-*.index"))
         matches = (re.fullmatch(rf"{NEWEST}-(0|[1-9]\d*)\.index", name) for name in names)
@@ -203,6 +211,21 @@ def candidates(path: Path) -> list[Path]:
 
 def _prefix_of(file: Path) -> Path:
     return file.parent / re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", file.name)
+
+
+def _files_of(prefix: Path) -> list[Path]:
+    """The data before the index."""
+    return sorted(prefix.parent.glob(f"{prefix.name}.*"))
+
+
+def _duplicate(prefix: Path, target: Path) -> None:
+    for file in _files_of(prefix):
+        copy = target.with_name(file.name.replace(prefix.name, target.name))
+        if not copy.exists():
+            try:
+                copy.hardlink_to(file.resolve())
+            except OSError:
+                shutil.copyfile(file, target.with_name(".copy")).replace(copy)
 
 
 def replace_text(path: Path, text: str) -> None:

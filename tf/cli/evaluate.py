@@ -43,54 +43,76 @@ def run(options: Options, *, after_training: bool = False) -> int:
     if placement().rank > 0:
         return 0  # One device evaluates.
     options = with_preset(options, evaluation=True)
-    dynamic, targets = options.get(config.DynamicConfig), options.get(config.ReportConfig)
-    # One row adapts best: it does not share its weights with other texts.
-    settings = options.get(
-        config.EvalConfig, **{"eval_batch_size": 1} if dynamic.dynamic_eval else {}
-    )
-    _check_paths(options.get(config.ModelPaths), settings)
+    _check_paths(options)
     corpus = open_corpus(options)
 
     runtime.start_tensorflow()
+    import tensorflow as tf
+
     from ..distributed.engine import pin_gpu
-    from ..inference.evaluation import evaluate
-    from ..profiling import Profiler
 
     if not after_training:
         pin_gpu()
+    report = Report(Path(options.get(config.ReportConfig).raport_file))
+    try:
+        return _evaluate(options, corpus, report, append=after_training and report.path.exists())
+    except (tf.errors.ResourceExhaustedError, MemoryError):
+        raise UserError(
+            "The evaluation is out of memory. Lower --eval_batch_size or --mem_len."
+        ) from None
+
+
+def check_before_training(options: Options) -> None:
+    """Refuses now what the evaluation after hours of training would."""
+    options = with_preset(options, evaluation=True)
+    best = options.get(config.ModelPaths).eval_ckpt_path == "best"
+    if best and not options.get(config.TrainConfig).eval_interval:
+        raise UserError("--eval_ckpt_path=best needs an --eval_interval.")
+    _check_paths(options, trained=False)
+    settings, context = _settings(options), options.get(config.ContextConfig)
+    open_corpus(options).records(settings.eval_split, settings.eval_batch_size, context.tgt_len)
+
+
+def _settings(options: Options) -> config.EvalConfig:
+    # One row adapts best: it does not share its weights with other texts.
+    dynamic = options.get(config.DynamicConfig).dynamic_eval
+    return options.get(config.EvalConfig, **{"eval_batch_size": 1} if dynamic else {})
+
+
+def _check_paths(options: Options, *, trained: bool = True) -> None:
+    paths, losses = options.get(config.ModelPaths), _settings(options).token_losses
+    if paths.eval_ckpt_path != "random":
+        path = Path(paths.model_dir)
+        if paths.eval_ckpt_path and paths.eval_ckpt_path != "best":
+            path = Path(paths.eval_ckpt_path)
+        if trained or not path.resolve().is_relative_to(Path(paths.model_dir).resolve()):
+            candidates(path)
+    if losses and not Path(losses).parent.is_dir():
+        raise UserError(f"--token_losses={losses} is in no existing folder.")
+
+
+def _evaluate(options: Options, corpus: Corpus, report: Report, *, append: bool) -> int:
+    from ..inference.evaluation import evaluate
+    from ..profiling import Profiler
+
+    settings, targets = _settings(options), options.get(config.ReportConfig)
     model, context = _load(options, corpus)
-    rows, math_name = (
-        settings.eval_batch_size,
-        "amp" if options.get(config.DeviceConfig).amp else "fp32",
-    )
+    rows, amp = settings.eval_batch_size, options.get(config.DeviceConfig).amp
     records = corpus.records(settings.eval_split, rows, context.tgt_len)
     log.info("#params: %d", count_parameters(model.config))
-    log.info("Evaluating with: bs %d, math %s", rows, math_name)
+    log.info("Evaluating with: bs %d, math %s", rows, "amp" if amp else "fp32")
     described = ", ".join(f"{name} {value}" for name, value in vars(context).items())
-    log.info(
-        "Context: %s; %s, %s",
-        described,
-        runtime.device_name(),
-        model.execution.describe(inference=True),
-    )
+    device = f"{runtime.device_name()}, {model.execution.describe(inference=True)}"
+    log.info("Context: %s; %s", described, device)
 
-    report = Report(Path(targets.raport_file))
-    if not after_training:
+    if not append:
         report.begin()
     profiler = Profiler(Path(options.get(config.ModelPaths).model_dir) if targets.profile else None)
-    scorer = _scorer(model, rows, context, dynamic, corpus)
+    scorer = _scorer(model, rows, context, options.get(config.DynamicConfig), corpus)
     vocabulary = corpus.vocabulary()
     token_bytes = vocabulary.token_bytes() if vocabulary else None
     loss, throughput = evaluate(scorer, records, settings, report, profiler, token_bytes)
     return exit_status(targets, loss, throughput)
-
-
-def _check_paths(paths: config.ModelPaths, settings: config.EvalConfig) -> None:
-    if paths.eval_ckpt_path != "random":
-        named = paths.eval_ckpt_path not in (None, "", "best")
-        candidates(Path(str(paths.eval_ckpt_path) if named else paths.model_dir))
-    if settings.token_losses and not Path(settings.token_losses).parent.is_dir():
-        raise UserError(f"--token_losses={settings.token_losses} is in no existing folder.")
 
 
 def _scorer(

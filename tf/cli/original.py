@@ -3,6 +3,7 @@
 import dataclasses
 
 from ..errors import UserError
+from ..exp_utils import MISSED_TARGET
 from ..settings import Settings, setting
 from . import evaluate, train
 from .options import Options
@@ -29,6 +30,9 @@ def run(options: Options) -> int:
         return train.run(options)
     if (status := train.launch_ranks(options)) is not None:
         return status
+    evaluate.check_before_training(options)
     # The speed target is for training, and the perplexity target for the evaluation.
     status = train.train_here(options.without("target_perplexity"))
-    return status or evaluate.run(options.without("target_throughput"), after_training=True)
+    if status not in (0, MISSED_TARGET):
+        return status
+    return evaluate.run(options.without("target_throughput"), after_training=True) or status

@@ -9,6 +9,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..console import log
 from ..exp_utils import Report
+from ..model_folder import HISTORY
 
 Event, SessionLog, Summary = tf.compat.v1.Event, tf.compat.v1.SessionLog, tf.compat.v1.Summary
 
@@ -24,14 +25,19 @@ class WrittenCurves(Curves):
     """Goes on after `step`, in place of anything that an interrupted run wrote beyond it."""
 
     def __init__(self, folder: Path, report: Report, step: int) -> None:
-        self._report = report
+        # Other commands overwrite the report, so the folder has its own copy of the rows.
+        history = Report(folder / HISTORY)
+        self._reports = history, report
         self._events = folder / f"events.out.tfevents.{time.time():.6f}"
-        report.begin(after_step=step)
+        rows = history.rows_up_to(step)
+        report.begin(rows)
+        history.begin(rows, atomic=True)
         self._write(file_version="brain.Event:2")
         self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add(self, step: int, figures: Mapping[str, float]) -> None:
-        self._report.log(step, figures)
+        for report in self._reports:
+            report.log(step, figures)
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in figures.items()]
         self._write(step=step, summary=Summary(value=values))
 

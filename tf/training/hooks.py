@@ -21,28 +21,20 @@ from .step import Metrics, Trainer
 MAX_SKIPPED_IN_A_ROW = 25  # Enough for the loss scale to fall from its first value to 1.
 
 
-def require_sound(trainer: Trainer, metrics: Metrics, *, saving: bool = False) -> None:
-    """Stops a run that has diverged. The bar is higher for weights that are to be saved."""
-    ceiling = max(3 * math.log(trainer.model.config.vocab_size + 1), 2 * metrics.first_loss)
+def _require_sound(trainer: Trainer, metrics: Metrics, loss: float) -> None:
+    """Stops a run that has diverged."""
     if metrics.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-        cause = f"the last {metrics.skipped_in_a_row:.0f} updates were not finite"
-    elif metrics.loss > ceiling:
-        cause = f"the loss is {metrics.loss:.4g}, far worse than a guess"
-    elif saving and metrics.last_loss > ceiling:
-        cause = f"the loss is {metrics.last_loss:.4g}, far worse than a guess"
-    elif saving and not (math.isfinite(metrics.last_loss) and _finite(trainer)):
-        cause = "the loss or the weights are not finite"
-    else:
-        return
+        raise _diverged(trainer, f"the last {metrics.skipped_in_a_row:.0f} updates were not finite")
+    if loss > max(3 * math.log(trainer.model.config.vocab_size + 1), 2 * metrics.first_loss):
+        raise _diverged(trainer, f"the loss is {loss:.4g}, far worse than a guess")
+
+
+def _diverged(trainer: Trainer, cause: str) -> UserError:
     precision = ", or use --amp_dtype=bfloat16" if trainer.scales_loss else ""
-    raise UserError(
+    return UserError(
         f"Training diverged by step {trainer.progress.step}: {cause}. These weights were not saved."
         f" Lower --learning_rate or raise --warmup_steps{precision}."
     )
-
-
-def _finite(trainer: Trainer) -> bool:
-    return bool(tf.math.is_finite(tf.linalg.global_norm(trainer.model.weights.parts)))
 
 
 class LogHook(Hook):
@@ -64,7 +56,7 @@ class LogHook(Hook):
         self.meter.add(self._tokens, self._seconds)
         self._write(update.step, metrics, self._tokens / self._seconds)
         self.loss, self._tokens, self._seconds = metrics.loss, 0, 0.0
-        require_sound(self.trainer, metrics)
+        _require_sound(self.trainer, metrics, metrics.loss)
 
     def _write(self, step: int, metrics: Metrics, speed: float) -> None:
         rate = self.trainer.learning_rate
@@ -125,16 +117,24 @@ class ValidationHook(Hook):
 class SaveHook(Hook):
     def __init__(self, trainer: Trainer, folder: ModelFolder) -> None:
         self.trainer, self.folder = trainer, folder
+        self._saved_best = trainer.progress.best_step, trainer.progress.best_loss
 
     def after_update(self, update: Update) -> None:
-        interval, best = self.trainer.settings.train.save_steps, self.trainer.progress.best_step
-        if update.last or update.step == best or (interval and update.step % interval == 0):
-            metrics = self.trainer.read_metrics()
-            if not (update.last or math.isfinite(metrics.last_loss)):
-                log.warning("Not saving step %d, whose loss is not finite", update.step)
-                return
-            require_sound(self.trainer, metrics, saving=True)
-            log.info("Model saved in path: %s", state.save(self.trainer, self.folder))
+        trainer, progress = self.trainer, self.trainer.progress
+        interval = trainer.settings.train.save_steps
+        due = interval and update.step % interval == 0
+        if not (due or update.last or update.step == progress.best_step):
+            return
+        loss = trainer.trial_loss()
+        _require_sound(trainer, trainer.read_metrics(), loss)
+        if math.isfinite(loss + float(tf.linalg.global_norm(trainer.model.weights.parts))):
+            log.info("Model saved in path: %s", state.save(trainer, self.folder))
+            self._saved_best = progress.best_step, progress.best_loss
+        elif update.last:
+            raise _diverged(trainer, "the loss or the weights are not finite")
+        else:
+            log.warning("Not saving step %d, whose loss is not finite", update.step)
+            progress.best_step, progress.best_loss = self._saved_best
 
 
 class ProgressBarHook(Hook):

@@ -1,6 +1,7 @@
 """Where a run starts from, and what that means for its folder. All of this is rank 0's work."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..data_utils import Corpus
 from ..model_folder import Description, ModelFolder
 from ..saved import Saved, load_newest
 from . import state
-from .settings import RunSettings
+from .settings import VALIDATION_FLAGS, RunSettings
 from .step import Trainer
 
 
@@ -59,7 +60,10 @@ class Origin:
             log.info("Resuming from %s, at step %d", self.saved.checkpoint.prefix, self.step)
             self._report_changes(self.saved.description)
             memory = state.restore(trainer, self.saved.checkpoint)
-            self._folder.go_on_from(self.saved.checkpoint.prefix, self.step)
+            if not self._validates_as(self.saved.description):
+                trainer.progress.best_loss = math.inf
+            foreign = not state.holds_a_run(self.saved.checkpoint)
+            self._folder.go_on_from(self.saved.checkpoint.prefix, self.step, keep=foreign)
         else:
             if self.saved:
                 log.info("Starting from the weights of %s", self.saved.checkpoint.prefix)
@@ -76,6 +80,11 @@ class Origin:
         saved.checkpoint.verify()
         saved.require_agreement(self._settings.architecture, self._corpus)
         return saved
+
+    def _validates_as(self, before: Description) -> bool:
+        now = self._settings.recipe()
+        same_flags = all(before.training.get(name) == now[name] for name in VALIDATION_FLAGS)
+        return same_flags and before.context == self._settings.evaluation_context
 
     def _report_changes(self, before: Description) -> None:
         changes = [

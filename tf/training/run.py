@@ -108,7 +108,10 @@ class Run:
             hooks.SaveHook(trainer, self.folder),
         ]
         if stop := loop.run(trainer, records, all_hooks):
-            log.info("Stopped at step %d. The same command resumes the run.", trainer.progress.step)
+            command = "command without --restart" if self.settings.train.restart else "command"
+            log.info(
+                "Stopped at step %d. The same %s resumes the run.", trainer.progress.step, command
+            )
             return 128 + stop
         if self.engine.rank:
             return 0

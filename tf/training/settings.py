@@ -14,6 +14,8 @@ from ..config import (
     TrainConfig,
 )
 
+VALIDATION_FLAGS = ("eval_batch_size", "max_eval_batch")
+
 
 @dataclasses.dataclass(frozen=True)
 class RunSettings:
@@ -34,6 +36,7 @@ class RunSettings:
         """The flags that shape the result, beside the architecture."""
         batch = {name: getattr(self.train, name) for name in ("train_batch_size", "batch_chunk")}
         flags = batch | {"train_steps": self.train.train_steps, "seed": self.init.seed}
+        flags |= {name: getattr(self.evaluation, name) for name in VALIDATION_FLAGS}
         for group in (self.optimizer, self.context, self.dropout):
             flags |= dataclasses.asdict(group)
         return flags

@@ -93,10 +93,15 @@ def share(trainer: Trainer, memory: list[np.ndarray]) -> None:
         layer.assign(tf.cast(streams[engine.rank :: engine.size], layer.dtype))
 
 
+def holds_a_run(saved: Checkpoint) -> bool:
+    """False for the original's checkpoints, and for imported and averaged ones."""
+    return "run/position" in saved.shapes
+
+
 def _position(trainer: Trainer, saved: Checkpoint) -> int:
     train, tgt_len = trainer.settings.train, trainer.settings.context.tgt_len
     position: int = saved.number("run/position", saved.step * train.batch_chunk)
-    if "run/position" not in saved.shapes:
+    if not holds_a_run(saved):
         log.info(
             "The checkpoint has no memory or place in the data; going on from its step's batch"
         )

@@ -5,8 +5,9 @@ the log add up on it until `read_metrics` fetches them.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,6 @@ class Metrics(NamedTuple):
     loss_sum: float
     losses: float
     first_loss: float
-    last_loss: float
     gradient_norm: float
     loss_scale: float
     skipped: float
@@ -74,6 +74,7 @@ class Trainer(tf.Module):
         start["loss_scale"] = FIRST_LOSS_SCALE if self.scales_loss else 1.0
         self.metrics: Any = Metrics(*map(tf.Variable, start.values()))
         self._chunk_losses = tf.Variable(0.0)
+        self._last_chunk: Callable[[], None] = lambda: None
         self.run_chunk = tf.function(self._run_chunk, autograph=False)
         self.run_update = tf.function(self._run_update, autograph=False)
 
@@ -88,10 +89,27 @@ class Trainer(tf.Module):
         )
         for chunk in chunks:
             keys = random.integers(2**63, size=self.model.dropout_keys_shape)
-            self.run_chunk(*padded(chunk, self.settings.context.tgt_len), keys)
+            segment = padded(chunk, self.settings.context.tgt_len)
+            self._last_chunk = functools.partial(self.run_chunk, *segment, keys)
+            self._last_chunk()
         self.run_update(np.array(self.learning_rate, np.float32))
         self.progress.step += 1
         self.progress.position += len(chunks)
+
+    def trial_loss(self) -> float:
+        """The last chunk's loss under the weights as they are now, which no loss has seen yet.
+
+        Every rank must call this together. It leaves no trace.
+        """
+        memory = [layer.read_value() for layer in self.backward.memory]
+        self._last_chunk()
+        loss = self._chunk_losses.numpy()
+        self._chunk_losses.assign(0)
+        for layer, before in zip(self.backward.memory, memory, strict=True):
+            layer.assign(before)
+        for total in self.optimizer.gradients.parts:
+            total.assign(tf.zeros(total.shape))
+        return float(self.engine.sum(np.array([loss]))[0]) / self.engine.size
 
     def read_metrics(self, *, reset: bool = False) -> Metrics:
         """Every rank must call this together."""
@@ -126,7 +144,6 @@ class Trainer(tf.Module):
         m.loss_sum.assign_add(tf.where(counts, loss, 0.0))
         m.losses.assign_add(tf.cast(counts, tf.float32))
         m.first_loss.assign(tf.where(counts & (m.first_loss == 0), loss, m.first_loss))
-        m.last_loss.assign(loss)
         m.gradient_norm.assign(norm)
         m.skipped.assign_add(tf.cast(~finite, tf.float32))
         m.skipped_in_a_row.assign(tf.where(finite, 0.0, m.skipped_in_a_row + 1))
