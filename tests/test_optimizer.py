@@ -58,3 +58,16 @@ def test_schedule():
     assert rates == pytest.approx([0, 0.005, 0.01, 0.0055, 0.001])
     assert learning_rate(OptimizerConfig(), 10, 10) == pytest.approx(1e-4)  # Within the warm-up.
     assert learning_rate(OptimizerConfig(warmup_steps=0), 0, 10) == 0.01
+
+
+def test_an_update_copies_no_gradient():
+    optimizer = Optimizer(Weights(CONFIG, initial_values(InitConfig())), OptimizerConfig())
+    update = tf.function(lambda: optimizer.apply(RATE, ONE))
+
+    def addresses():
+        return [np.asarray(memoryview(p.value())).ctypes.data for p in optimizer.gradients.parts]
+
+    update()
+    before = addresses()
+    update()
+    assert addresses() == before

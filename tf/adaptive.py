@@ -250,7 +250,8 @@ def _in_blocks(
         added = zip(sums, results, strict=True)
         return first + step, [tf.tensor_scatter_nd_add(s, chosen[:, None], r) for s, r in added]
 
-    count = tf.size(tokens)
+    with tf.control_dependencies(sums):  # Or several clusters would hold their logits at once.
+        count = tf.identity(tf.size(tokens))
     return tf.while_loop(lambda first, _: first < count, body, (0, sums), parallel_iterations=1)[1]
 
 

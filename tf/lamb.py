@@ -1,8 +1,10 @@
 """Clipping and the update: LAMB (You et al. 2019) as the original defines it, or Adam."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -23,6 +25,15 @@ def learning_rate(config: OptimizerConfig, step: int, train_steps: int) -> float
     return config.learning_rate * (config.min_lr_ratio + (1 - config.min_lr_ratio) * cosine)
 
 
+class _State(NamedTuple):
+    """All that belongs to one checkpoint variable, in parts."""
+
+    weights: list[tf.Variable]
+    totals: list[tf.Variable]
+    m: list[tf.Variable]
+    v: list[tf.Variable]
+
+
 class Optimizer(tf.Module):
     """The moments of every weight, and the totals into which an update's gradients are added.
 
@@ -37,7 +48,11 @@ class Optimizer(tf.Module):
         self.gradients, self.m, self.v = (Weights(weights.config, zeros) for _ in range(3))
         self.updates = tf.Variable(0.0)  # Behind m and v; Adam's bias correction needs it.
         fuse = functools.partial(tf.function, jit_compile=config.jit_optimizer, autograph=False)
-        self._aim, self._clear = fuse(self._gradient_to_direction), fuse(self._clear_totals)
+        self._aim, self._clear = fuse(self._gradient_to_direction), fuse(_clear)
+        # Inlined, this graph would be optimized again for every layer, which takes seconds.
+        self._step = tf.function(
+            self._step_scope, autograph=False, experimental_attributes={"_noinline": not whole}
+        )
         self.apply = fuse(self._apply) if whole else self._apply
 
     def _apply(self, rate: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
@@ -51,19 +66,28 @@ class Optimizer(tf.Module):
         rate = tf.where(finite, rate, 0.0)
         self.updates.assign_add(tf.cast(finite, tf.float32))
         updates = tf.maximum(self.updates, 1.0)
-        for name in self.weights.specs:
-            weights, totals = self.weights[name], self.gradients[name]
-            for part in zip(weights, totals, self.m[name], self.v[name], strict=True):
-                self._aim(*part, scale, finite, updates)
-            # LAMB's norms span a whole checkpoint variable, in however many parts it is held.
-            lamb = self.config.optimizer == "lamb"
-            length = rate * _trust_ratio(_norm(weights), _norm(totals)) if lamb else rate
-            for weight, direction in zip(weights, totals, strict=True):
-                tf.raw_ops.ResourceApplyGradientDescent(
-                    var=weight.handle, alpha=length, delta=direction
-                )
-        self._clear()
+        groups = (self.weights, self.gradients, self.m, self.v)
+        for _, names in itertools.groupby(self.weights.specs, lambda name: name.split("/")[0]):
+            scope = [_State(*(group[name] for group in groups)) for name in names]
+            self._step(scope, rate, scale, finite, updates)
         return norm
+
+    def _step_scope(self, scope: Sequence[_State], rate: tf.Tensor, *factors: tf.Tensor) -> None:
+        """Updates the variables of one layer, of the embedding or of the softmax."""
+        moves = []
+        for state in scope:
+            for part in zip(*state, strict=True):
+                self._aim(*part, *factors)
+            length = rate
+            if self.config.optimizer == "lamb":
+                length *= _trust_ratio(_norm(state.weights), _norm(state.totals))
+            moves += [
+                tf.raw_ops.ResourceApplyGradientDescent(var=w.handle, alpha=length, delta=direction)
+                for w, direction in zip(state.weights, state.totals, strict=True)
+            ]
+        # TensorFlow copies a variable that is written while anything still reads it.
+        with tf.control_dependencies(moves):
+            self._clear([total for state in scope for total in state.totals])
 
     def _gradient_to_direction(
         self,
@@ -86,9 +110,10 @@ class Optimizer(tf.Module):
             step = mean / (tf.sqrt(square) + ADAM_EPSILON)
         total.assign(step + self.config.decay * weight)
 
-    def _clear_totals(self) -> None:
-        for total in self.gradients.parts:
-            total.assign(total * 0)  # In place, whereas new zeros would get new memory.
+
+def _clear(totals: Sequence[tf.Variable]) -> None:
+    for total in totals:
+        total.assign(total * 0)  # In place, whereas new zeros would get new memory.
 
 
 def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:
@@ -97,4 +122,5 @@ def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:
 
 
 def _norm(parts: Sequence[tf.Variable]) -> tf.Tensor:
+    """LAMB's norms span a whole checkpoint variable, in however many parts it is held."""
     return tf.sqrt(2 * tf.reduce_sum([tf.nn.l2_loss(part) for part in parts]))
