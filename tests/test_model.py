@@ -157,6 +157,16 @@ def test_distribution_sums_to_one_and_agrees_with_the_loss(cutoffs):
     np.testing.assert_allclose(softmax.losses(hidden, labels), -log_probs[range(5), labels], 1e-5)
 
 
+@pytest.mark.parametrize("rows", [4, 40, 400])
+def test_long_tables_give_the_same_losses_for_any_number_of_rows(rows):
+    config = ModelConfig(**SIZE, vocab_size=20_000, cutoffs=(0, 9000, 20_000))
+    softmax, random = build(config, random_values(config)).softmax, np.random.default_rng(0)
+    hidden = tf.constant(random.normal(size=(rows, 8)), tf.float32)
+    labels = random.integers(20_000, size=rows, dtype="i")
+    wanted = -softmax.log_probs(hidden).numpy()[range(rows), labels]
+    np.testing.assert_allclose(tf.function(softmax.losses)(hidden, labels), wanted, 1e-5)
+
+
 def test_a_batch_of_rare_words_is_scored_in_blocks(monkeypatch):
     model, context = build(SMALL, random_values(SMALL)), ContextConfig(21, 0)
     rare = np.random.default_rng(0).integers(15, 30, size=(2, 21), dtype="i")

@@ -16,10 +16,13 @@ import tensorflow as tf
 
 from .fused import kernel
 from .layout import HEAD_BIAS, HEAD_ROWS, cluster_names
+from .runtime import Execution
 from .weights import Weights
 
 PADDING = -1  # A label that belongs to no cluster: it has no loss and no gradient.
 MAX_LOGITS = 2**25  # In one block, whatever the batch holds: 128 MB in float32.
+# oneDNN multiplies this many rows by a long table twice as fast when the table comes first.
+_FEW_ROWS, _LONG_TABLE = (8, 128), 8192
 
 
 class Cluster(NamedTuple):
@@ -33,6 +36,7 @@ class Cluster(NamedTuple):
     blocks: list[list[tf.Variable]]
     projection: tf.Variable | None
     biases: list[tf.Variable]
+    may_transpose: bool = False
 
     @property
     def size(self) -> int:
@@ -53,7 +57,17 @@ class Cluster(NamedTuple):
         return self.normalize(self.project(hidden), parts)
 
     def normalize(self, x: tf.Tensor, matrices: Sequence[tf.Tensor]) -> tf.Tensor:
-        logits = tf.concat([tf.matmul(x, matrix, transpose_b=True) for matrix in matrices], 1)
+        def direct() -> tf.Tensor:
+            return tf.concat([tf.matmul(x, matrix, transpose_b=True) for matrix in matrices], 1)
+
+        def transposed() -> tf.Tensor:
+            return tf.transpose(tf.concat([tf.matmul(m, x, transpose_b=True) for m in matrices], 0))
+
+        if self.may_transpose and self.size >= _LONG_TABLE and x.shape[0] is None:
+            rows = tf.shape(x)[0]
+            logits = tf.cond((_FEW_ROWS[0] <= rows) & (rows <= _FEW_ROWS[1]), transposed, direct)
+        else:
+            logits = direct()
         bias = tf.concat([tf.convert_to_tensor(bias) for bias in self.biases], 0)
         return tf.nn.log_softmax(tf.nn.bias_add(tf.cast(logits, tf.float32), bias))
 
@@ -83,7 +97,7 @@ def _embedding_rows(weights: Weights) -> list[Rows]:
     ]
 
 
-def _softmax_clusters(weights: Weights) -> list[Cluster]:
+def _softmax_clusters(weights: Weights, *, may_transpose: bool = False) -> list[Cluster]:
     clusters = []
     for i, names in enumerate(cluster_names(weights.config)):
         parts = _rows(weights, i, names.softmax_table, names.softmax_projection)
@@ -92,7 +106,7 @@ def _softmax_clusters(weights: Weights) -> list[Cluster]:
             blocks[-1] += weights[HEAD_ROWS]  # 19,997 + 3 rows suit tensor cores; 19,997 do not.
             biases += weights[HEAD_BIAS]
         start, end = weights.config.edges[i : i + 2]
-        clusters.append(Cluster(start, end, blocks, parts[0].projection, biases))
+        clusters.append(Cluster(start, end, blocks, parts[0].projection, biases, may_transpose))
     return clusters
 
 
@@ -142,8 +156,8 @@ def _add_rows(table: tf.Variable, indices: tf.Tensor, rows: tf.Tensor) -> None:
 
 
 class AdaptiveSoftmax:
-    def __init__(self, weights: Weights) -> None:
-        self.clusters = _softmax_clusters(weights)
+    def __init__(self, weights: Weights, execution: Execution) -> None:
+        self.clusters = _softmax_clusters(weights, may_transpose=not execution.xla)
 
     def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
         """[rows, D] to [rows, V]: the whole distribution."""

@@ -128,7 +128,7 @@ class TransformerXL(tf.Module):
         self.execution = execution
         self.weights = Weights(config, source)
         self.embedding = AdaptiveEmbedding(self.weights, execution.dtype)
-        self.softmax = AdaptiveSoftmax(self.weights)
+        self.softmax = AdaptiveSoftmax(self.weights, execution)
         # Every layer calls this one function, so it is traced and compiled once.
         self._layer = tf.function(self._layer_on_memory, jit_compile=execution.xla, autograph=False)
 

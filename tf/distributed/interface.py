@@ -74,7 +74,7 @@ class ManyRanks(Engine):
             raise SystemExit(LOST_PEER) from None
 
     def _report_lost_peer(self, details: str = "") -> None:
-        advice = "Run the same command again to resume from the last checkpoint."
+        advice = "To resume from the last checkpoint, run the command again without --restart."
         # To us, a fault in NCCL's set-up looks like a death. Its own words tell them apart.
         if nccl := re.search(r"nccl.*", details, re.IGNORECASE):
             advice = f"{nccl[0]} (NCCL_DEBUG=INFO shows more.)"
