@@ -13,20 +13,20 @@ import tiny
 from support import MAIN, read_checkpoint, run_process
 
 
-def start(flags):
-    """A training process that has just taken a step."""
+def start(flags, steps=1):
+    """A training process that has just logged that many steps."""
     process = subprocess.Popen([sys.executable, MAIN, *flags], stderr=subprocess.PIPE, text=True)
     lines = []
     for line in process.stderr:
         lines.append(line)
-        if "tensorflow:step " in line:
+        if sum("tensorflow:step " in line for line in lines) == steps:
             return process
     raise AssertionError("".join(lines))
 
 
 def kill_during_run(flags, folder, chance):
     """Returns whether the kill fell into a save."""
-    with start(flags) as process:
+    with start(flags, chance.randint(3, 6)) as process:  # Past a save, so each restart resumes.
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
         time.sleep(chance.uniform(0, 0.05))
         if chance.random() < 0.5:
@@ -58,7 +58,7 @@ def test_sigkill_at_random_moments(kills, ranks, tiny_corpus, tmp_path, monkeypa
     run_process(*tiny.train_flags(tiny_corpus, calm, **options))
     flags, chance = tiny.train_flags(tiny_corpus, killed, **options), random.Random(kills)
     in_saves = sum(kill_during_run(flags, killed, chance) for _ in range(kills))
-    run_process(*flags)
+    assert "Resuming from" in run_process(*flags).stderr
     np.testing.assert_equal(read_checkpoint(killed), read_checkpoint(calm))
     print(f"{in_saves} of {kills} kills on {ranks} ranks left a save unfinished")
     assert in_saves or kills < 10
