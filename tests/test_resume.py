@@ -65,7 +65,7 @@ def test_float16_resumes_with_its_loss_scale(tiny_corpus, tmp_path):
     assert "Skipped" in run_here(*flags).stderr
     undisturbed = read_checkpoint(tmp_path / "m")
     assert 0 < undisturbed["run/skipped"] < 8
-    assert undisturbed["run/loss_scale"] == 2 ** (15 - undisturbed["run/skipped"])
+    assert undisturbed["run/loss_scale"] == 2 ** (14 - undisturbed["run/skipped"])
     forget_step(tmp_path / "m", 12)
     run_here(*flags)
     np.testing.assert_equal(read_checkpoint(tmp_path / "m"), undisturbed)

@@ -23,7 +23,6 @@ from ..model import TransformerXL
 from .backward import Backward
 from .settings import RunSettings
 
-FIRST_LOSS_SCALE = 2.0**15
 DOUBLE_SCALE_AFTER = 2000  # Finite updates in a row.
 
 
@@ -60,10 +59,11 @@ class Trainer(tf.Module):
         self.model, self.settings, self.engine = model, settings, engine
         self.progress = Progress()
         self.optimizer = Optimizer(model.weights, settings.optimizer, whole=model.execution.xla)
+        rows = settings.train.streams // engine.size
         self.backward = Backward(
             model,
             self.optimizer.gradients,
-            settings.train.streams // engine.size,
+            rows,
             settings.context,
             settings.dropout,
             recompute=settings.train.recompute,
@@ -71,7 +71,9 @@ class Trainer(tf.Module):
         self.scales_loss = model.execution.dtype == "float16"
         # The same fields, as variables on the device.
         start = dict.fromkeys(Metrics._fields, 0.0)
-        start["loss_scale"] = FIRST_LOSS_SCALE if self.scales_loss else 1.0
+        start["loss_scale"] = (
+            _first_loss_scale(rows * settings.context.tgt_len) if self.scales_loss else 1.0
+        )
         self.metrics: Any = Metrics(*map(tf.Variable, start.values()))
         self._chunk_losses = tf.Variable(0.0)
         self._last_chunk: Callable[[], None] = lambda: None
@@ -151,6 +153,11 @@ class Trainer(tf.Module):
         if self.scales_loss:
             factor = tf.where(finite, tf.where(calm % DOUBLE_SCALE_AFTER == 0, 2.0, 1.0), 0.5)
             m.loss_scale.assign(tf.maximum(m.loss_scale * factor, 1.0))
+
+
+def _first_loss_scale(tokens: int) -> float:
+    """Each of a rank's tokens carries its share of the scale, so very few would overflow."""
+    return 2.0 ** min(15, 8 + tokens.bit_length())
 
 
 @kernel
