@@ -112,11 +112,11 @@ class Job(contextlib.AbstractContextManager):
         assert self.output.count(text) >= count, self.output
         self.descendants()
 
-    def finish(self, seconds=600):
+    def finish(self, seconds=600, forbidden="Traceback"):
         """Returns the exit status, once neither the command nor anything it started is left."""
         ended = wait_until(lambda: not (self.descendants() or is_alive(self.process)), seconds)
         assert ended, f"Left: {self.descendants()}\n{self.output}"
-        assert "Traceback" not in self.output, self.output
+        assert forbidden not in self.output, self.output
         return self.process.wait()
 
 

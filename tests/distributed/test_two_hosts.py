@@ -110,4 +110,6 @@ def test_horovod_gives_up_on_a_silent_host(environment, tmp_path):
     with Job(*documented("horovodrun", [*tiny_run(tmp_path), *ENDLESS]), env=environment) as job:
         job.wait_for("step 3 |")
         ip(f"-n {NAMESPACES[1]} link set eth0 down")
-        assert job.finish(60) != 0
+        # horovodrun ends any failed job with a traceback of its own. The ranks must have none.
+        assert job.finish(60, forbidden="<stderr>:Traceback") != 0
+        assert "rank 0 lost contact" in job.output
