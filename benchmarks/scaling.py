@@ -33,15 +33,17 @@ def estimated_bytes(finished: Run) -> float:
 
 def growth(corpus: Path, work: Path) -> dict[str, Any]:
     """wt2_small, with one thing at a time made ten times larger."""
-    lines = (corpus / "train.txt").read_bytes().count(b"\n")
     tenth, whole = work / "tenth", work / "whole"
     for folder in (tenth, whole):
         shutil.copytree(
             corpus, folder, symlinks=True, ignore=shutil.ignore_patterns("t[fx]*", "*.json")
         )
     (tenth / "train.txt").unlink()
-    with (corpus / "train.txt").open("rb") as text:
-        (tenth / "train.txt").write_bytes(b"".join(itertools.islice(text, lines // 10)))
+    # Streamed, since a child's peak memory is never reported as less than this process's.
+    with (corpus / "train.txt").open("rb") as text, (tenth / "train.txt").open("wb") as start:
+        lines = sum(1 for _ in text)
+        text.seek(0)
+        start.writelines(itertools.islice(text, lines // 10))
 
     flags = ["--max_vocab=30000", "--tgt_len=64", "--train_batch_size=8", "--eval_batch_size=0"]
     results = {}
@@ -62,9 +64,9 @@ def growth(corpus: Path, work: Path) -> dict[str, Any]:
     print_table("Growth", ["Work", "Seconds", "Peak GB"], rows)
 
     records = Corpus.open(DataPaths(str(whole)), CorpusConfig()).records("train", 8, 64)
-    start = time.perf_counter()
+    began = time.perf_counter()
     tokens = sum(batch.labels.size for batch in itertools.islice(records.batches(), 20_000))
-    rate = tokens / (time.perf_counter() - start)
+    rate = tokens / (time.perf_counter() - began)
     share = 8 * 64 / rate / results["An update: batch 8, memory 64"]["seconds"]
     print(f"\nInput alone: {rate / 1e6:.0f}M tokens a second, {share:.2%} of that first update")
     return results | {"input": {"tokens_per_second": rate, "share": share}}
