@@ -200,15 +200,21 @@ class AdaptiveSoftmax:
         log_probs = cluster.normalize(x, matrices)
         losses = -tf.gather_nd(log_probs, targets)
         with tf.control_dependencies([losses]):  # As its last reader, exp can work in place.
-            probs = tf.exp(log_probs)
-        d_logits = tf.tensor_scatter_nd_sub(probs, targets, tf.ones_like(losses)) * weight
+            probs = tf.reshape(tf.exp(log_probs), [-1])
+        # Unlike the scatters, this does not copy its input.
+        places = targets[:, 0] * cluster.size + targets[:, 1]
+        errors = tf.raw_ops.InplaceSub(x=probs, i=places, v=tf.ones_like(losses))
+        d_logits = tf.reshape(errors, [-1, cluster.size]) * weight
         _add_to_parts(total.biases, tf.reduce_sum(d_logits, 0))
         by_matrix = tf.split(tf.cast(d_logits, x.dtype), [m.shape[0] for m in matrices], axis=1)
         d_x = tf.zeros_like(x)
+        added: list[tf.Operation] = []
         for matrix, parts, d in zip(matrices, total.blocks, by_matrix, strict=True):
-            with tf.control_dependencies([d_x]):  # So that one block's gradient exists at a time.
-                _add_to_parts(parts, tf.matmul(d, x, transpose_a=True))
-            d_x += tf.matmul(d, matrix)
+            # In this order, no block's gradient exists beside another, or beside a joined matrix.
+            with tf.control_dependencies(added):
+                d_x += tf.matmul(d, matrix)
+            with tf.control_dependencies([d_x]):
+                added = _add_to_parts(parts, tf.matmul(d, x, transpose_a=True))
         if cluster.projection is not None:
             _add_to_parts([total.projection], tf.matmul(d_x, hidden, transpose_a=True))
             d_x = tf.matmul(d_x, tf.cast(cluster.projection, x.dtype))
@@ -269,10 +275,9 @@ def _in_blocks(
     return tf.while_loop(lambda first, _: first < count, body, (0, sums), parallel_iterations=1)[1]
 
 
-def _add_to_parts(parts: Sequence[tf.Variable], gradient: tf.Tensor) -> None:
-    start = 0
-    for part in parts:
-        part.assign_add(
-            tf.cast(gradient[start : start + part.shape[0]], tf.float32), read_value=False
-        )
-        start += part.shape[0]
+def _add_to_parts(parts: Sequence[tf.Variable], gradient: tf.Tensor) -> list[tf.Operation]:
+    starts = itertools.accumulate((part.shape[0] for part in parts), initial=0)
+    return [
+        part.assign_add(tf.cast(gradient[at : at + part.shape[0]], tf.float32), read_value=False)
+        for at, part in zip(starts, parts, strict=False)
+    ]

@@ -59,9 +59,10 @@ class Corpus:
             return cls(opener.info(prepared), folders, prepared, seed)
 
     def vocabulary(self) -> Vocabulary | None:
+        """Read at each call, so that a run does not hold the words while it trains."""
         if self.prepared is None:
             return None
-        return dataclasses.replace(self.prepared.vocabulary, cutoffs=self.info.cutoffs)
+        return dataclasses.replace(Vocabulary.load(self.prepared.folder), cutoffs=self.info.cutoffs)
 
     def text_bytes(self, split: str) -> int | None:
         """The bytes of UTF-8 that the split's tokens stand for. None for words."""

@@ -1,7 +1,9 @@
 """Starts TensorFlow, tuned and quiet, and decides how a device runs the model."""
 
 import contextlib
+import ctypes
 import dataclasses
+import mmap
 import os
 import sys
 import tempfile
@@ -56,6 +58,23 @@ def choose_execution(config: DeviceConfig) -> Execution:
     recent = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
     xla_inference = xla or (config.execution == "auto" and recent and not config.amp)
     return Execution(xla, config.amp_dtype if config.amp else "float32", xla_inference)
+
+
+def reserve_host_memory(size: float) -> None:
+    """Makes TensorFlow's pool take `size` bytes of addresses in one piece, on huge pages.
+
+    Grown step by step, the pool strands the end of each piece and faults in every 4 kB page.
+    Nothing is written here, so no memory is used until a tensor needs it.
+    """
+    import numpy as np
+    import tensorflow as tf
+
+    with contextlib.suppress(tf.errors.ResourceExhaustedError), tf.device("CPU"):
+        block = tf.raw_ops.Empty(shape=[int(size) // 2**20 + 1, 2**18], dtype=tf.float32)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            view = np.asarray(memoryview(block))
+            page = ctypes.c_void_p(view.ctypes.data // mmap.PAGESIZE * mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(page, ctypes.c_size_t(view.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def has_gpu() -> bool:

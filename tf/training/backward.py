@@ -51,6 +51,7 @@ class Backward(tf.Module):
         for total, gradient in zip(self.totals.parts, gradients, strict=True):
             if gradient is not None:
                 total.assign_add(gradient, read_value=False)
-        for variable, past, new in zip(self.memory, memory, layer_inputs, strict=True):
-            variable.assign(shift_memory(past, new, length), read_value=False)
+        with tf.control_dependencies(d_rows):  # Once the activations have made room.
+            for variable, past, new in zip(self.memory, memory, layer_inputs, strict=True):
+                variable.assign(shift_memory(past, new, length), read_value=False)
         return losses

@@ -42,6 +42,9 @@ class Footprint:
         logits = 2 * min(2**25, rows * length * model.cluster_sizes[0])
         return _PROCESS + 4 * (state + logits) + activations + self._validation_cache()
 
+    def tensor_bytes(self) -> float:
+        return self.bytes() - _PROCESS
+
     def require(self, capacity: float) -> None:
         if self.bytes() > capacity:
             raise UserError(

@@ -22,14 +22,14 @@ class Origin:
 
     def __init__(self, settings: RunSettings, corpus: Corpus) -> None:
         self._settings, self._corpus = settings, corpus
-        self._folder = ModelFolder(settings.model_dir)
+        self._folder, self._vocabulary = ModelFolder(settings.model_dir), corpus.vocabulary()
         self._resumes = bool(self._folder.checkpoints()) and not settings.train.restart
         path = settings.model_dir if self._resumes else settings.train.warm_start_path
         self.saved = load_newest(Path(path), self._checked) if path else None
         self.step = self.saved.checkpoint.step if self.saved and self._resumes else 0
 
     def description(self) -> Description:
-        settings, info, vocabulary = self._settings, self._corpus.info, self._corpus.vocabulary()
+        settings, info, vocabulary = self._settings, self._corpus.info, self._vocabulary
         if self.saved:
             start = self.saved.description
         else:
@@ -55,7 +55,7 @@ class Origin:
     def load(self, trainer: Trainer) -> list[np.ndarray]:
         """Fills `trainer` and readies the folder. Returns the streams' memory, if there is any."""
         memory = []
-        vocabulary = self._corpus.vocabulary() or (self.saved and self.saved.vocabulary())
+        vocabulary = self._vocabulary or (self.saved and self.saved.vocabulary())
         if self.saved and self._resumes:
             log.info("Resuming from %s, at step %d", self.saved.checkpoint.prefix, self.step)
             self._report_changes(self.saved.description)

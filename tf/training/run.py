@@ -56,6 +56,8 @@ class Run:
             itemsize = tf.as_dtype(self.execution.dtype).size
             footprint = Footprint(config, settings, engine.size, itemsize)
             on_first_rank(engine, lambda: self._require_room(footprint))
+            if not runtime.has_gpu():
+                runtime.reserve_host_memory(footprint.tensor_bytes())
             records = self.corpus.records("train", settings.train.streams, settings.context.tgt_len)
             valid = self._validation_records()
             stack.enter_context(_out_of_memory_advice(footprint))
