@@ -249,6 +249,15 @@ def test_initial_values():
     assert (draw(kernel) == draw(kernel)).all() and (draw(kernel) != draw(kernel, seed=1)).any()
 
 
+def test_each_block_of_a_large_table_has_values_of_its_own():
+    config = ModelConfig(n_layer=1, vocab_size=3 * 2**15 - 1)
+    name = "adaptive_embed/lookup_table"
+    table, again = (initial_values(InitConfig())(name, specs(config)[name]) for _ in range(2))
+    assert (table == again).all()
+    assert table.std(axis=1) == pytest.approx(0.02, rel=0.2)
+    assert len(np.unique(table[:, :4], axis=0)) == len(table)
+
+
 def test_the_base_models_size():
     cutoffs = (0, 19997, 39997, 199997, 267735)
     base = ModelConfig(untie_r=True, vocab_size=267735, cutoffs=cutoffs)

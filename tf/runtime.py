@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import mmap
 import os
 import sys
@@ -25,7 +26,7 @@ class Execution:
         return f"{self.dtype}, {'xla' if compiled else 'graph'} execution"
 
 
-def start_tensorflow(*, processes: int = 1) -> None:
+def start_tensorflow(*, processes: int = 1, as_library: bool = False) -> None:
     """Imports TensorFlow. `processes` is how many ranks share this machine's cores.
 
     Settings that the user made in the environment win. TF_CPP_MIN_LOG_LEVEL=0 shows all that
@@ -38,7 +39,7 @@ def start_tensorflow(*, processes: int = 1) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if processes > 1:
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(_cores_for_one_of(processes)))
-    with _native_stderr_held_back():
+    with _native_stderr_held_back(), contextlib.nullcontext() if as_library else _hurried_import():
         import tensorflow as tf
 
         tf.config.list_physical_devices()
@@ -95,6 +96,20 @@ def _cores_for_one_of(processes: int) -> int:
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     return max(1, min(allowed, machine // processes))
+
+
+@contextlib.contextmanager
+def _hurried_import() -> Iterator[None]:
+    """Spares a quarter of the import's time, by means too blunt for someone else's program."""
+    preloaded = "keras.src.optimizers"  # TensorFlow tries this, and does without it.
+    sys.modules[preloaded] = None  # type: ignore[assignment]
+    gc.disable()
+    try:
+        yield
+    finally:
+        del sys.modules[preloaded]
+        gc.freeze()  # Modules never become garbage, so later collections need not walk them.
+        gc.enable()
 
 
 @contextlib.contextmanager

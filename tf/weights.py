@@ -1,6 +1,8 @@
 """Variables by checkpoint name: the model's, and anything of the same shape, such as gradients."""
 
+import itertools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +11,7 @@ from .config import InitConfig, ModelConfig
 from .layout import Spec, specs
 
 Source = Callable[[str, Spec], np.ndarray]
+_STREAM_LENGTH = 2**24  # A larger variable is drawn in blocks, on all cores.
 
 
 class Weights:
@@ -52,16 +55,24 @@ def zeros(name: str, spec: Spec) -> np.ndarray:
 
 
 def initial_values(config: InitConfig) -> Source:
-    """Each variable has its own random stream, so it does not depend on which others exist."""
+    """Each variable has its own random streams, so it does not depend on which others exist."""
+
+    def fill(block: np.ndarray, random: np.random.Generator, init: str) -> None:
+        if init == "random" and config.init == "uniform":
+            block[:] = (2 * random.random(block.size, np.float32) - 1) * config.init_range
+        else:
+            random.standard_normal(out=block, dtype=np.float32)
+            block *= config.proj_init_std if init == "projection" else config.init_std
 
     def draw(name: str, spec: Spec) -> np.ndarray:
         if spec.init in ("zeros", "ones"):
             return np.full(spec.shape, spec.init == "ones", np.float32)
-        random = np.random.default_rng([config.seed, *name.encode()])
-        if spec.init == "random" and config.init == "uniform":
-            return (2 * random.random(spec.shape, np.float32) - 1) * np.float32(config.init_range)
-        values = random.standard_normal(spec.shape, np.float32)
-        values *= config.proj_init_std if spec.init == "projection" else config.init_std
+        values = np.empty(spec.shape, np.float32)
+        blocks = np.split(values.reshape(-1), range(_STREAM_LENGTH, values.size, _STREAM_LENGTH))
+        first = np.random.default_rng([config.seed, *name.encode()])
+        streams = [first, *first.spawn(len(blocks) - 1)]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(fill, blocks, streams, itertools.repeat(spec.init)))
         return values
 
     return draw

@@ -89,7 +89,7 @@ def load(
     `mem_len` replaces the model's own memory length, and `hide_empty` masks the memory of zeros
     that a text starts on. `data_dir` is the corpus, for a checkpoint without a vocabulary.
     """
-    runtime.start_tensorflow()
+    runtime.start_tensorflow(as_library=True)
     from .text_model import TextModel
 
     config = TextModelConfig(hide_empty, os.fspath(data_dir or ""))
