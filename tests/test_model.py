@@ -138,6 +138,15 @@ def test_short_segments_equal_a_plain_loop_and_see_no_future(mem_len, same_lengt
     assert (changed[:, 2] != losses[-1][:, 2]).all()
 
 
+def test_single_tokens_in_bands_match_numpy():
+    context, values = ContextConfig(1, 4), random_values(SMALL)
+    model = build(SMALL, values, Execution(xla_inference=True))
+    assert model.execution.banded_decoding
+    cached, streams = CachedScorer(model, 1, context), [NumpyModel(SMALL, context, values)]
+    for batch in segments(SMALL, 1, 8, rows=1):
+        np.testing.assert_allclose(cached(batch), slow_losses(streams, batch), atol=1e-4)
+
+
 def test_one_pass_equals_segments_with_memory_enough():
     model = build(SMALL, random_values(SMALL))
     whole = CachedScorer(model, 2, ContextConfig(12, 12, same_length=True))

@@ -116,7 +116,11 @@ def position_encodings(distances: np.ndarray, d_model: int, clamp_len: int) -> n
 
 
 def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    return tf.matmul(x, tf.cast(kernel, x.dtype))
+    """`kernel` is a matrix or, for a single row of `x`, a stack of its bands of rows."""
+    kernel = tf.cast(kernel, x.dtype)
+    if kernel.shape.rank == 2:
+        return tf.matmul(x, kernel)
+    return tf.reduce_sum(tf.matmul(tf.reshape(x, [kernel.shape[0], 1, -1]), kernel), 0)
 
 
 class TransformerXL(tf.Module):

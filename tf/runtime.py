@@ -21,6 +21,11 @@ class Execution:
     dtype: str = "float32"
     xla_inference: bool = False
 
+    @property
+    def banded_decoding(self) -> bool:
+        """XLA on a CPU multiplies a vector by a matrix sooner as a batch of smaller products."""
+        return self.xla_inference and not self.xla
+
     def describe(self, *, inference: bool = False) -> str:
         compiled = self.xla_inference if inference else self.xla
         return f"{self.dtype}, {'xla' if compiled else 'graph'} execution"

@@ -5,6 +5,7 @@ A segment overwrites the oldest slots in place, so nothing is ever shifted or co
 not care in which order its keys come, as long as the positions and the mask come in the same one.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +108,8 @@ class CachedModel(tf.Module):
         self, w: LayerWeights, hidden: tf.Tensor, ring: Ring, written: tf.Tensor, *rest: tf.Tensor
     ) -> tf.Tensor:
         heads, width = w.content_bias.shape
+        if hidden.shape[0] == 1 and self.model.execution.banded_decoding:
+            w = _in_bands(w)
         _store(ring, keys_and_values(w, hidden, self.rows), written)
         keys, values = (tf.reshape(variable, [heads, self.rows, -1, width]) for variable in ring)
         attended = Attended(keys, values, *rest)
@@ -119,6 +122,14 @@ def _store(ring: Ring, new: tf.Tensor, rows: tf.Tensor) -> None:
     for variable, part in zip(ring, tf.unstack(new), strict=True):
         part = tf.reshape(part, [-1, variable.shape[1]])
         variable.assign(tf.tensor_scatter_nd_update(variable, rows, part))
+
+
+def _in_bands(w: LayerWeights) -> LayerWeights:
+    def bands(matrix: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(matrix, [math.gcd(4, matrix.shape[0]), -1, matrix.shape[1]])
+
+    names = ("query", "key_value", "output", "expand", "contract")
+    return w._replace(**{name: bands(getattr(w, name)) for name in names})
 
 
 def _range(limit: int) -> tf.Tensor:
