@@ -15,12 +15,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from .fused import kernel
-from .layout import HEAD_BIAS, HEAD_ROWS, cluster_names
+from .layout import HEAD_BIAS, HEAD_ROWS, MAX_LOGITS, cluster_names
 from .runtime import Execution
 from .weights import Weights
 
 PADDING = -1  # A label that belongs to no cluster: it has no loss and no gradient.
-MAX_LOGITS = 2**25  # In one block, whatever the batch holds: 128 MB in float32.
 # oneDNN multiplies this many rows by a long table twice as fast when the table comes first.
 _FEW_ROWS, _LONG_TABLE = (8, 128), 8192
 

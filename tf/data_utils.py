@@ -66,7 +66,8 @@ class Corpus:
 
     def text_bytes(self, split: str) -> int | None:
         """The bytes of UTF-8 that the split's tokens stand for. None for words."""
-        return self.prepared.splits[split].text_bytes if self.prepared else None
+        known = self.prepared.splits.get(split) if self.prepared else None
+        return known.text_bytes if known else None
 
     def records(self, split: str, batch_size: int, tgt_len: int) -> Records:
         """The split's records, which are made if they are missing."""

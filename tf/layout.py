@@ -7,6 +7,7 @@ from .config import ModelConfig
 
 SCOPE = "transformer/"
 MAX_TABLE_PART = 2**24  # Numbers in one part of a table, and so in one gradient of it.
+MAX_LOGITS = 2**25  # In one block of the softmax, whatever the batch holds: 128 MB in float32.
 
 
 class Spec(NamedTuple):

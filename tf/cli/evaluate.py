@@ -109,7 +109,7 @@ def _evaluate(options: Options, corpus: Corpus, report: Report, *, append: bool)
         report.begin()
     profiler = Profiler(Path(options.get(config.ModelPaths).model_dir) if targets.profile else None)
     scorer = _scorer(model, rows, context, options.get(config.DynamicConfig), corpus)
-    vocabulary = corpus.vocabulary()
+    vocabulary = corpus.vocabulary() if corpus.text_bytes(settings.eval_split) else None
     token_bytes = vocabulary.token_bytes() if vocabulary else None
     loss, throughput = evaluate(scorer, records, settings, report, profiler, token_bytes)
     return exit_status(targets, loss, throughput)

@@ -8,7 +8,7 @@ import psutil
 
 from ..config import ModelConfig, divisors
 from ..errors import UserError
-from ..layout import count_parameters
+from ..layout import MAX_LOGITS, count_parameters
 from .settings import RunSettings
 
 GB = 1e9
@@ -39,7 +39,7 @@ class Footprint:
         activations = rows * (keeping * kept + working + model.n_layer * memory) * self.itemsize
         # Weights, gradients, two moments, and the all-reduce's result.
         state = (4 + (self.ranks > 1)) * count_parameters(model)
-        logits = 2 * min(2**25, rows * length * model.cluster_sizes[0])
+        logits = 2 * min(MAX_LOGITS, rows * length * model.cluster_sizes[0])
         return _PROCESS + 4 * (state + logits) + activations + self._validation_cache()
 
     def tensor_bytes(self) -> float:
