@@ -11,6 +11,11 @@ from typing import Any, BinaryIO
 from .errors import UserError
 
 
+def user_cache() -> Path:
+    """Holds only what can be made again."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "transformer-xl")
+
+
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Readers see the old file or the new, whenever the writer dies.

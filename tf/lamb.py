@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -39,7 +39,7 @@ class Optimizer:
         self.updates = tf.Variable(0.0)  # Behind m and v; Adam's bias correction needs it.
         # Three programs, since XLA copies what one program both reads and overwrites.
         fuse = functools.partial(tf.function, jit_compile=config.jit_optimizer, autograph=False)
-        self._aim, self._move = fuse(self._gradients_to_directions), fuse(self._move_weights)
+        self._aim, self._move = fuse(self._update_moments), fuse(self._move_weights)
         self._clear = fuse(self._clear_gradients)
 
     def apply(self, rate: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
@@ -52,49 +52,52 @@ class Optimizer:
         self._clear()
         return norm
 
-    def _gradients_to_directions(
+    def _update_moments(
         self, rate: tf.Tensor, scale: tf.Tensor
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        """Returns the gradients' norm, and how far each variable is to move in its direction.
-
-        A direction takes its gradient's place, so that it needs no memory of its own.
-        """
+        """Returns the gradients' norm, and how far each variable is to move in its direction."""
         norm = _norm(self.gradients.parts) * scale
         finite = tf.math.is_finite(norm)
         scale *= self.config.clip / tf.maximum(norm, self.config.clip)
-        updates = tf.maximum(self.updates.assign_add(tf.cast(finite, tf.float32)), 1.0)
-        groups = (self.weights, self.gradients, self.m, self.v)
-        decays = [self._decay(name) for name, parts in self.weights.held.items() for _ in parts]
-        for decay, weight, slot, m, v in zip(decays, *(g.parts for g in groups), strict=True):
+        self.updates.assign_add(tf.cast(finite, tf.float32))
+        for slot, m, v in zip(self.gradients.parts, self.m.parts, self.v.parts, strict=True):
             gradient = slot * scale
             m.assign(tf.where(finite, BETA_1 * m + (1 - BETA_1) * gradient, m))
             v.assign(tf.where(finite, BETA_2 * v + (1 - BETA_2) * tf.square(gradient), v))
-            if self.config.optimizer == "lamb":
-                step = m / (tf.sqrt(v) + LAMB_EPSILON)
-            else:
-                mean, square = m * (1 / (1 - BETA_1**updates)), v * (1 / (1 - BETA_2**updates))
-                step = mean / (tf.sqrt(square) + ADAM_EPSILON)
-            slot.assign(step + decay * weight)
 
         lengths = dict.fromkeys(self.weights.held, tf.where(finite, rate, 0.0))
         for name in lengths if self.config.optimizer == "lamb" else ():
+            # For its norm, a direction takes its gradient's place, and so needs no memory.
+            for slot, step in zip(self.gradients.held[name], self._directions(name), strict=True):
+                slot.assign(step)
             norms = (_norm(g.held[name], name in g.stacked) for g in (self.weights, self.gradients))
             lengths[name] *= _trust_ratio(*norms)
         return norm, lengths
 
-    def _decay(self, name: str) -> float:
+    def _directions(self, name: str) -> Iterator[tf.Tensor]:
         is_vector = name.endswith(("bias", "b", "gamma", "beta"))
-        return self.config.decay if self.config.decay_vectors or not is_vector else 0.0
+        decay = self.config.decay if self.config.decay_vectors or not is_vector else 0.0
+        groups = (self.weights, self.m, self.v)
+        for weight, m, v in zip(*(group.held[name] for group in groups), strict=True):
+            if self.config.optimizer == "lamb":
+                step = m / (tf.sqrt(v) + LAMB_EPSILON)
+            else:
+                updates = tf.maximum(self.updates, 1.0)
+                mean, square = m * (1 / (1 - BETA_1**updates)), v * (1 / (1 - BETA_2**updates))
+                step = mean / (tf.sqrt(square) + ADAM_EPSILON)
+            yield step + decay * weight
 
     def _move_weights(self, lengths: dict[str, tf.Tensor]) -> None:
         for name, weights in self.weights.held.items():
-            for weight, direction in zip(weights, self.gradients.held[name], strict=True):
+            stored = self.config.optimizer == "lamb"
+            directions = self.gradients.held[name] if stored else self._directions(name)
+            for weight, direction in zip(weights, directions, strict=True):
                 weight.assign_sub(lengths[name] * direction)
         self._working.follow(self.weights)
 
     def _clear_gradients(self) -> None:
-        for part in self.gradients.parts:
-            part.assign(part * 0)  # In place, whereas new zeros would get new memory.
+        for part in self.gradients.parts:  # In place, whereas new zeros would get new memory.
+            part.assign(tf.where(tf.math.is_finite(part), part * 0, 0.0))
 
 
 def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from . import compile_cache
 from .config.device import DeviceConfig
 from .console import log
 
@@ -56,6 +57,8 @@ def start_tensorflow(*, processes: int = 1, as_library: bool = False) -> None:
     with _native_stderr_held_back(), contextlib.nullcontext() if as_library else _hurried_import():
         import tensorflow as tf
 
+        if not as_library:
+            compile_cache.enable(tf.__version__)
         tf.config.list_physical_devices()
     if level != "0":
         tf.get_logger().setLevel("ERROR")
@@ -184,13 +187,15 @@ def _cores_for_one_of(processes: int) -> int:
 @contextlib.contextmanager
 def _hurried_import() -> Iterator[None]:
     """Spares a quarter of the import's time, by means too blunt for someone else's program."""
-    preloaded = "keras.src.optimizers"  # TensorFlow tries this, and does without it.
-    sys.modules[preloaded] = None  # type: ignore[assignment]
+    # TensorFlow tries these, and does without them.
+    optional = {"keras.src.optimizers", "fsspec", "h5py", "jax", "scipy"} - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(optional))  # type: ignore[arg-type]
     gc.disable()
     try:
         yield
     finally:
-        del sys.modules[preloaded]
+        for name in optional:
+            del sys.modules[name]
         gc.freeze()  # Modules never become garbage, so later collections need not walk them.
         gc.enable()
 

@@ -13,7 +13,7 @@ import filelock
 from ..config.data import DataPaths
 from ..console import log
 from ..errors import UserError
-from ..files import is_writable
+from ..files import is_writable, user_cache
 from .corpus_info import INFO_NAME
 
 _OURS = "txl-prepared"
@@ -129,7 +129,7 @@ def _text_of(root: Path) -> Path:
 
 
 def _cache_folder(records: Path) -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "transformer-xl"
+    base = user_cache()
     if not is_writable(base):
         base = Path(tempfile.gettempdir()) / f"transformer-xl-{os.getuid()}"
     key = hashlib.sha256(os.fsencode(records.resolve())).hexdigest()[:16]

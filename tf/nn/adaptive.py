@@ -108,9 +108,12 @@ class Cluster(NamedTuple):
 
     def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
         """[rows, D] to [rows, size]: the distribution within this cluster, in float32."""
+        return tf.nn.log_softmax(self.logits_of(hidden))
+
+    def logits_of(self, hidden: tf.Tensor) -> tf.Tensor:
         # For the few rows of inference, joining logits is cheaper than joining tables.
         parts = [part.value() for group in self.groups for part in group]
-        return tf.nn.log_softmax(self.logits(self.project(hidden), parts))
+        return self.logits(self.project(hidden), parts)
 
     def logits(self, x: tf.Tensor, matrices: Sequence[tf.Tensor]) -> tf.Tensor:
         def direct() -> tf.Tensor:
@@ -197,7 +200,10 @@ class AdaptiveSoftmax:
         return [losses, tf.cast(d_hidden, hidden.dtype)]
 
     def _block_losses(self, i: int, hidden: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
-        return [-tf.gather(self.clusters[i].log_probs(hidden), targets, batch_dims=1)]
+        logits = self.clusters[i].logits_of(hidden)
+        if logits.shape[0] is None:
+            return [_losses_from(tf.nn.softmax(logits), logits, targets)]
+        return [_losses(logits, targets)]
 
     def _block_backward(
         self,
@@ -209,8 +215,13 @@ class AdaptiveSoftmax:
     ) -> list[tf.Tensor]:
         cluster, gradient = self.clusters[i], gradients[i]
         x, matrices = cluster.project(hidden), [tf.concat(group, 0) for group in cluster.groups]
-        losses, d_logits = _losses_and_errors(cluster.logits(x, matrices), targets, weight)
-        _add_to_parts(gradient.biases, tf.reduce_sum(d_logits, 0))
+        losses, d_logits = _losses_and_errors(cluster.logits(x, matrices), targets)
+        # Weighting the products instead spares a pass over the logits, where no cast makes one.
+        late = weight
+        if self._xla or x.dtype != tf.float32:
+            d_logits, late = d_logits * weight, tf.constant(1.0)
+        _add_to_parts(gradient.biases, tf.raw_ops.BiasAddGrad(out_backprop=d_logits) * late)
+        late = tf.cast(late, x.dtype)
         by_matrix = tf.split(tf.cast(d_logits, x.dtype), [m.shape[0] for m in matrices], axis=1)
         d_x = tf.zeros_like(x)
         added: list[tf.Operation] = []
@@ -219,7 +230,8 @@ class AdaptiveSoftmax:
             with tf.control_dependencies(added):
                 d_x += tf.matmul(d, matrix)
             with tf.control_dependencies([d_x]):
-                added = _add_to_parts(parts, tf.matmul(d, x, transpose_a=True))
+                added = _add_to_parts(parts, tf.matmul(d, x * late, transpose_a=True))
+        d_x *= late
         if cluster.projection is not None:
             _add_to_parts([gradient.projection], tf.matmul(d_x, hidden, transpose_a=True))
             d_x = tf.matmul(d_x, cluster.projection)
@@ -227,8 +239,7 @@ class AdaptiveSoftmax:
 
     def _block_rows(self, cluster: int, tokens: int | None) -> tuple[int, bool]:
         """The most tokens in a block, and whether it is padded to that many and compiled."""
-        # Every token is in the head, so there a CPU loses nothing to padding either.
-        fixed = tokens is not None and (self._xla or cluster == 0)
+        fixed = tokens is not None and self._xla
         size, known = self.clusters[cluster].size, tokens if fixed else None
         return block_rows(size, known, is_tail=cluster > 0, xla=self._xla), fixed
 
@@ -271,19 +282,31 @@ class AdaptiveSoftmax:
         return sums
 
 
-def _losses_and_errors(logits: tf.Tensor, targets: tf.Tensor, weight: tf.Tensor) -> list[tf.Tensor]:
-    """The rows' losses, and the gradient for the logits of `weight` times their sum."""
-    log_probs = tf.nn.log_softmax(logits)
-    losses = -tf.gather(log_probs, targets, batch_dims=1)
+def _losses(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    return -tf.gather(tf.nn.log_softmax(logits), targets, batch_dims=1)
+
+
+def _losses_from(probs: tf.Tensor, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """oneDNN's softmax is much faster than log_softmax, which is needed only where it underflows."""
+    picked = tf.gather(probs, targets, batch_dims=1)
+    exact = tf.reduce_all(picked > 1e-30)
+    return tf.cond(exact, lambda: -tf.math.log(picked), lambda: _losses(logits, targets))
+
+
+def _losses_and_errors(logits: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]:
+    """The rows' losses, and the gradient of their sum for the logits."""
     if logits.shape[0] is not None:
+        log_probs = tf.nn.log_softmax(logits)
         errors = tf.exp(log_probs) - tf.one_hot(targets, logits.shape[1])
-        return [losses, errors * tf.where(targets == PADDING, 0.0, weight)[:, None]]
-    with tf.control_dependencies([losses]):  # As its last reader, exp can work in place.
-        probs = tf.reshape(tf.exp(log_probs), [-1])
-    # Unlike the scatters, this does not copy its input.
+        losses = -tf.gather(log_probs, targets, batch_dims=1)
+        return [losses, errors * tf.cast(targets != PADDING, tf.float32)[:, None]]
+    probs = tf.nn.softmax(logits)
+    losses = _losses_from(probs, logits, targets)
+    # Unlike the scatters, this does not copy its input, so it must wait for the losses.
     places = tf.range(tf.size(targets)) * logits.shape[1] + tf.cast(targets, tf.int32)
-    errors = tf.raw_ops.InplaceSub(x=probs, i=places, v=tf.ones_like(losses))
-    return [losses, tf.reshape(errors, [-1, logits.shape[1]]) * weight]
+    with tf.control_dependencies([losses]):
+        errors = tf.raw_ops.InplaceSub(x=tf.reshape(probs, [-1]), i=places, v=tf.ones_like(losses))
+    return [losses, tf.reshape(errors, [-1, logits.shape[1]])]
 
 
 def _add_to_parts(parts: Sequence[tf.Variable], gradient: tf.Tensor) -> list[tf.Operation]:
