@@ -27,7 +27,7 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     add("--wikitext", type=Path, default=SHARED / "wikitext-2", help="WikiText-2's folder")
-    add("--preset", default="wt2_small", help="for WikiText-2")
+    add("--preset", default="wt2_tuned", help="for WikiText-2")
     add("--shakespeare", type=Path, default=SHARED / "other" / "shakespeare.txt")
     texts = sorted(SHARED.glob("other/*"))
     add("--texts", type=Path, nargs="+", default=texts, help="UTF-8, unless named *.latin1.*")

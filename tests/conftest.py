@@ -35,6 +35,8 @@ def pytest_configure(config):
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         # Under nohup, go on ignoring it, but in a way that the processes under test do not inherit.
         signal.signal(signal.SIGHUP, lambda *_: None)
+    # Empty, it keeps this process out of the user's cache of machine code.
+    os.environ.setdefault("TF_XLA_FLAGS", "")
     runtime.start_tensorflow()  # Before a test imports it untuned.
     if config.getoption("--gpu") and not runtime.has_gpu():
         raise pytest.UsageError("TensorFlow sees no GPU. `make test` runs these tests on the CPU.")
@@ -69,10 +71,9 @@ def compile_once(tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         folder = folder.parent
-    os.environ.setdefault(
-        "TF_XLA_FLAGS",
+    os.environ["TF_XLA_FLAGS"] = os.environ["TF_XLA_FLAGS"] or (
         f"--tf_xla_persistent_cache_directory={folder / 'xla'}"
-        " --tf_xla_persistent_cache_device_types=CPU",
+        " --tf_xla_persistent_cache_device_types=CPU"
     )
 
 

@@ -242,22 +242,20 @@ def test_gradients_under_dropout_and_when_recomputed():
     assert (loss_at(1e-3) - loss_at(-1e-3)) / 2e-3 == pytest.approx(norm, rel=5e-3)
 
 
-def test_the_masks_of_the_opt_in_dropouts():
+def test_the_input_and_the_output_have_rates_of_their_own():
     def dropped(**rates):
         model = build(SMALL, random_values(SMALL))
         forward = Forward(model, ContextConfig(60, 0), DropoutConfig(0.0, **rates))
         ids = tf.constant(np.arange(120).reshape(2, 60) % 30)
         learnt = model.embedding.look_up(ids), model.embedding.projections(), model.working.layers()
         seeds = tf.constant(np.random.default_rng(0).integers(2**63, size=forward.seeds_shape))
-        first, _, last = forward.states(ids, *learnt, [tf.zeros((2, 0, 8))] * 2, seeds)
+        first, _, last = forward.states(*learnt, [tf.zeros((2, 0, 8))] * 2, seeds)
         return [states.numpy().reshape(2, 60, 8) == 0 for states in (first, last)]
 
-    first, last = dropped(dropword=0.5, dropfinal=0.5)
-    words = first.reshape(4, 30, 8)
-    assert (words == words[0, :, :1]).all() and 5 < words[0, :, 0].sum() < 25
-    assert 0.4 < last.mean() < 0.6 and (last != last[:, :1]).any()
-    first, last = dropped(dropin=0.5, lock_dropout=True)
-    assert (first == first[:, :1]).all() and (first[0] != first[1]).any() and not last.any()
+    first, last = dropped(dropfinal=0.5)
+    assert 0.4 < last.mean() < 0.6 and not first.any()
+    first, last = dropped(dropin=0.25)
+    assert 0.2 < first.mean() < 0.3 and not last.any()
 
 
 def test_the_plain_forward_pass_has_the_losses_of_training():

@@ -52,7 +52,7 @@ class Backward:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(learnt)
             memory = [layer.value() for layer in self.memory]
-            *inputs, output = self.forward.states(ids, *learnt, memory, seeds)
+            *inputs, output = self.forward.states(*learnt, memory, seeds)
         losses, d_output = model.softmax.backward(output, routes, scale * share, self.gradients)
         d_vectors, d_projections, d_layers = tape.gradient(output, learnt, d_output)
         self._embedding_gradients.add(ids, d_vectors, d_projections)

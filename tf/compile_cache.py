@@ -23,7 +23,9 @@ def enable(tensorflow_version: str) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _prune(root)
         if os.access(folder, os.W_OK):
-            os.environ["TF_XLA_FLAGS"] = f"{_FLAG}{folder} --tf_xla_persistent_cache_device_types=CPU"
+            os.environ["TF_XLA_FLAGS"] = (
+                f"{_FLAG}{folder} --tf_xla_persistent_cache_device_types=CPU"
+            )
 
 
 def _fingerprint(tensorflow_version: str) -> str:
@@ -38,7 +40,9 @@ def _fingerprint(tensorflow_version: str) -> str:
 
 def _prune(root: Path) -> None:
     """Drops the oldest programs past the limit, and the empty files that a power cut leaves."""
-    found = sorted(((file.stat(), file) for file in root.glob("*/*.pb")), key=lambda f: -f[0].st_mtime)
+    found = sorted(
+        ((file.stat(), file) for file in root.glob("*/*.pb")), key=lambda f: -f[0].st_mtime
+    )
     total = 0
     for status, file in found:
         total += status.st_size

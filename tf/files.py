@@ -13,7 +13,9 @@ from .errors import UserError
 
 def user_cache() -> Path:
     """Holds only what can be made again."""
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "transformer-xl")
+    # Unlike Path's, this expanduser does not raise for a user without a home.
+    root = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")  # noqa: PTH111
+    return Path(root, "transformer-xl")
 
 
 @contextlib.contextmanager

@@ -61,12 +61,11 @@ class Forward:
         """Each label's loss, [B, T]."""
         model = self.model
         vectors, projections = model.embedding.look_up(ids), model.embedding.projections()
-        *_, output = self.states(ids, vectors, projections, model.working.layers(), memory, seeds)
+        *_, output = self.states(vectors, projections, model.working.layers(), memory, seeds)
         return model.softmax.losses(output, labels)
 
     def states(
         self,
-        ids: tf.Tensor,
         vectors: Sequence[tf.Tensor],
         projections: Sequence[tf.Tensor],
         layers: Sequence[LayerWeights],
@@ -78,7 +77,7 @@ class Forward:
         # Rows of 64 bytes can be taken apart without a copy.
         wide = tf.concat([seeds, seeds], 1)
         *by_layer, outer = (tf.bitcast(wide[i], tf.uint32) for i in range(seeds.shape[0]))
-        hidden = self._embed((vectors, projections), ids, outer)
+        hidden = self._embed((vectors, projections), outer)
         table = position_table(context.mem_len + context.tgt_len, config.d_model, context.clamp_len)
         table = kernels.dropout(tf.cast(table, hidden.dtype), Dropout(self.rates.dropout, outer, 1))
         inputs = []
@@ -87,13 +86,8 @@ class Forward:
             hidden = self._layer((w, hidden), past, table, own)
         return [*inputs, kernels.dropout(hidden, self._dropout(outer, 2, self.rates.dropfinal))]
 
-    def embed(
-        self, looked_up: tuple[Sequence[tf.Tensor], ...], ids: tf.Tensor, seeds: tf.Tensor
-    ) -> tf.Tensor:
+    def embed(self, looked_up: tuple[Sequence[tf.Tensor], ...], seeds: tf.Tensor) -> tf.Tensor:
         embedded = self.model.embedding.project(*looked_up)
-        if rate := self.rates.dropword:
-            kept = kernels.is_kept(tf.reshape(ids, [-1, 1]), Dropout(rate, seeds, 3))
-            embedded *= tf.cast(kept, embedded.dtype) / (1 - rate)
         return kernels.dropout(embedded, self._dropout(seeds, 0, self.rates.dropin))
 
     def layer(
@@ -121,8 +115,7 @@ class Forward:
         return decoder_layer(w, hidden, query, attended, self.model.config.layer_norm_epsilon, drop)
 
     def _dropout(self, seeds: tf.Tensor, number: int, rate: float | None = None) -> Dropout:
-        shared_by = self.context.tgt_len if self.rates.lock_dropout else 1
-        return Dropout(self.rates.dropout if rate is None else rate, seeds, number, shared_by)
+        return Dropout(self.rates.dropout if rate is None else rate, seeds, number)
 
 
 # Positions. The model knows only how far a key lies before its query.

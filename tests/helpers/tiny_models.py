@@ -73,7 +73,7 @@ class Uncached:
         memory = [tf.zeros((1, self.context.mem_len, config.d_model))] * config.n_layer
         forward = Forward(model, self.context, DropoutConfig(0.0))
         learnt = model.embedding.look_up(ids), model.embedding.projections(), model.working.layers()
-        *_, hidden = forward.states(ids, *learnt, memory, tf.zeros(forward.seeds_shape, tf.int64))
+        *_, hidden = forward.states(*learnt, memory, tf.zeros(forward.seeds_shape, tf.int64))
         return hidden, model.softmax.log_probs(hidden)
 
 

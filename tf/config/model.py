@@ -90,12 +90,8 @@ class DropoutConfig(Settings):
 
     dropout: float = setting(0.1, "Rate on embeddings and hidden states.", minimum=0, below=1)
     dropatt: float = setting(0.0, "Rate on attention weights.", minimum=0, below=1)
-    dropword: float = setting(
-        0.0, "Rate at which whole words' embeddings drop.", minimum=0, below=1
-    )
     dropin: float | None = setting(None, "Rate on the embeddings instead.", minimum=0, below=1)
     dropfinal: float | None = setting(None, "Rate before the softmax instead.", minimum=0, below=1)
-    lock_dropout: bool = setting(False, "Use one mask for all positions of a segment.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,12 @@ _CHARACTERS = Preset(
     ContextConfig(tgt_len=80, mem_len=2100, same_length=True, clamp_len=820),
 )
 
+_SMALL = (
+    dict(n_layer=4, d_model=192, d_embed=192, n_head=4, d_head=48, d_inner=768, **_WIKITEXT)
+    | dict(cutoffs=(2000, 10_000), tgt_len=64, mem_len=64, train_batch_size=32)
+    | dict(optimizer="adam", warmup_steps=200)
+)
+
 # What a recipe leaves out is at the flag's default.
 PRESETS = {
     "wt103_base": Preset(
@@ -52,11 +58,15 @@ PRESETS = {
         ContextConfig(tgt_len=32, mem_len=128, same_length=True, clamp_len=-1),
     ),
     "wt2_small": Preset(
-        dict(n_layer=4, d_model=192, d_embed=192, n_head=4, d_head=48, d_inner=768, **_WIKITEXT)
-        | dict(cutoffs=(2000, 10_000), tgt_len=64, mem_len=64, train_batch_size=32)
-        | dict(optimizer="adam", learning_rate=2e-3, min_lr_ratio=0.01, weight_decay=0.25)
-        | dict(warmup_steps=200, train_steps=7000),
+        _SMALL | dict(learning_rate=2e-3, min_lr_ratio=0.01, weight_decay=0.25, train_steps=7000),
         ContextConfig(tgt_len=64, mem_len=256, same_length=True, clamp_len=128),
+    ),
+    "wt2_tuned": Preset(
+        _SMALL
+        | dict(learning_rate=2.5e-3, cooldown=0.6, min_lr_ratio=0.0, train_steps=7500)
+        | dict(weight_decay=0.3, decay_vectors=False, dropin=0.2, dropfinal=0.2)
+        | dict(init_std=0.05, rotate=True, amp=True),
+        ContextConfig(tgt_len=64, mem_len=128, same_length=True, clamp_len=128),
     ),
 }
 

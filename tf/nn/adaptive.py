@@ -287,7 +287,7 @@ def _losses(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
 
 
 def _losses_from(probs: tf.Tensor, logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-    """oneDNN's softmax is much faster than log_softmax, which is needed only where it underflows."""
+    """oneDNN's softmax is much faster than log_softmax, but it can underflow."""
     picked = tf.gather(probs, targets, batch_dims=1)
     exact = tf.reduce_all(picked > 1e-30)
     return tf.cond(exact, lambda: -tf.math.log(picked), lambda: _losses(logits, targets))

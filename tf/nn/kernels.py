@@ -17,7 +17,7 @@ compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
 
 
 class Dropout(NamedTuple):
-    """A rate, and the mask that `seeds[number]` picks. `shared_by` rows in a row get the same one.
+    """A rate, and the mask that `seeds[number]` picks.
 
     A seed is two uint32. Picking it inside a kernel spares a GPU the launches that would outside.
     """
@@ -25,7 +25,6 @@ class Dropout(NamedTuple):
     rate: float = 0.0
     seeds: tf.Tensor | None = None
     number: int = 0
-    shared_by: int = 1
 
 
 class Kernel:
@@ -60,7 +59,7 @@ def dropout(x: tf.Tensor, drop: Dropout) -> tf.Tensor:
     return _dropout_kernel(x, drop=drop) if drop.rate else x
 
 
-def is_kept(places: tf.Tensor, drop: Dropout) -> tf.Tensor:
+def _is_kept(places: tf.Tensor, drop: Dropout) -> tf.Tensor:
     assert drop.seeds is not None
     bits, salt = tf.cast(places, tf.uint32) + drop.seeds[drop.number, 0], drop.seeds[drop.number, 1]
     # MurmurHash3's finalizer, with the other half of the seed mixed in half way.
@@ -73,12 +72,10 @@ def _masked(x: tf.Tensor, drop: Dropout) -> tf.Tensor:
     if not drop.rate:
         return x
     columns = x.shape[-1]
-    grouped = tf.reshape(x, [-1, drop.shared_by, columns])
-    rows = tf.cast(tf.range(grouped.shape[0]), tf.uint32)
-    keep = is_kept(rows[:, None, None] * columns + tf.cast(tf.range(columns), tf.uint32), drop)
-    return tf.reshape(
-        tf.where(keep, grouped * (1 / (1 - drop.rate)), tf.zeros((), x.dtype)), x.shape
-    )
+    rows = tf.cast(tf.range(x.shape.num_elements() // columns), tf.uint32)
+    keep = _is_kept(rows[:, None] * columns + tf.cast(tf.range(columns), tf.uint32), drop)
+    kept = tf.reshape(x, keep.shape) * (1 / (1 - drop.rate))
+    return tf.reshape(tf.where(keep, kept, tf.zeros((), x.dtype)), x.shape)
 
 
 def _dropout(x: tf.Tensor, *, drop: Dropout) -> list[tf.Tensor]:
