@@ -242,6 +242,22 @@ def test_gradients_under_dropout_and_when_recomputed():
     assert (loss_at(1e-3) - loss_at(-1e-3)) / 2e-3 == pytest.approx(norm, rel=5e-3)
 
 
+def test_a_label_whose_probability_underflows_keeps_its_loss_and_gradient():
+    model = build(SMALL, random_values(SMALL))
+    hidden, labels = 3000 * np.random.default_rng(0).normal(size=(30, 8)), tf.range(30)
+    hidden = tf.constant(hidden, tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch(hidden)
+        wanted = -tf.linalg.diag_part(model.softmax.log_probs(hidden))
+    assert wanted.numpy().max() > 200
+    np.testing.assert_allclose(tf.function(model.softmax.losses)(hidden, labels), wanted, 1e-5)
+    losses, d_hidden = tf.function(model.softmax.backward)(
+        hidden, model.softmax.route(labels), tf.constant(1.0), Weights(SMALL, zeros)
+    )
+    np.testing.assert_allclose(losses, wanted, 1e-5)
+    np.testing.assert_allclose(d_hidden, tape.gradient(wanted, hidden), atol=1e-4)
+
+
 def test_the_input_and_the_output_have_rates_of_their_own():
     def dropped(**rates):
         model = build(SMALL, random_values(SMALL))

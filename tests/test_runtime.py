@@ -1,12 +1,14 @@
 """Starting TensorFlow, each time in a process of its own."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 from running import soak
+from support import ROOT
 
-from transformer_xl import runtime
+from transformer_xl import compile_cache, runtime
 from transformer_xl.config.device import DeviceConfig
 from transformer_xl.console import start_logging
 
@@ -50,3 +52,42 @@ def test_amp_on_a_cpu_picks_what_is_fast_there(features, wanted, monkeypatch, ca
     assert runtime.choose_execution(DeviceConfig(amp=True)).dtype == wanted
     assert f"--amp uses {wanted}" in capsys.readouterr().err
     assert runtime.choose_execution(DeviceConfig(amp=True, amp_dtype="float16")).dtype == "float16"
+
+
+def test_compiled_programs_are_kept_and_a_damaged_one_is_named(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_XLA_FLAGS")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    flags = ["generate", f"--model_dir={tiny_run.folder}", "--max_tokens=5", "--seed=1"]
+
+    def generate():
+        command = [sys.executable, ROOT / "tf" / "main.py", *flags]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    def programs():
+        return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.pb")}
+
+    first, kept = generate(), programs()
+    emptied = min(kept)
+    emptied.write_bytes(b"")
+    second = generate()
+    assert first.returncode == second.returncode == 0 and first.stdout == second.stdout
+    assert len(kept) > 1 and programs().items() - kept.items() == {(emptied, programs()[emptied])}
+
+    for file in kept:
+        file.write_bytes(bytes(100))
+    third = generate()
+    assert third.returncode == 1 and "Traceback" not in third.stderr
+    assert f"Error: {tmp_path}/transformer-xl/compiled has a damaged file" in third.stderr
+
+
+def test_the_oldest_programs_make_room(tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_XLA_FLAGS")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compile_cache, "MAX_BYTES", 25)
+    folder = tmp_path / "transformer-xl" / "compiled" / "another-machine"
+    folder.mkdir(parents=True)
+    for age in range(4):
+        (folder / f"{age}.pb").write_bytes(bytes(10))
+        os.utime(folder / f"{age}.pb", (0, 1000 - age))
+    compile_cache.enable("2.22")
+    assert sorted(file.stem for file in folder.iterdir()) == ["0", "1"]

@@ -28,6 +28,16 @@ def enable(tensorflow_version: str) -> None:
             )
 
 
+def complaint(error: Exception) -> str | None:
+    """What to say, if TensorFlow raised `error` because it could not read or write a program."""
+    if (root := str(user_cache() / "compiled")) not in str(error):
+        return None
+    return (
+        f"{root} has a damaged file, or no room for a new one. Delete that folder, which holds only"
+        " compiled programs, or set TF_XLA_FLAGS= to go without it."
+    )
+
+
 def _fingerprint(tensorflow_version: str) -> str:
     """All that the code depends on besides its program. Unlike machines may share one home."""
     info = Path("/proc/cpuinfo")

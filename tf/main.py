@@ -21,6 +21,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from . import compile_cache
 from .cli import help as help_text
 from .cli.options import parse
 from .console import replace_closed_streams, start_logging
@@ -129,6 +130,9 @@ def main() -> int:
     except Exception as error:
         if os.environ.get("TXL_TRACEBACK"):
             raise
+        if complaint := compile_cache.complaint(error):
+            _complain(complaint)
+            return 1
         cause = printable(traceback.format_exception_only(error)[-1].strip()[:500])
         _complain(f"transformer-xl has a bug: {cause}. TXL_TRACEBACK=1 shows where.")
         return _INTERNAL_ERROR
