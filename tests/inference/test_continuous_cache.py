@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import numpy as np
@@ -29,15 +30,24 @@ def scored(labels, pieces):
     return np.hstack([scorer(Batch(*piece)) for piece in zip(*arrays, strict=True)])[0]
 
 
+def matched(one, other):
+    pairs = zip(one[::-1][:8], other[::-1], strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
 @pytest.mark.parametrize("pieces", [[], [1, 2, 50, 299]])
 def test_it_equals_a_plain_loop_however_the_text_is_cut(pieces):
     labels = np.random.default_rng(1).integers(WORDS, size=300)
+    labels[120:135] = labels[80:95]  # A long match with the oldest states.
+    labels[10:14] = labels[:4]
     unit, wanted = STATES / np.linalg.norm(STATES, axis=1, keepdims=True), [np.log(WORDS)]
     for now in range(1, 300):
         window = slice(max(0, now - 40), now)
-        weights = np.exp(3 * unit[window] @ unit[now])
+        matches = np.array([matched(labels[:then], labels[:now]) for then in range(now)[window]])
+        weights = np.exp(3 * (unit[window] @ unit[now] - 1)) * (1 + matches) ** 2
         guess = weights[labels[window] == labels[now]].sum() / weights.sum()
-        wanted.append(-np.log(0.7 / WORDS + 0.3 * guess))
+        odds = 0.3 / 0.7 * weights.sum() ** (1 / 3)
+        wanted.append(-np.log((1 / WORDS + odds * guess) / (1 + odds)))
     np.testing.assert_allclose(scored(labels, pieces), wanted, atol=1e-5)
 
 

@@ -56,7 +56,9 @@ class CacheConfig(Settings):
     )
     cache_size: int = setting(4096, "How many tokens it remembers.", minimum=1, maximum=2**18)
     cache_theta: float | None = setting(None, "How much likeness counts.", minimum=0, maximum=1000)
-    cache_lambda: float | None = setting(None, "Its share of each prediction.", minimum=0, below=1)
+    cache_lambda: float | None = setting(
+        None, "Its usual share of a prediction.", minimum=0, below=1
+    )
 
     @property
     def needs_fitting(self) -> bool:

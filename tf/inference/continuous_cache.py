@@ -3,6 +3,9 @@
 It remembers the last hidden states, each with the token that followed it. The more one of them is
 like the present state, the likelier its token is to follow again. That guess is mixed with the
 model's: theta says how much likeness counts, and lambda is the guess's share.
+
+Two things are not in the paper. A state counts more if the same tokens led up to it, and the share
+grows with the total weight of the states. docs/recipes.md gives what they are worth.
 """
 
 import dataclasses
@@ -16,8 +19,9 @@ from ..console import log
 from ..data_utils import Batch, Corpus
 from ..nn.adaptive import PADDING
 
-_THETAS, _LAMBDAS = (4, 6, 8, 11, 15, 20, 27, 36), np.arange(0, 0.61, 0.01)
-_UNFITTED = {"cache_theta": 15.0, "cache_lambda": 0.1}
+_THETAS, _LAMBDAS = (2, 4, 6, 8, 11, 15, 20, 27), np.arange(0, 0.61, 0.01)
+_UNFITTED = {"cache_theta": 11.0, "cache_lambda": 0.1}
+_LONGEST_MATCH = 8
 _FITTING_TOKENS = 16_384
 _QUERIES_AT_ONCE = 128
 
@@ -33,29 +37,50 @@ class StateScorer(Protocol):
 
 
 class _Recent:
-    """One stream's last `size` states, at length 1, and the tokens that followed them."""
+    """One stream's last `size` states, at length 1, and the tokens before and after them."""
 
     def __init__(self, size: int, width: int) -> None:
         self._size = size
-        self._states, self._tokens = np.zeros((0, width), np.float32), np.zeros(0, np.int64)
+        self._states = np.zeros((0, width), np.float32)
+        self._tokens = np.full(_LONGEST_MATCH, PADDING)
 
     def guess(self, hidden: np.ndarray, labels: np.ndarray, thetas: Sequence[float]) -> np.ndarray:
-        """[thetas, tokens]: each label's probability, or NaN for a text's first."""
+        """[thetas, 2, tokens]: each label's probability, and the log of the states' total weight.
+
+        A text's first label has NaN for a probability.
+        """
         found = []
         for start in range(0, len(labels), _QUERIES_AT_ONCE):
             new, wanted = (array[start : start + _QUERIES_AT_ONCE] for array in (hidden, labels))
             new = new / np.maximum(np.linalg.norm(new, axis=1, keepdims=True), 1e-12)
-            old = len(self._tokens)
             states, tokens = np.vstack([self._states, new]), np.hstack([self._tokens, wanted])
-            age = old + np.arange(len(new))[:, None] - np.arange(len(tokens))
-            likeness = np.where((age > 0) & (age <= self._size), new @ states.T, -np.inf)
-            likeness -= likeness.max(axis=1, keepdims=True, initial=-2)
-            same = (tokens == wanted[:, None]).astype(np.float32)
-            weights = (np.exp(np.float32(theta) * likeness) for theta in thetas)
-            with np.errstate(invalid="ignore"):
-                found.append([np.einsum("qk,qk->q", w, same) / w.sum(axis=1) for w in weights])
-            self._states, self._tokens = states[-self._size :], tokens[-self._size :]
-        return np.hstack(found)
+            age = len(self._states) + np.arange(len(new))[:, None] - np.arange(len(states))
+            visible, likeness = (age > 0) & (age <= self._size), new @ states.T
+            best = likeness.max(axis=1, where=visible, initial=-1)
+            likeness = np.minimum(likeness - best[:, None], 0)
+            equal = tokens[len(self._states) :, None] == tokens
+            same = equal[_LONGEST_MATCH:, _LONGEST_MATCH:].astype(np.float32)
+            boost = visible * np.square(1 + _matched(equal), dtype=np.float32)
+            guesses = []
+            for theta in thetas:
+                weights = np.exp(np.float32(theta) * likeness) * boost
+                total, right = weights.sum(axis=1), np.einsum("qk,qk->q", weights, same)
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    guesses.append([right / total, np.log(total) + theta * (best - 1)])
+            found.append(guesses)
+            self._states = states[-self._size :]
+            self._tokens = tokens[-self._size - _LONGEST_MATCH :]
+        return np.concatenate(found, axis=-1)
+
+
+def _matched(equal: np.ndarray) -> np.ndarray:
+    """For each query and state, how many of the tokens just before them are the same."""
+    shape = tuple(length - _LONGEST_MATCH for length in equal.shape)
+    unbroken, count = np.ones(shape, bool), np.zeros(shape, np.uint8)
+    for back in range(1, _LONGEST_MATCH + 1):
+        unbroken &= equal[_LONGEST_MATCH - back : -back, _LONGEST_MATCH - back : -back]
+        count += unbroken
+    return count
 
 
 class CachingScorer:
@@ -80,13 +105,16 @@ class CachingScorer:
             _Recent(self._config.cache_size, h.shape[1]) for h in hidden
         ]
         streams = zip(self._recent, hidden, batch.labels, strict=True)
-        return losses, np.stack([recent.guess(h, y, thetas) for recent, h, y in streams], axis=1)
+        return losses, np.stack([recent.guess(h, y, thetas) for recent, h, y in streams], axis=2)
 
 
 def _mixed(losses: np.ndarray, guessed: np.ndarray, share: float) -> np.ndarray:
+    """`share` holds at a total weight of 1. Its odds grow with the weight's cube root."""
+    probability, log_weight = guessed
     with np.errstate(divide="ignore", invalid="ignore"):
-        mixed = -np.logaddexp(np.log1p(-share) - losses, np.log(share * guessed))
-    return np.where(np.isnan(guessed), losses, mixed).astype(np.float32)
+        log_odds = np.log(share / (1 - share)) + log_weight / 3
+        mixed = np.logaddexp(0, log_odds) - np.logaddexp(-losses, log_odds + np.log(probability))
+    return np.where(np.isnan(probability), losses, mixed).astype(np.float32)
 
 
 def with_cache(
