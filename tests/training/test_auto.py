@@ -60,6 +60,7 @@ def test_more_speed_buys_a_larger_model_only_where_the_text_can_carry_it():
     assert planned(10**8)["dropout"] == 0 < planned(300_000)["dropout"]
     counts = [subword_count(size, 0, A100, 10) for size in (5e4, 1e6, 5e8)]
     assert 512 == counts[0] < counts[1] < counts[2] <= 32_768
+    assert subword_count(45_000, 1100, LAPTOP, 5) == 1024  # A short text in Chinese.
 
 
 def test_a_budget_needs_the_preset(tiny_corpus, tmp_path):

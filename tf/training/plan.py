@@ -15,6 +15,7 @@ from ..config.presets import Preset
 VALIDATIONS = 10
 _TOKENS_A_WEIGHT = 10  # The least that a weight should see. With fewer, a smaller model is better.
 _WEIGHTS_A_TOKEN = 12  # The most that a token of text can support, however long it is trained on.
+_BYTES_A_SUBWORD = 45  # With less text, the embeddings learn it by heart in a few passes.
 _MAX_PASSES, _MAX_FINE_TUNING_PASSES = 40, 8
 _START_SECONDS = 15  # Importing, compiling, and the closing report.
 # Layers and width, each about 1.5 times the one before in weights.
@@ -53,7 +54,8 @@ class Tokens:
 def subword_count(text_bytes: int, rare_characters: int, machine: Machine, minutes: float) -> int:
     """A subword is worth having if training meets it often. A large alphabet needs its own."""
     read = min(text_bytes, 3 * math.sqrt(machine.flops * 60 * minutes / 3))
-    return min(32_768, max(512, _round_to(1.5 * math.sqrt(read) + 2 * rare_characters, 64)))
+    wanted = min(1.5 * math.sqrt(read) + 2 * rare_characters, text_bytes / _BYTES_A_SUBWORD)
+    return min(32_768, max(512, _round_to(wanted, 64)))
 
 
 def plan(
