@@ -12,15 +12,17 @@ from tqdm import tqdm
 from .errors import UserError, printable
 
 log = logging.getLogger("transformer_xl")
+nvidia_log = log.getChild("nvidia")  # The lines of NVIDIA's release, which users' programs parse.
 
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A log that has died, as `tee` does on Ctrl-C, is no reason to lose a run.
         with contextlib.suppress(OSError, RuntimeError):
-            message = printable(record.getMessage())
-            # Users' log parsers expect the prefix that TensorFlow 1 wrote.
-            tqdm.write(f"{record.levelname}:tensorflow:{message}", file=sys.stderr)
+            prefix = "Warning: " if record.levelno == logging.WARNING else ""
+            if record.name == nvidia_log.name:
+                prefix = "INFO:tensorflow:"  # As TensorFlow 1 wrote it.
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 class _ClosedStream(io.RawIOBase):

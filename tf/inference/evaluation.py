@@ -11,7 +11,7 @@ import numpy as np
 
 from ..config.evaluation import EvalConfig
 from ..config.model import ContextConfig
-from ..console import log, progress_bar
+from ..console import log, nvidia_log, progress_bar
 from ..data_utils import Batch
 from ..exp_utils import Profiler, Report, SpeedMeter, loss_columns, perplexity
 from ..model import TransformerXL
@@ -132,7 +132,9 @@ def _summarize(
     config: EvalConfig,
 ) -> dict[str, float]:
     latencies = 1000 * np.array(meter.seconds)
-    log.info("| %s, tok/s %6.1f, ms/batch %.2f", loss_columns(loss), throughput, latencies.mean())
+    nvidia_log.info(
+        "| %s, tok/s %6.1f, ms/batch %.2f", loss_columns(loss), throughput, latencies.mean()
+    )
     summary = {
         "eval_loss": loss,
         "eval_ppl": perplexity(loss),
@@ -146,5 +148,5 @@ def _summarize(
     for percentile in config.percentiles:
         latency = float(np.percentile(latencies, percentile))
         summary[f"eval_{percentile:g}%_latency"] = latency
-        log.info("Latency %g%%: %.2f ms", percentile, latency)
+        nvidia_log.info("Latency %g%%: %.2f ms", percentile, latency)
     return summary

@@ -9,7 +9,7 @@ from .. import runtime
 from ..checkpoints.loading import SavedCheckpoint, chosen_path, load_preferred
 from ..config.model import ContextConfig, ModelConfig
 from ..config.run import EvalSettings
-from ..console import log
+from ..console import log, nvidia_log
 from ..data_utils import Corpus, Records
 from ..errors import UserError
 from ..exp_utils import Profiler, Report, exit_status
@@ -75,11 +75,11 @@ def _load(
         if corpus:
             saved.require_agreement(settings.architecture, corpus)
         built = build(saved.description.model, saved.checkpoint.source(), saved.description.context)
-        log.info("Evaluate %s", saved.checkpoint.prefix)
+        nvidia_log.info("Evaluate %s", saved.checkpoint.prefix)
         return built
 
     if corpus and settings.paths.eval_ckpt_path == "random":
-        log.info("Evaluate random")
+        nvidia_log.info("Evaluate random")
         info = corpus.info
         config = dataclasses.replace(
             settings.model, vocab_size=info.vocab_size, cutoffs=info.cutoffs
@@ -115,8 +115,10 @@ def _say_which_part(corpus: Corpus, split: str) -> None:
 def _describe(
     model: TransformerXL, context: ContextConfig, rows: int, settings: EvalSettings
 ) -> None:
-    log.info("#params: %d", count_parameters(model.config))
-    log.info("Evaluating with: bs %d, math %s", rows, "amp" if settings.device.amp else "fp32")
+    nvidia_log.info("#params: %d", count_parameters(model.config))
+    nvidia_log.info(
+        "Evaluating with: bs %d, math %s", rows, "amp" if settings.device.amp else "fp32"
+    )
     described = ", ".join(f"{name} {value}" for name, value in vars(context).items())
     device = f"{runtime.device_name()}, {model.execution.describe(inference=True)}"
     log.info("Context: %s; %s", described, device)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from ..checkpoints.folder import ModelFolder
-from ..console import log, progress_bar
+from ..console import log, nvidia_log, progress_bar
 from ..data_utils import Batch, Records
 from ..errors import UserError
 from ..exp_utils import Profiler, SpeedMeter, loss_columns, perplexity
@@ -91,7 +91,7 @@ class LogHook(Hook):
 
     def _write(self, step: int, metrics: Metrics, speed: float) -> None:
         rate = self.trainer.learning_rate
-        log.info(
+        nvidia_log.info(
             "step %d | lr %.9f | %s, tok/s %6.0f", step, rate, loss_columns(metrics.loss), speed
         )
         if new := metrics.skipped - self._skipped:
@@ -184,7 +184,7 @@ class SaveHook(Hook):
         _require_sound(trainer, trainer.read_metrics(), loss)
         if math.isfinite(loss + float(tf.linalg.global_norm(trainer.model.weights.parts))):
             saved = state.save(trainer, self.folder, validation.since_best if validation else 0)
-            log.info("Model saved in path: %s", saved)
+            nvidia_log.info("Model saved in path: %s", saved)
             self._saved_best = progress.best_step, progress.best_loss
         elif last:
             raise _diverged(trainer, "the loss or the weights are not finite")

@@ -16,7 +16,7 @@ from ..config.fields import names_a_path
 from ..config.model import ModelConfig
 from ..config.presets import AUTO
 from ..config.run import RunSettings
-from ..console import log
+from ..console import log, nvidia_log
 from ..data_utils import Corpus, Records
 from ..distributed.cluster import placement
 from ..distributed.engine import start
@@ -134,7 +134,7 @@ class Run:
         engine, origin = self.engine, self._origin
         devices = f"{engine.size} x {runtime.device_name()}"
         log.info("Engine: %s, %s, %s", engine.name, devices, self.execution.describe())
-        log.info("#params: %d", count_parameters(config))
+        nvidia_log.info("#params: %d", count_parameters(config))
         source = initial_values(self.settings.init) if origin and not origin.saved else zeros
         trainer = Trainer(TransformerXL(config, source, self.execution), self.settings, engine)
         memory: list[np.ndarray] = []
@@ -185,7 +185,7 @@ class Run:
             return 128 + stop
         if self.engine.rank:
             return 0
-        log.info("Training throughput: %6.0f tok/s", logging.meter.throughput)
+        nvidia_log.info("Training throughput: %6.0f tok/s", logging.meter.throughput)
         self.report.log(None, {"train_throughput": logging.meter.throughput})
         if self.settings.preset.preset == AUTO:
             close_with_a_summary(self.settings, self.corpus, trainer.progress)
