@@ -39,6 +39,7 @@ class Vocabulary:
     data set whose conventions raw text must follow: wikitext, lm1b, text8 or enwik8. `cutoffs` are
     those of the model that uses these ids, if known; a corpus prepared with them inherits them.
     `keeps_cr` is whether the lines of the training text ended in CRLF or CR, if known.
+    `document_end_id` is the mark that ends each document, in a corpus that has several.
     """
 
     tokens: Sequence[str]
@@ -48,6 +49,7 @@ class Vocabulary:
     cutoffs: tuple[int, ...] | None = None
     subwords: Subwords | None = dataclasses.field(default=None, compare=False)
     keeps_cr: bool | None = None
+    document_end_id: int | None = None
 
     @classmethod
     def from_words(
