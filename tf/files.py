@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from . import migrate
 from .errors import UserError
 
 
@@ -75,9 +76,17 @@ def write_json(path: Path, value: Mapping[str, Any], *, indent: int | None = Non
 
 
 def read_json(
-    path: Path, fields: Mapping[str, type], *, fix: str, version: int | None = None
+    path: Path,
+    fields: Mapping[str, type],
+    *,
+    fix: str,
+    format: str | None = None,
+    version: int | None = None,
 ) -> dict[str, Any]:
-    """A JSON object that has `fields`. `fix` tells the user what to do if it has not."""
+    """A JSON object that has `fields`. `fix` tells the user what to do if it has not.
+
+    A file in a `format` of ours comes back in today's version of it.
+    """
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -89,6 +98,8 @@ def read_json(
             f"{path} has format version {found}, and this release reads up to {version}."
             " Upgrade transformer-xl."
         )
+    if format:
+        value = migrate.current(format, value, path, fix)
     for name, kind in fields.items():
         if not isinstance(value.get(name), kind):
             raise UserError(f'{path} needs "{name}", of type {kind.__name__}. {fix}')

@@ -9,13 +9,21 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
 from ..errors import UserError
 
 T = TypeVar("T")
+# Which later commands take a flag that they leave out from the model folder.
+Kept = Literal[
+    "model",  # All that use the weights, a warm start too.
+    "eval",  # A resume, and an evaluation.
+    "run",  # A resume.
+    "start",  # A run that starts again. After its first checkpoint, the flag has done its work.
+    "never",
+]
 
 _BOUNDS = {
     "at least": operator.ge,
@@ -41,13 +49,18 @@ def setting(
     below: float | None = None,
     choices: Sequence[str] | None = None,
     repeated: bool = False,
+    path: bool = False,
+    kept: Kept | None = None,
+    needs: str | None = None,
 ) -> T:
     """A field that is also a flag: a bool, int, float, str or tuple of one, optionally None.
 
     A tuple is typed with commas between its items or, if `repeated`, as one flag for each.
+    `kept` replaces its group's `KEPT`. It is refused while the flag that it `needs` is off.
     """
     bounds = dict(zip(_BOUNDS, (minimum, maximum, above, below), strict=True))
     metadata = {"help": help, "bounds": bounds, "choices": choices, "repeated": repeated}
+    metadata |= {"path": path, "kept": kept, "needs": needs}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -70,6 +83,8 @@ def names_a_path(flag: str) -> bool:
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """A group of settings. The first line of a subclass's docstring is its heading in --help."""
+
+    KEPT: ClassVar[Kept] = "run"
 
     def __post_init__(self) -> None:
         self.check_ranges(vars(self))
