@@ -66,8 +66,8 @@ def test_a_changed_or_newer_vocabulary_is_refused(tmp_path):
     (tmp_path / "vocabulary.txt").write_text("b\na\n")
     with pytest.raises(UserError, match=r"vocabulary\.txt was changed"):
         Vocabulary.load(tmp_path)
-    (tmp_path / "vocabulary.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    (tmp_path / "vocabulary.json").write_text(json.dumps({"version": 9}))
+    with pytest.raises(UserError, match="format version 9"):
         Vocabulary.load(tmp_path)
     with pytest.raises(UserError, match="'a' occurs twice"):
         Vocabulary.from_words(["a", "b", "a"])

@@ -22,8 +22,9 @@ from .text.detokenize import ByteDecoder, ContextDecoder, Decoder, WordDecoder
 from .text.reader import MAX_WORD_LENGTH
 
 UNKNOWN = -1  # What `lookup` gives a token that is outside the vocabulary.
+DOCUMENT_END = "<end of document>"  # With its spaces, no text is ever cut into this token.
 
-_VERSION = 1
+_VERSION = 2
 _SETTINGS, _TOKENS, _TOKENIZER = "vocabulary.json", "vocabulary.txt", "tokenizer.json"
 _KINDS, _STYLES = ("word", "char", "byte", "bpe"), ("plain", "wikitext", "lm1b", "text8", "enwik8")
 _LINE_END = re.compile(r"\r\n?|\n")
@@ -39,7 +40,6 @@ class Vocabulary:
     data set whose conventions raw text must follow: wikitext, lm1b, text8 or enwik8. `cutoffs` are
     those of the model that uses these ids, if known; a corpus prepared with them inherits them.
     `keeps_cr` is whether the lines of the training text ended in CRLF or CR, if known.
-    `document_end_id` is the mark that ends each document, in a corpus that has several.
     """
 
     tokens: Sequence[str]
@@ -49,7 +49,6 @@ class Vocabulary:
     cutoffs: tuple[int, ...] | None = None
     subwords: Subwords | None = dataclasses.field(default=None, compare=False)
     keeps_cr: bool | None = None
-    document_end_id: int | None = None
 
     @classmethod
     def from_words(
@@ -97,6 +96,20 @@ class Vocabulary:
             return self.subwords.unk_id
         first, second = ("<UNK>", UNK) if self.style == "lm1b" else (UNK, "<UNK>")
         return self.ids.get(first, self.ids.get(second))
+
+    @functools.cached_property
+    def document_end_id(self) -> int | None:
+        """The mark after each document's last line end, if the corpus had several documents."""
+        return self.ids.get(DOCUMENT_END)
+
+    def extended(self, tokens: Sequence[str]) -> "Vocabulary":
+        """With new tokens after the old ones, in the last cluster."""
+        tokens = [*self.tokens, *tokens]
+        cutoffs = (*self.cutoffs[:-1], len(tokens)) if self.cutoffs else self.cutoffs
+        return dataclasses.replace(self, tokens=tokens, cutoffs=cutoffs)
+
+    def with_document_end(self) -> "Vocabulary":
+        return self if DOCUMENT_END in self.ids else self.extended([DOCUMENT_END])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -221,21 +234,24 @@ class Vocabulary:
     def _spellings(self) -> Sequence[bytes] | None:
         """The bytes of text that each id stands for, where that is fixed."""
         if self.subwords:
-            return self.subwords.spellings
+            marks = [b""] * (len(self) - len(self.subwords.tokens))
+            return self.subwords.spellings and self.subwords.spellings + marks
         if self.kind == "word":
             return None
         bytes_by_name = {str(byte): bytes([byte]) for byte in range(256)}
         special = bytes_by_name if self.kind == "byte" else {UNK: "\ufffd".encode()}
         special |= {"_": b" "} if self.style == "text8" else {}
-        return [special.get(token) or token.encode() for token in self.tokens]
+        special[DOCUMENT_END] = b""
+        return [special.get(token, token.encode()) for token in self.tokens]
 
     def spelling(self, id: int) -> str:
         """A token as a reader would see it: ` the` for `Ġthe`, and `\\xe8` for part of a letter."""
         token = self.tokens[id]
-        if self._spellings is not None and id != self.unk_id:
-            return self._spellings[id].decode(errors="backslashreplace")
-        if not self.subwords or id == self.unk_id:
+        if self.kind == "word" or id in (self.unk_id, self.document_end_id):
             return token
+        if self._spellings is not None:
+            return self._spellings[id].decode(errors="backslashreplace")
+        assert self.subwords
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
             return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
         # What it adds after itself, as a tokenizer drops the space at the start of a text.
@@ -251,7 +267,7 @@ class Vocabulary:
             return ByteDecoder(self._spellings)
         if self.subwords:
             return ContextDecoder(self.subwords.decode, self.eos_id)
-        return WordDecoder(self.tokens, self.eos_id, self.style)
+        return WordDecoder(self.tokens, self.eos_id, self.document_end_id, self.style)
 
     def decode(self, ids: Iterable[int]) -> str:
         decoder = self.decoder()
@@ -267,8 +283,8 @@ class Vocabulary:
         write_text(Path(folder, _TOKENS), "".join(f"{quote(token)}\n" for token in self.tokens))
         if self.subwords:
             write_text(Path(folder, _TOKENIZER), self.subwords.definition)
-        names = ("kind", "style", "lower_case", "cutoffs", "keeps_cr", "fingerprint")
-        settings = {name: getattr(self, name) for name in names}
+        names = ("kind", "style", "lower_case", "cutoffs", "keeps_cr", "document_end_id")
+        settings = {name: getattr(self, name) for name in (*names, "fingerprint")}
         write_json(Path(folder, _SETTINGS), {"version": _VERSION, **settings})
 
     @classmethod
@@ -288,6 +304,8 @@ class Vocabulary:
             subwords = Subwords(text, str(path)) if kind == "bpe" else None
             parse = str if kind == "word" else json.loads
             tokens = subwords.tokens if subwords else list(map(parse, text.split("\n")[:-1]))
+            if subwords and saved.get("document_end_id") is not None:
+                tokens = [*tokens, DOCUMENT_END]
         except (ValueError, RecursionError):
             subwords, tokens = None, []
         # The first release's `prepare` took any three files for WikiText.

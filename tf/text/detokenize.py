@@ -16,13 +16,17 @@ class Decoder(Protocol):
 
 
 class WordDecoder:
-    def __init__(self, words: Sequence[str], eos_id: int | None, style: str) -> None:
-        self._words, self._eos_id = words, eos_id
+    def __init__(
+        self, words: Sequence[str], eos_id: int | None, silent_id: int | None, style: str
+    ) -> None:
+        self._words, self._eos_id, self._silent_id = words, eos_id, silent_id
         self._joiner = Joiner(punctuation=style != "plain")
         self._doubled_line_ends = style == "lm1b"
         self._line_just_ended = False
 
     def push(self, id: int) -> str:
+        if id == self._silent_id:
+            return ""
         ends_line = id == self._eos_id
         opens_next = ends_line and self._doubled_line_ends and self._line_just_ended
         self._line_just_ended = ends_line and not opens_next
