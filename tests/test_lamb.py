@@ -19,7 +19,7 @@ def values(weights):
 def test_updates_follow_the_formulas(rule):
     weights = Weights(CONFIG, initial_values(InitConfig(init_std=0.5)))  # The table's norm is 30.
     optimizer = Optimizer(weights, OptimizerConfig(optimizer=rule, weight_decay=0.1))
-    w, m, v = values(weights), values(optimizer.m), values(optimizer.v)
+    w, m, v = map(values, (weights, *optimizer.slots.values()))
     random = np.random.default_rng(0)
     for step in (1, 2, 3):
         g = {name: random.normal(size=value.shape) for name, value in w.items()}
@@ -50,7 +50,7 @@ def test_a_non_finite_gradient_changes_nothing_and_is_cleared(bad):
     optimizer.gradients.assign(lambda name, spec: np.full(spec.shape, bad if "r_w" in name else 1))
     assert not np.isfinite(optimizer.apply(RATE, ONE))
     np.testing.assert_equal(values(weights), before)
-    for group in (optimizer.gradients, optimizer.m, optimizer.v):
+    for group in (optimizer.gradients, *optimizer.slots.values()):
         assert not any(value.any() for value in values(group).values())
 
 

@@ -1,13 +1,14 @@
 """The model against an obvious one in NumPy, and the faults that other implementations had."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from numpy_model import NumpyModel
+from numpy_model import VARIANTS, NumpyModel
 
 from transformer_xl.backward import Backward
 from transformer_xl.checkpoints import architecture
@@ -40,6 +41,7 @@ def architectures(draw):
         div_val=draw(st.sampled_from([1, 2, 3])),
         vocab_size=23,
         cutoffs=draw(st.sampled_from([(0, 5, 11, 23), (), (0, 9, 23), (0, 23)])),
+        **draw(st.sampled_from(list(VARIANTS.values()))),
         **{
             switch: draw(st.booleans())
             for switch in ("untie_r", "tie_weight", "proj_share_all_but_first", "proj_same_dim")
@@ -81,6 +83,7 @@ class Training:
         self.sums, self.length = Weights(model.config, zeros), context.tgt_len
         self.forward = Forward(model, context, rates, recompute=recompute)
         backward = Backward(self.forward, self.sums, streams)
+        self.state = backward.state
         self.run = tf.function(lambda *ids: backward(backward.send(*ids), 1.0), autograph=False)
         self.seeds = np.random.default_rng(2).integers(2**63, size=self.forward.seeds_shape)
 
@@ -96,6 +99,7 @@ class Training:
 
 @settings(max_examples=4)
 @example(SMALL, ContextConfig(3, 2))  # Two layers that share their biases.
+@example(dataclasses.replace(SMALL, pre_lnorm=True, activation="gelu"), ContextConfig(3, 5))
 @given(architectures(), contexts)
 def test_losses_and_gradients_match_numpy(config, context):
     values = random_values(config)
@@ -260,27 +264,15 @@ def test_a_label_whose_probability_underflows_keeps_its_loss_and_gradient():
 
 def test_the_input_and_the_output_have_rates_of_their_own():
     def dropped(**rates):
-        model = build(SMALL, random_values(SMALL))
-        forward = Forward(model, ContextConfig(60, 0), DropoutConfig(0.0, **rates))
-        ids = tf.constant(np.arange(120).reshape(2, 60) % 30)
-        learnt = model.embedding.look_up(ids), model.embedding.projections(), model.working.layers()
-        seeds = tf.constant(np.random.default_rng(0).integers(2**63, size=forward.seeds_shape))
-        first, _, last = forward.states(*learnt, [tf.zeros((2, 0, 8))] * 2, seeds)
-        return [states.numpy().reshape(2, 60, 8) == 0 for states in (first, last)]
+        model, context = build(SMALL, random_values(SMALL)), ContextConfig(60, 60)
+        training = Training(model, context, DropoutConfig(0.0, **rates))
+        last = training.run(*segments(SMALL, 60, 60)[0], training.seeds).hidden
+        return [states.numpy() == 0 for states in (training.state["memory/layer_0"], last)]
 
     first, last = dropped(dropfinal=0.5)
     assert 0.4 < last.mean() < 0.6 and not first.any()
     first, last = dropped(dropin=0.25)
     assert 0.2 < first.mean() < 0.3 and not last.any()
-
-
-def test_the_plain_forward_pass_has_the_losses_of_training():
-    context, batch = ContextConfig(5, 2), segments(SMALL, 5, 5)[0]
-    training = Training(build(SMALL, random_values(SMALL)), context, DropoutConfig(0.2, 0.3))
-    losses = training.forward(
-        *map(tf.constant, batch), [tf.zeros((2, 2, 8))] * 2, tf.constant(training.seeds)
-    )
-    np.testing.assert_allclose(losses, training(batch), atol=1e-5)
 
 
 def test_a_snapshot_goes_on_in_another_cache_after_a_short_segment():

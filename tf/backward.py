@@ -1,24 +1,16 @@
-"""One segment's gradients."""
+"""Segment after segment: adds up their gradients, and carries the texts' state along."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from .model import Forward, shift_memory
+from .model import Forward, Segment
 from .nn.adaptive import PADDING, AdaptiveEmbedding
 from .nn.kernels import compiled
 from .nn.transfer import to_device
 from .nn.weights import LayerWeights, Weights
-
-
-class Segment(NamedTuple):
-    """The integers of one chunk, on the device."""
-
-    ids: tf.Tensor
-    labels: tf.Tensor
-    seeds: tf.Tensor
-    routes: Sequence[tf.Tensor]
 
 
 class Outcome(NamedTuple):
@@ -28,40 +20,32 @@ class Outcome(NamedTuple):
 
 
 class Backward:
-    """Adds the gradients of segments to `gradients`, and keeps the memory of `streams` texts."""
+    """Adds to `gradients`. `state` has the variables of a `model.State` for `streams` texts."""
 
     def __init__(self, forward: Forward, gradients: Weights, streams: int) -> None:
         self.forward, self.gradients = forward, gradients
         self._embedding_gradients = AdaptiveEmbedding(gradients)
-        config, dtype = forward.model.config, forward.model.execution.dtype
-        shape = (streams, forward.context.mem_len, config.d_model)
-        self.memory = tuple(tf.Variable(tf.zeros(shape, dtype)) for _ in range(config.n_layer))
+        self.state = {name: tf.Variable(x) for name, x in forward.empty_state(streams).items()}
+        self.memory = tuple(self.state.values())
 
     def send(self, ids: tf.Tensor, labels: tf.Tensor, seeds: tf.Tensor) -> Segment:
         routes = self.forward.model.softmax.route(labels)
         return Segment(*to_device([ids, labels, seeds, routes]))
 
     def __call__(self, segment: Segment, scale: tf.Tensor) -> Outcome:
-        """Adds the gradients of `scale` times the mean loss.
-
-        This is `Forward.__call__` under a tape, which leaves out the two tables at its ends.
-        """
-        model, (ids, labels, seeds, routes) = self.forward.model, segment
-        length, share = _count(labels)
-        learnt = model.embedding.look_up(ids), model.embedding.projections(), model.working.layers()
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(learnt)
-            memory = [layer.value() for layer in self.memory]
-            *inputs, output = self.forward.states(*learnt, memory, seeds)
-        losses, d_output = model.softmax.backward(output, routes, scale * share, self.gradients)
-        d_vectors, d_projections, d_layers = tape.gradient(output, learnt, d_output)
-        self._embedding_gradients.add(ids, d_vectors, d_projections)
+        """Adds the gradients of `scale` times the mean loss."""
+        length, share = _count(segment.labels)
+        state = {name: variable.value() for name, variable in self.state.items()}
+        losses, hidden, added, found = self.forward(segment, state, scale * share, self.gradients)
+        (d_vectors, d_projections), d_layers = found
+        self._embedding_gradients.add(segment.ids, d_vectors, d_projections)
         # Compiled, this takes a GPU few launches, but a CPU a second copy of all these gradients.
-        (compiled(self._add_to_layers) if model.execution.xla else self._add_to_layers)(d_layers)
+        xla = self.forward.model.execution.xla
+        (compiled(self._add_to_layers) if xla else self._add_to_layers)(d_layers)
         with tf.control_dependencies(d_vectors):  # Once the activations have made room.
-            for layer, past, new in zip(self.memory, memory, inputs, strict=True):
-                layer.assign(_remembered(past, new, length), read_value=False)
-        return Outcome(losses, tf.reduce_sum(losses) * share, output)
+            for name, variable in self.state.items():
+                variable.assign(_remembered(state[name], added[name], length), read_value=False)
+        return Outcome(losses, tf.reduce_sum(losses) * share, hidden)
 
     def _add_to_layers(self, layers: Sequence[LayerWeights]) -> None:
         added: list[tf.Operation] = []
@@ -80,7 +64,10 @@ def _count(labels: tf.Tensor) -> list[tf.Tensor]:
 
 
 @compiled
-def _remembered(memory: tf.Tensor, inputs: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    # Left in the memory, one overflow would spoil the next updates too.
-    inputs = tf.where(tf.math.is_finite(inputs), inputs, tf.zeros((), inputs.dtype))
-    return shift_memory(memory, inputs, length)
+def _remembered(old: tf.Tensor, new: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """`old` [B, M, ...] after the first `length` of each stream's `new` tokens, [B·T, ...]."""
+    streams, kept, *rest = old.shape
+    # Left in the state, one overflow would spoil the next updates too.
+    new = tf.where(tf.math.is_finite(new), new, tf.zeros((), new.dtype))
+    both = tf.concat([old, tf.reshape(new, [streams, -1, *rest])], axis=1)
+    return tf.gather(both, length + np.arange(kept), axis=1)

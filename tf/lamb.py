@@ -10,8 +10,35 @@ from .config.training import OptimizerConfig
 from .nn.weights import Weights, zeros
 
 BETA_1, BETA_2 = 0.9, 0.999
-LAMB_EPSILON, ADAM_EPSILON = 1e-6, 1e-8
 MAX_WEIGHT_NORM = 10.0
+
+
+class Adam:
+    """A rule: what it remembers of each weight's gradients, and the direction that gives."""
+
+    slots = ("/Adam", "/Adam_1")  # In a checkpoint, these follow the weight's name.
+    uses_trust_ratio = False
+
+    def remember(self, gradient: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> list[tf.Tensor]:
+        return [
+            BETA_1 * m + (1 - BETA_1) * gradient,
+            BETA_2 * v + (1 - BETA_2) * tf.square(gradient),
+        ]
+
+    def direction(self, updates: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
+        mean, square = m * (1 / (1 - BETA_1**updates)), v * (1 / (1 - BETA_2**updates))
+        return mean / (tf.sqrt(square) + 1e-8)
+
+
+class Lamb(Adam):
+    slots = ("/LAMB", "/LAMB_1")
+    uses_trust_ratio = True
+
+    def direction(self, updates: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
+        return m / (tf.sqrt(v) + 1e-6)
+
+
+RULES = {"lamb": Lamb(), "adam": Adam()}
 
 
 def learning_rate(config: OptimizerConfig, step: int, train_steps: int) -> float:
@@ -26,7 +53,7 @@ def learning_rate(config: OptimizerConfig, step: int, train_steps: int) -> float
 
 
 class Optimizer:
-    """The moments of every weight, and the `gradients` into which an update's chunks are added.
+    """The rule's `slots`, and the `gradients` into which an update's chunks are added.
 
     `working` is a copy of the weights in 16 bits, to keep up to date.
     """
@@ -35,11 +62,13 @@ class Optimizer:
         self, weights: Weights, config: OptimizerConfig, working: Weights | None = None
     ) -> None:
         self.config, self.weights, self._working = config, weights, working or weights
-        self.gradients, self.m, self.v = (Weights(weights.config, zeros) for _ in range(3))
-        self.updates = tf.Variable(0.0)  # Behind m and v; Adam's bias correction needs it.
+        self.rule, self.gradients = RULES[config.optimizer], Weights(weights.config, zeros)
+        self.slots = {name: Weights(weights.config, zeros) for name in self.rule.slots}
+        self.m, self.v = self.slots.values()
+        self.updates = tf.Variable(0.0)  # How many the slots have seen.
         # Three programs, since XLA copies what one program both reads and overwrites.
         fuse = functools.partial(tf.function, jit_compile=config.jit_optimizer, autograph=False)
-        self._aim, self._move = fuse(self._update_moments), fuse(self._move_weights)
+        self._aim, self._move = fuse(self._update_slots), fuse(self._move_weights)
         self._clear = fuse(self._clear_gradients)
 
     def apply(self, rate: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
@@ -52,7 +81,7 @@ class Optimizer:
         self._clear()
         return norm
 
-    def _update_moments(
+    def _update_slots(
         self, rate: tf.Tensor, scale: tf.Tensor
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         """Returns the gradients' norm, and how far each variable is to move in its direction."""
@@ -60,36 +89,29 @@ class Optimizer:
         finite = tf.math.is_finite(norm)
         scale *= self.config.clip / tf.maximum(norm, self.config.clip)
         self.updates.assign_add(tf.cast(finite, tf.float32))
-        for slot, m, v in zip(self.gradients.parts, self.m.parts, self.v.parts, strict=True):
-            gradient = slot * scale
-            m.assign(tf.where(finite, BETA_1 * m + (1 - BETA_1) * gradient, m))
-            v.assign(tf.where(finite, BETA_2 * v + (1 - BETA_2) * tf.square(gradient), v))
+        groups = (self.gradients, *self.slots.values())
+        for gradient, *slots in zip(*(group.parts for group in groups), strict=True):
+            for slot, new in zip(slots, self.rule.remember(gradient * scale, *slots), strict=True):
+                slot.assign(tf.where(finite, new, slot))
 
         lengths = dict.fromkeys(self.weights.held, tf.where(finite, rate, 0.0))
-        for name in lengths if self.config.optimizer == "lamb" else ():
+        for name in lengths if self.rule.uses_trust_ratio else ():
             # For its norm, a direction takes its gradient's place, and so needs no memory.
-            for slot, step in zip(self.gradients.held[name], self._directions(name), strict=True):
-                slot.assign(step)
+            for part, step in zip(self.gradients.held[name], self._directions(name), strict=True):
+                part.assign(step)
             norms = (_norm(g.held[name], name in g.stacked) for g in (self.weights, self.gradients))
             lengths[name] *= _trust_ratio(*norms)
         return norm, lengths
 
     def _directions(self, name: str) -> Iterator[tf.Tensor]:
-        is_vector = name.endswith(("bias", "b", "gamma", "beta"))
-        decay = self.config.decay if self.config.decay_vectors or not is_vector else 0.0
-        groups = (self.weights, self.m, self.v)
-        for weight, m, v in zip(*(group.held[name] for group in groups), strict=True):
-            if self.config.optimizer == "lamb":
-                step = m / (tf.sqrt(v) + LAMB_EPSILON)
-            else:
-                updates = tf.maximum(self.updates, 1.0)
-                mean, square = m * (1 / (1 - BETA_1**updates)), v * (1 / (1 - BETA_2**updates))
-                step = mean / (tf.sqrt(square) + ADAM_EPSILON)
-            yield step + decay * weight
+        decays = self.config.decay_vectors or self.weights.held_specs[name].role != "vector"
+        groups, updates = (self.weights, *self.slots.values()), tf.maximum(self.updates, 1.0)
+        for weight, *slots in zip(*(group.held[name] for group in groups), strict=True):
+            yield self.rule.direction(updates, *slots) + self.config.decay * decays * weight
 
     def _move_weights(self, lengths: dict[str, tf.Tensor]) -> None:
         for name, weights in self.weights.held.items():
-            stored = self.config.optimizer == "lamb"
+            stored = self.rule.uses_trust_ratio
             directions = self.gradients.held[name] if stored else self._directions(name)
             for weight, direction in zip(weights, directions, strict=True):
                 weight.assign_sub(lengths[name] * direction)

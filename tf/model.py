@@ -3,12 +3,11 @@
 Shapes are written with B streams of text, T tokens in a segment, M in the memory, K = M + T keys,
 D = d_model, and N heads of width H. Hidden states are kept as matrices, [B·T, D].
 
-Training, evaluation, generation and export all run `decoder_layer`, with `position_table` and
-`is_visible`. They differ only in where the keys and values come from.
+Training, inference and export all run `Layer`. They differ only in the `Past` that they give it.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -21,12 +20,12 @@ from .nn.kernels import Dropout
 from .nn.weights import LayerWeights, Source, Weights
 from .runtime import Execution
 
+# What training remembers of its texts. Each tensor is [B, tokens, ...], with the oldest first.
+State = dict[str, tf.Tensor]
+
 
 class TransformerXL:
-    """`weights` are what checkpoints hold. `working` are the same in the type that is multiplied.
-
-    The two differ only when a model is trained in 16 bits.
-    """
+    """`weights` are what checkpoints hold. `working` are those in the type that is multiplied."""
 
     def __init__(self, config: ModelConfig, source: Source, execution: Execution) -> None:
         self.config, self.execution = config, execution
@@ -36,8 +35,15 @@ class TransformerXL:
         self.softmax = AdaptiveSoftmax(self.working, execution)
 
 
+class Segment(NamedTuple):
+    ids: tf.Tensor  # [B, T]
+    labels: tf.Tensor  # [B, T]
+    seeds: tf.Tensor  # Of the dropout masks: a row for each layer, and one for the rest.
+    routes: Sequence[tf.Tensor]  # The labels, sorted into the softmax's clusters.
+
+
 class Forward:
-    """The model as training runs it: on one segment, after each layer's memory [B, M, D]."""
+    """The model as training runs it: on one segment, after the texts' state."""
 
     def __init__(
         self,
@@ -48,77 +54,189 @@ class Forward:
         recompute: bool = False,
     ) -> None:
         self.model, self.context, self.rates = model, context, rates
-        # A seed for each mask: a row for each layer, and one for what lies outside them.
-        self.seeds_shape = (model.config.n_layer + 1, len(NO_DROPOUT))
+        self.seeds_shape = (model.config.n_layer + 1, len(LayerDropout._fields))
+        self._memories = [f"memory/layer_{i}" for i in range(model.config.n_layer)]
         # All layers call one function, so it is traced and compiled once.
-        xla = model.execution.xla
-        self._embed = differentiable(self.embed, xla=xla)
-        self._layer = differentiable(self.layer, xla=xla, recompute=recompute)
+        self._embed = differentiable(self.embed, xla=model.execution.xla)
+        self._layer = differentiable(self.layer, xla=model.execution.xla, recompute=recompute)
+
+    def empty_state(self, streams: int) -> State:
+        shape = (streams, self.context.mem_len, self.model.config.d_model)
+        return {name: tf.zeros(shape, self.model.execution.dtype) for name in self._memories}
 
     def __call__(
-        self, ids: tf.Tensor, labels: tf.Tensor, memory: Sequence[tf.Tensor], seeds: tf.Tensor
-    ) -> tf.Tensor:
-        """Each label's loss, [B, T]."""
-        model = self.model
-        vectors, projections = model.embedding.look_up(ids), model.embedding.projections()
-        *_, output = self.states(vectors, projections, model.working.layers(), memory, seeds)
-        return model.softmax.losses(output, labels)
-
-    def states(
-        self,
-        vectors: Sequence[tf.Tensor],
-        projections: Sequence[tf.Tensor],
-        layers: Sequence[LayerWeights],
-        memory: Sequence[tf.Tensor],
-        seeds: tf.Tensor,
-    ) -> list[tf.Tensor]:
-        """Each layer's input, and then the output that the softmax reads."""
-        context, config = self.context, self.model.config
-        # Rows of 64 bytes can be taken apart without a copy.
-        wide = tf.concat([seeds, seeds], 1)
-        *by_layer, outer = (tf.bitcast(wide[i], tf.uint32) for i in range(seeds.shape[0]))
-        hidden = self._embed((vectors, projections), outer)
-        table = position_table(context.mem_len + context.tgt_len, config.d_model, context.clamp_len)
-        table = kernels.dropout(tf.cast(table, hidden.dtype), Dropout(self.rates.dropout, outer, 1))
-        inputs = []
-        for w, past, own in zip(layers, memory, by_layer, strict=True):
-            inputs.append(hidden)
-            hidden = self._layer((w, hidden), past, table, own)
-        return [*inputs, kernels.dropout(hidden, self._dropout(outer, 2, self.rates.dropfinal))]
+        self, segment: Segment, state: State, weight: tf.Tensor, gradients: Weights
+    ) -> tuple[tf.Tensor, tf.Tensor, State, Any]:
+        """Each label's loss, the last hidden states, what to add to `state`, and the gradients of
+        `weight` times the losses' sum. The softmax adds its own straight to `gradients`."""
+        model, context = self.model, self.context
+        wide = tf.concat([segment.seeds] * 2, 1)  # Rows of 64 bytes come apart without a copy.
+        *by_layer, outer = (tf.bitcast(wide[i], tf.uint32) for i in range(wide.shape[0]))
+        table = position_table(
+            context.mem_len + context.tgt_len, model.config.d_model, context.clamp_len
+        )
+        table = kernels.dropout(tf.cast(table, model.execution.dtype), self._dropout(outer, 1))
+        looked_up = model.embedding.look_up(segment.ids), model.embedding.projections()
+        layers, added = model.working.layers(), {}
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch([looked_up, layers])
+            hidden = self._embed(looked_up, outer)
+            for name, w, seeds in zip(self._memories, layers, by_layer, strict=True):
+                added[name] = hidden
+                hidden = self._layer((w, hidden), state[name], table, seeds)
+            hidden = kernels.dropout(hidden, self._dropout(outer, 2, self.rates.dropfinal))
+        losses, d_hidden = model.softmax.backward(hidden, segment.routes, weight, gradients)
+        return losses, hidden, added, tape.gradient(hidden, [looked_up, layers], d_hidden)
 
     def embed(self, looked_up: tuple[Sequence[tf.Tensor], ...], seeds: tf.Tensor) -> tf.Tensor:
         embedded = self.model.embedding.project(*looked_up)
         return kernels.dropout(embedded, self._dropout(seeds, 0, self.rates.dropin))
 
     def layer(
-        self,
-        learnt: tuple[LayerWeights, tf.Tensor],
-        memory: tf.Tensor,
-        table: tf.Tensor,
-        seeds: tf.Tensor,
+        self, learnt: tuple[Any, tf.Tensor], memory: tf.Tensor, table: tf.Tensor, seeds: tf.Tensor
     ) -> tf.Tensor:
-        (w, hidden), (streams, mem_len, width), rates = learnt, memory.shape, self.rates
-        heads = w.content_bias.shape
-        query, *both = by_head(dense(hidden, w.qkv), streams, heads)
-        if mem_len:  # The memory needs no queries, and gets no gradient.
-            to_both = tf.slice(w.qkv, [0, heads.num_elements()], [-1, -1])
-            past = dense(tf.reshape(memory, [-1, width]), to_both)
-            both = [
-                tf.concat(pair, 2) for pair in zip(by_head(past, streams, heads), both, strict=True)
-            ]
-        visible = is_visible(distances(mem_len, self.context.tgt_len), self.context)
-        keys, values = both
-        attended = Attended(keys, values, project_positions(w, table), visible)
-        drop = LayerDropout(
-            Dropout(rates.dropatt, seeds, 0), *(self._dropout(seeds, i) for i in (1, 2, 3))
-        )
-        return decoder_layer(w, hidden, query, attended, self.model.config.layer_norm_epsilon, drop)
+        (w, hidden), rates = learnt, (self.rates.dropatt, None, None, None)
+        drop = LayerDropout(*(self._dropout(seeds, i, rate) for i, rate in enumerate(rates)))
+        visible = is_visible(distances(self.context.mem_len, self.context.tgt_len), self.context)
+        return Layer(self.model.config, w, drop)(hidden, Memory(memory, table, visible))
 
     def _dropout(self, seeds: tf.Tensor, number: int, rate: float | None = None) -> Dropout:
         return Dropout(self.rates.dropout if rate is None else rate, seeds, number)
 
 
-# Positions. The model knows only how far a key lies before its query.
+# The layer.
+
+
+class Attended(NamedTuple):
+    """What a layer attends to. Keys and values that are zeros may be left off the end."""
+
+    keys: tf.Tensor  # [N, B, K, H]
+    values: tf.Tensor  # [N, B, K, H]
+    positions: tf.Tensor  # [N, W, H]
+    visible: tf.Tensor  # [T, K]
+    order: tf.Tensor | None = None  # [W]; if given, `positions` is read as `positions[:, order]`
+
+
+class Past(Protocol):
+    """What one layer has read before this segment. An empty past has keys and values of zeros."""
+
+    @property
+    def streams(self) -> int: ...
+
+    def extend(self, layer: "Layer", keys: tf.Tensor, values: tf.Tensor) -> Attended:
+        """Adds the segment's keys and values, each [N, B, T, H]."""
+
+
+class LayerDropout(NamedTuple):
+    attention: Dropout = Dropout()
+    attention_output: Dropout = Dropout()
+    inner: Dropout = Dropout()
+    feed_forward_output: Dropout = Dropout()
+
+
+class Layer(NamedTuple):
+    config: ModelConfig
+    w: LayerWeights
+    drop: LayerDropout = LayerDropout()
+
+    def __call__(self, hidden: tf.Tensor, past: Past) -> tf.Tensor:
+        w, drop = self.w, self.drop
+        query, keys, values = self.project(hidden, past.streams, w.qkv)
+        x = dense(self.attend(query, past.extend(self, keys, values)), w.output)
+        hidden = self._add(hidden, x, w.attention_gamma, w.attention_beta, drop.attention_output)
+
+        x = self._before(hidden, w.output_gamma, w.output_beta)
+        activate = kernels.ACTIVATIONS[self.config.activation]
+        x = activate(dense(x, w.expand), w.expand_bias, drop=drop.inner)
+        x = dense(x, w.contract) + w.contract_bias
+        return self._add(hidden, x, w.output_gamma, w.output_beta, drop.feed_forward_output)
+
+    def project(self, inputs: tf.Tensor, streams: int, kernel: tf.Tensor) -> list[tf.Tensor]:
+        """[B·T, D] to queries, keys and values, or to the last two: each is [N, B, T, H].
+
+        The norm's beta waits for `attend`, so that a memory of zeros has keys and values of zeros.
+        """
+        x = self._before(inputs, self.w.attention_gamma, tf.zeros(()))
+        return self._by_head(dense(x, kernel), streams)
+
+    def positions(self, table: tf.Tensor) -> tf.Tensor:
+        """`position_table` [W, D] to [N, W, H]"""
+        projected = tf.reshape(dense(table, self.w.position), [-1, *self.w.content_bias.shape])
+        return tf.transpose(projected, [1, 0, 2])
+
+    def attend(self, query: tf.Tensor, attended: Attended) -> tf.Tensor:
+        """A key's score is the sum of one for its content and one for its distance."""
+        w, (heads, _, _, width) = self.w, query.shape
+        if self.config.pre_lnorm:  # Beta's part in the keys would raise all scores alike.
+            beta = tf.cast(w.attention_beta[None], query.dtype)
+            in_query, _, in_values = self._by_head(dense(beta, w.qkv), 1)
+            query += in_query
+        to_content, to_position = (
+            (query + u[:, None, None]) * width**-0.5 for u in (w.content_bias, w.position_bias)
+        )
+        content = tf.matmul(to_content, attended.keys, transpose_b=True)  # [N, B, T, K]
+        if left_off := attended.visible.shape[1] - content.shape[3]:
+            content = tf.pad(content, [[0, 0], [0, 0], [0, 0], [0, left_off]])
+        to_position = tf.reshape(to_position, [heads, -1, width])  # Streams share the positions.
+        position = tf.matmul(to_position, attended.positions, transpose_b=True)
+        if attended.order is not None:
+            position = tf.gather(position, attended.order, axis=2)
+        position = tf.reshape(position, [*content.shape[:3], -1])  # [N, B, T, W]
+        weights = kernels.attend(content, position, visible=attended.visible, shift=relative_shift)
+        weights = kernels.dropout(weights, self.drop.attention)
+        mixed = tf.matmul(weights[..., :-left_off] if left_off else weights, attended.values)
+        if self.config.pre_lnorm:
+            mixed += in_values * tf.reduce_sum(weights, -1, keepdims=True)
+        mixed = tf.transpose(tf.reshape(mixed, [heads, -1, width]), [1, 0, 2])
+        return tf.reshape(mixed, [-1, heads * width])
+
+    def _before(self, x: tf.Tensor, *norm: tf.Tensor) -> tf.Tensor:
+        """What a sublayer reads."""
+        epsilon = self.config.layer_norm_epsilon
+        return kernels.norm(x, *norm, epsilon=epsilon) if self.config.pre_lnorm else x
+
+    def _add(
+        self, hidden: tf.Tensor, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, drop: Dropout
+    ) -> tf.Tensor:
+        """Adds what a sublayer has computed."""
+        if self.config.pre_lnorm:
+            return hidden + kernels.dropout(x, drop)
+        epsilon = self.config.layer_norm_epsilon
+        return kernels.add_and_norm(hidden, x, gamma, beta, drop=drop, epsilon=epsilon)
+
+    def _by_head(self, x: tf.Tensor, streams: int) -> list[tf.Tensor]:
+        x = tf.reshape(x, [streams, x.shape[0] // streams, -1, *self.w.content_bias.shape])
+        return list(tf.unstack(tf.transpose(x, [2, 3, 0, 1, 4])))
+
+
+def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """`kernel` is a matrix or, for a single row of `x`, a stack of its bands of rows."""
+    if kernel.shape.rank == 2:
+        return tf.matmul(x, kernel)
+    return tf.reduce_sum(tf.matmul(tf.reshape(x, [kernel.shape[0], 1, -1]), kernel), 0)
+
+
+class Memory(NamedTuple):
+    """Training's past. The weights move, so it holds the layer's inputs and projects them anew."""
+
+    inputs: tf.Tensor  # [B, M, D]
+    table: tf.Tensor
+    visible: tf.Tensor
+
+    @property
+    def streams(self) -> int:
+        return int(self.inputs.shape[0])
+
+    def extend(self, layer: Layer, keys: tf.Tensor, values: tf.Tensor) -> Attended:
+        _, mem_len, width = self.inputs.shape
+        if mem_len:  # The memory needs no queries, and gets no gradient.
+            kernel = tf.slice(layer.w.qkv, [0, layer.w.qkv.shape[1] // 3], [-1, -1])
+            old = layer.project(tf.reshape(self.inputs, [-1, width]), self.streams, kernel)
+            keys, values = tf.concat([old[0], keys], 2), tf.concat([old[1], values], 2)
+        return Attended(keys, values, layer.positions(self.table), self.visible)
+
+
+# Positions and the mask. The model knows only how far a key lies before its query.
 
 
 def position_table(farthest: int, d_model: int, clamp_len: int) -> np.ndarray:
@@ -133,12 +251,6 @@ def position_table(farthest: int, d_model: int, clamp_len: int) -> np.ndarray:
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
 
 
-def project_positions(w: LayerWeights, table: tf.Tensor) -> tf.Tensor:
-    """[W, D] to [N, W, H]"""
-    projected = tf.reshape(dense(table, w.position), [-1, *w.content_bias.shape])
-    return tf.transpose(projected, [1, 0, 2])
-
-
 def relative_shift(by_distance: tf.Tensor, keys: int) -> tf.Tensor:
     """Scores [..., T, W] for the rows of `position_table(K)` to scores [..., T, K] for the keys.
 
@@ -148,9 +260,6 @@ def relative_shift(by_distance: tf.Tensor, keys: int) -> tf.Tensor:
     *outer, length, _ = by_distance.shape
     flat = tf.reshape(by_distance, [*outer, -1])[..., length:]
     return tf.reshape(flat, [*outer, length, -1])[..., :keys]
-
-
-# The mask.
 
 
 def distances(mem_len: int, length: int) -> tf.Tensor:
@@ -167,95 +276,3 @@ def is_visible(
     if seen is not None:
         reach = tf.minimum(seen + query, reach)
     return (distance >= 0) & (distance <= reach)
-
-
-# The layer.
-
-
-class Attended(NamedTuple):
-    """What a layer attends to. Training computes it from the memory; inference has it cached.
-
-    Keys and values that are known to be zeros may be left off the end.
-    """
-
-    keys: tf.Tensor  # [N, B, K, H]
-    values: tf.Tensor  # [N, B, K, H]
-    positions: tf.Tensor  # [N, W, H]
-    visible: tf.Tensor  # [T, K]
-    order: tf.Tensor | None = None  # [W]; if given, `positions` is read as `positions[:, order]`
-
-
-class LayerDropout(NamedTuple):
-    attention: Dropout = Dropout()
-    attention_output: Dropout = Dropout()
-    inner: Dropout = Dropout()
-    feed_forward_output: Dropout = Dropout()
-
-
-NO_DROPOUT = LayerDropout()
-
-
-def decoder_layer(
-    w: LayerWeights,
-    hidden: tf.Tensor,
-    query: tf.Tensor,
-    attended: Attended,
-    epsilon: float,
-    drop: LayerDropout = NO_DROPOUT,
-) -> tf.Tensor:
-    x = dense(relative_attention(w, query, attended, drop.attention), w.output)
-    hidden = kernels.add_and_norm(
-        hidden, x, w.attention_gamma, w.attention_beta, drop=drop.attention_output, epsilon=epsilon
-    )
-    x = kernels.activate(dense(hidden, w.expand), w.expand_bias, drop=drop.inner)
-    x = dense(x, w.contract) + w.contract_bias
-    return kernels.add_and_norm(
-        hidden, x, w.output_gamma, w.output_beta, drop=drop.feed_forward_output, epsilon=epsilon
-    )
-
-
-def relative_attention(
-    w: LayerWeights, query: tf.Tensor, attended: Attended, drop: Dropout
-) -> tf.Tensor:
-    """A key's score is the sum of one for its content and one for its distance."""
-    heads, _, _, width = query.shape
-    to_content, to_position = (
-        (query + bias[:, None, None]) * width**-0.5 for bias in (w.content_bias, w.position_bias)
-    )
-    content = tf.matmul(to_content, attended.keys, transpose_b=True)  # [N, B, T, K]
-    if left_off := attended.visible.shape[1] - content.shape[3]:
-        content = tf.pad(content, [[0, 0], [0, 0], [0, 0], [0, left_off]])
-    to_position = tf.reshape(to_position, [heads, -1, width])  # All streams share the positions.
-    position = tf.matmul(to_position, attended.positions, transpose_b=True)
-    if attended.order is not None:
-        position = tf.gather(position, attended.order, axis=2)
-    position = tf.reshape(position, [*content.shape[:3], -1])  # [N, B, T, W]
-    weights = kernels.attend(content, position, visible=attended.visible, shift=relative_shift)
-    if left_off:
-        weights = weights[..., :-left_off]
-    mixed = tf.matmul(kernels.dropout(weights, drop), attended.values)  # [N, B, T, H]
-    mixed = tf.transpose(tf.reshape(mixed, [heads, -1, width]), [1, 0, 2])
-    return tf.reshape(mixed, [-1, heads * width])
-
-
-def by_head(projected: tf.Tensor, streams: int, heads: tf.TensorShape) -> list[tf.Tensor]:
-    """Queries, keys and values [B·T, 3·N·H], or only the last two, to one [N, B, T, H] each."""
-    split = tf.reshape(projected, [streams, projected.shape[0] // streams, -1, *heads])
-    return list(tf.unstack(tf.transpose(split, [2, 3, 0, 1, 4])))
-
-
-def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """`kernel` is a matrix or, for a single row of `x`, a stack of its bands of rows."""
-    if kernel.shape.rank == 2:
-        return tf.matmul(x, kernel)
-    return tf.reduce_sum(tf.matmul(tf.reshape(x, [kernel.shape[0], 1, -1]), kernel), 0)
-
-
-# The memory.
-
-
-def shift_memory(memory: tf.Tensor, inputs: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    """A layer's memory [B, M, D] after the first `length` of each stream's `inputs`, [B·T, D]."""
-    streams, mem_len, width = memory.shape
-    both = tf.concat([memory, tf.reshape(inputs, [streams, -1, width])], axis=1)
-    return tf.gather(both, length + np.arange(mem_len), axis=1)

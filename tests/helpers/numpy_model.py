@@ -1,6 +1,19 @@
 """Transformer-XL one query and one key at a time, in float64. It shares no code with ours."""
 
+import math
+
 import numpy as np
+
+# The changes to ModelConfig that every way of running the model is held to.
+VARIANTS = {
+    "nvidia": {},
+    "pre_lnorm": {"pre_lnorm": True},
+    "gelu": {"activation": "gelu"},
+}
+ACTIVATIONS = {
+    "relu": lambda x: np.maximum(0, x),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+}
 
 
 def log_softmax(x):
@@ -17,12 +30,17 @@ class NumpyModel:
         self.memory = [np.zeros((context.mem_len, config.d_model)) for _ in range(config.n_layer)]
 
     def losses(self, inputs, labels):
+        hidden = self.hidden(inputs)
+        return np.array([-self.log_prob(h, word) for h, word in zip(hidden, labels, strict=True)])
+
+    def hidden(self, inputs):
+        """Reads one segment."""
         hidden = np.array([self.embed(token) for token in inputs])
         for layer in range(self.c.n_layer):
             seen = np.concatenate([self.memory[layer], hidden])
             self.memory[layer] = seen[len(hidden) :]
             hidden = np.array([self.layer(layer, seen, i) for i in range(len(hidden))])
-        return np.array([-self.log_prob(h, word) for h, word in zip(hidden, labels, strict=True)])
+        return hidden
 
     def cluster_of(self, token):
         return max(i for i, start in enumerate(self.edges) if start <= token)
@@ -80,24 +98,31 @@ class NumpyModel:
             return self.w[f"layer_{layer}/{name}"]
 
         def norm(x, block):
-            x = (x - x.mean()) / np.sqrt(x.var() + 1e-12)
+            x = (x - x.mean()) / np.sqrt(x.var() + self.c.layer_norm_epsilon)
             return x * w(f"{block}/LayerNorm/gamma") + w(f"{block}/LayerNorm/beta")
+
+        def before(x, block):
+            return norm(x, block) if self.c.pre_lnorm else x
+
+        def after(x, block):
+            return x if self.c.pre_lnorm else norm(x, block)
 
         heads, mem_len = (self.c.n_head, self.c.d_head), self.context.mem_len
         u, v = (self.w[n][layer] if self.c.untie_r else self.w[n] for n in ("r_w_bias", "r_r_bias"))
         h = seen[mem_len + i]
-        query = (h @ w("rel_attn/qkv/kernel")).reshape(3, *heads)[0]
+        query = (before(h, "rel_attn") @ w("rel_attn/qkv/kernel")).reshape(3, *heads)[0]
         scores, values = [], []
         for j, row in enumerate(seen):
             distance = mem_len + i - j
             if distance < 0 or (self.context.same_length and distance > mem_len):
                 continue
-            _, key, value = (row @ w("rel_attn/qkv/kernel")).reshape(3, *heads)
+            _, key, value = (before(row, "rel_attn") @ w("rel_attn/qkv/kernel")).reshape(3, *heads)
             r = (self.position(distance) @ w("rel_attn/r/kernel")).reshape(heads)
             scores.append(((query + u) * key + (query + v) * r).sum(1) / np.sqrt(self.c.d_head))
             values.append(value)
         attention = np.exp([log_softmax(head) for head in np.transpose(scores)])
         mixed = np.einsum("nk,knh->nh", attention, values).reshape(-1)
-        h = norm(h + mixed @ w("rel_attn/o/kernel"), "rel_attn")
-        inner = np.maximum(0, h @ w("ff/layer_1/kernel") + w("ff/layer_1/bias"))
-        return norm(h + inner @ w("ff/layer_2/kernel") + w("ff/layer_2/bias"), "ff")
+        h = after(h + mixed @ w("rel_attn/o/kernel"), "rel_attn")
+        inner = before(h, "ff") @ w("ff/layer_1/kernel") + w("ff/layer_1/bias")
+        inner = ACTIVATIONS[self.c.activation](inner)
+        return after(h + inner @ w("ff/layer_2/kernel") + w("ff/layer_2/bias"), "ff")

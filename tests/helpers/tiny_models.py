@@ -9,8 +9,8 @@ import tensorflow as tf
 from transformer_xl.checkpoints import bundle
 from transformer_xl.checkpoints.folder import Description, ModelFolder
 from transformer_xl.checkpoints.loading import load_newest
-from transformer_xl.config.model import ContextConfig, DropoutConfig, ModelConfig
-from transformer_xl.model import Forward
+from transformer_xl.config.model import ContextConfig, ModelConfig
+from transformer_xl.model import Layer, Memory, distances, is_visible, position_table
 from transformer_xl.nn.weights import Weights
 from transformer_xl.runtime import Execution
 from transformer_xl.text.bpe import Subwords
@@ -69,11 +69,16 @@ class Uncached:
         return self(ids)[1][np.arange(len(ids) - 1), ids[1:]]
 
     def _hidden_and_log_probs(self, ids):
-        model, config = self.model, self.model.config
-        memory = [tf.zeros((1, self.context.mem_len, config.d_model))] * config.n_layer
-        forward = Forward(model, self.context, DropoutConfig(0.0))
-        learnt = model.embedding.look_up(ids), model.embedding.projections(), model.working.layers()
-        *_, hidden = forward.states(*learnt, memory, tf.zeros(forward.seeds_shape, tf.int64))
+        model, context = self.model, self.context
+        config, size = model.config, context.mem_len + context.tgt_len
+        past = Memory(
+            tf.zeros((1, context.mem_len, config.d_model)),
+            tf.constant(position_table(size, config.d_model, context.clamp_len)),
+            is_visible(distances(context.mem_len, context.tgt_len), context),
+        )
+        hidden = model.embedding(ids)
+        for w in model.working.layers():
+            hidden = Layer(config, w)(hidden, past)
         return hidden, model.softmax.log_probs(hidden)
 
 

@@ -10,17 +10,25 @@ from transformer_xl.nn import kernels
 
 DROP = kernels.Dropout(0.3, tf.constant([[7, 256]], tf.uint32))
 VISIBLE = is_visible(distances(2, 3), ContextConfig(3, 2, same_length=True))
-# The shapes of each kernel's inputs, and its options.
-EXAMPLES = {
-    "dropout": ([(6, 8)], {"drop": DROP}),
-    "activate": ([(6, 8), (8,)], {"drop": DROP}),
-    "add_and_norm": ([(6, 8), (6, 8), (8,), (8,)], {"drop": DROP, "epsilon": 1e-12}),
-    "attend": ([(2, 2, 3, 5), (2, 2, 3, 8)], {"visible": VISIBLE, "shift": relative_shift}),
+# Each kernel whose gradient is written by hand, the shapes of its inputs, and its options.
+BY_HAND = {
+    "relu": (kernels.ACTIVATIONS["relu"], [(6, 8), (8,)], {"drop": DROP}),
+    "add_and_norm": (
+        kernels.add_and_norm,
+        [(6, 8), (6, 8), (8,), (8,)],
+        {"drop": DROP, "epsilon": 1e-12},
+    ),
+    "attend": (
+        kernels.attend,
+        [(2, 2, 3, 5), (2, 2, 3, 8)],
+        {"visible": VISIBLE, "shift": relative_shift},
+    ),
 }
 
 
-def assert_gradients_agree(kernel, shapes, options):
-    random = np.random.default_rng(0)
+@pytest.mark.parametrize("name", BY_HAND)
+def test_a_kernels_gradient_is_that_of_its_forward_pass(name):
+    (kernel, shapes, options), random = BY_HAND[name], np.random.default_rng(0)
     inputs = [tf.constant(random.normal(size=shape), tf.float32) for shape in shapes]
     upstream = tf.constant(random.normal(size=shapes[0]), tf.float32)
     with tf.GradientTape(persistent=True) as tape:
@@ -31,15 +39,13 @@ def assert_gradients_agree(kernel, shapes, options):
         np.testing.assert_allclose(*pair, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", kernels.CATALOGUE)
-def test_a_kernels_gradient_is_that_of_its_forward_pass(name):
-    assert_gradients_agree(kernels.CATALOGUE[name], *EXAMPLES[name])
-
-
-def test_swapping_relu_for_gelu_in_the_forward_pass_alone_is_caught(monkeypatch):
-    monkeypatch.setattr(tf.nn, "relu", tf.nn.gelu)
-    with pytest.raises(AssertionError):  # Another shape, so that it is traced anew.
-        assert_gradients_agree(kernels.activate, [(5, 7), (7,)], {"drop": DROP})
+def test_dropout_masks_the_gradient_as_it_masks_its_input():
+    x = tf.ones((6, 8))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = kernels.dropout(x, DROP)
+    assert not y.numpy().all()
+    np.testing.assert_array_equal(tape.gradient(y, x), y)
 
 
 def test_dropout_masks_are_fair_and_independent():

@@ -2,9 +2,18 @@
 
 import dataclasses
 from itertools import pairwise
+from numbers import Integral
 
 from ..errors import UserError
 from .fields import Settings, setting
+
+MAX_IDS, MAX_CLUSTERS = 2**31 - 1, 1024
+
+
+def _is_id(value: object) -> bool:
+    return (
+        isinstance(value, Integral) and not isinstance(value, bool) and 0 <= int(value) <= MAX_IDS
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +42,24 @@ class ModelConfig(Settings):
     proj_same_dim: bool = setting(
         True, "With div_val above 1, also project a cluster that is already d_model wide."
     )
+    pre_lnorm: bool = setting(False, "Norm what each sublayer reads, and not the sum after it.")
+    activation: str = setting("relu", "Of the feed-forward block.", choices=("relu", "gelu"))
     vocab_size: int = 1
     cutoffs: tuple[int, ...] = ()
     layer_norm_epsilon: float = 1e-12
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not _is_id(self.vocab_size):
+            raise UserError(f'"vocab_size" must be a count, up to {MAX_IDS}.')
+        listed = isinstance(self.cutoffs, list | tuple) and len(self.cutoffs) <= MAX_CLUSTERS
+        if not (listed and all(map(_is_id, self.cutoffs))):
+            raise UserError(f'"cutoffs" must be a list of up to {MAX_CLUSTERS} ids.')
+        object.__setattr__(self, "cutoffs", tuple(self.cutoffs))  # JSON has only lists.
+        if type(self.layer_norm_epsilon) not in (int, float) or not (
+            0 <= self.layer_norm_epsilon <= 1
+        ):
+            raise UserError('"layer_norm_epsilon" must be from 0 to 1.')
         if self.d_model % 2:
             raise UserError(
                 f"--d_model must be even, as positions are pairs of a sine and a cosine."

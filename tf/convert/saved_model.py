@@ -16,16 +16,7 @@ import tensorflow as tf
 
 from ..files import write_json
 from ..inference.text_model import TextModel
-from ..model import (
-    Attended,
-    by_head,
-    decoder_layer,
-    dense,
-    distances,
-    is_visible,
-    position_table,
-    project_positions,
-)
+from ..model import Attended, Layer, distances, is_visible, position_table
 from ..nn.adaptive import PADDING
 
 FORMAT_VERSION = 1
@@ -85,6 +76,21 @@ def _write_assets(model: TextModel, memory_shape: tuple[int, ...], folder: Path)
     write_json(folder / "export.json", facts)
 
 
+@dataclasses.dataclass
+class _Given:
+    """An export's past: the caller's keys and values for one text, [2, N, M, H]."""
+
+    both: tf.Tensor
+    positions: tf.Tensor
+    visible: tf.Tensor
+    streams = 1
+
+    def extend(self, layer: Layer, keys: tf.Tensor, values: tf.Tensor) -> Attended:
+        self.both = tf.concat([self.both, tf.stack([keys[:, 0], values[:, 0]])], 2)
+        keys, values = tf.unstack(self.both[:, :, None])
+        return Attended(keys, values, self.positions, self.visible)
+
+
 class _Stateless:
     def __init__(self, text_model: TextModel) -> None:
         self._model, self._context = text_model.model, text_model.context
@@ -93,7 +99,7 @@ class _Stateless:
         self.memory_shape = (config.n_layer, 2, config.n_head, context.mem_len, config.d_head)
         table = position_table(context.mem_len + context.tgt_len, config.d_model, context.clamp_len)
         layers = self._model.weights.layers()
-        self.positions = [tf.Variable(project_positions(w, tf.constant(table))) for w in layers]
+        self.positions = [tf.Variable(Layer(config, w).positions(table)) for w in layers]
 
     def score(
         self, ids: tf.Tensor, labels: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
@@ -162,13 +168,11 @@ class _Stateless:
         visible = is_visible(distances(mem_len, length), self._context, hidden_zeros)
         hidden, kept = self._model.embedding(ids), []
         for i, w in enumerate(self._model.weights.layers()):
-            query, *new = by_head(dense(hidden, w.qkv), 1, w.content_bias.shape)
-            both = tf.concat([memory[i, :, :, None], tf.stack(new)], 3)
-            kept.append(both[:, :, 0, count : count + mem_len])
-            keys, values = tf.unstack(both)
-            positions = self.positions[i][:, self._context.tgt_len - length :]
-            attended = Attended(keys, values, positions, visible)
-            hidden = decoder_layer(w, hidden, query, attended, config.layer_norm_epsilon)
+            past = _Given(
+                memory[i], self.positions[i][:, self._context.tgt_len - length :], visible
+            )
+            hidden = Layer(config, w)(hidden, past)
+            kept.append(past.both[:, :, count : count + mem_len])
         return [hidden, tf.ensure_shape(tf.stack(kept), self.memory_shape)]
 
 

@@ -13,16 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..config.model import ContextConfig
-from ..model import (
-    Attended,
-    TransformerXL,
-    by_head,
-    decoder_layer,
-    dense,
-    is_visible,
-    position_table,
-    project_positions,
-)
+from ..model import Attended, Layer, TransformerXL, is_visible, position_table
 from ..nn.adaptive import PADDING
 from ..nn.kernels import compiled
 from ..nn.weights import LayerWeights
@@ -33,6 +24,23 @@ class Snapshot(NamedTuple):
 
     rings: list[tf.Tensor]
     seen: int
+
+
+class Ring(NamedTuple):
+    """One layer's past in inference."""
+
+    streams: int
+    variables: list[tf.Variable]  # Keys and values, each [N·B·slots, H].
+    positions: tf.Tensor
+    written: tf.Tensor  # The rows that the segment takes.
+    visible: tf.Tensor
+    order: tf.Tensor | None
+
+    def extend(self, layer: Layer, keys: tf.Tensor, values: tf.Tensor) -> Attended:
+        _store(self.variables, [keys, values], self.written)
+        shape = [*keys.shape[:2], -1, keys.shape[3]]
+        keys, values = (tf.reshape(variable, shape) for variable in self.variables)
+        return Attended(keys, values, self.positions, self.visible, self.order)
 
 
 class CachedModel:
@@ -104,7 +112,7 @@ class CachedModel:
         hidden, positions, *geometry = begin(ids)
         layers = layers or self.model.working.layers()
         for w, ring, table in zip(layers, self._rings, tf.unstack(positions), strict=True):
-            hidden = self._layer(w, hidden, ring, table, *geometry)
+            hidden = self._layer(w, hidden, Ring(self.streams, ring, table, *geometry))
         return hidden
 
     def _begin(self, ids: tf.Tensor) -> list[tf.Tensor | None]:
@@ -126,23 +134,10 @@ class CachedModel:
             positions, order = tf.gather(positions, order, axis=2), None
         return [self.model.embedding(ids), positions, tf.reshape(written, [-1, 1]), visible, order]
 
-    def _cached_layer(
-        self,
-        w: LayerWeights,
-        hidden: tf.Tensor,
-        ring: list[tf.Variable],
-        positions: tf.Tensor,
-        written: tf.Tensor,
-        visible: tf.Tensor,
-        order: tf.Tensor | None,
-    ) -> tf.Tensor:
+    def _cached_layer(self, w: LayerWeights, hidden: tf.Tensor, ring: Ring) -> tf.Tensor:
         if hidden.shape[0] == 1 and self.model.execution.banded_decoding:
             w = _in_bands(w)
-        query, *new = by_head(dense(hidden, w.qkv), self.streams, w.content_bias.shape)
-        _store(ring, new, written)
-        keys, values = map(self._slots_of, ring)
-        attended = Attended(keys, values, positions, visible, order)
-        return decoder_layer(w, hidden, query, attended, self.model.config.layer_norm_epsilon)
+        return Layer(self.model.config, w)(hidden, ring)
 
     def _slots_of(self, ring: tf.Variable) -> tf.Tensor:
         return tf.reshape(ring, [self.model.config.n_head, self.streams, self._stored, -1])
@@ -150,7 +145,8 @@ class CachedModel:
     def _projected_positions(self) -> tf.Tensor:
         table = position_table(self._farthest, self.model.config.d_model, -1)
         table = tf.cast(table, self.model.execution.dtype)
-        return tf.stack([project_positions(w, table) for w in self.model.working.layers()])
+        layers = self.model.working.layers()
+        return tf.stack([Layer(self.model.config, w).positions(table) for w in layers])
 
 
 @compiled

@@ -1,7 +1,7 @@
 """The work between matrix products, each piece one XLA kernel forwards and one backwards.
 
-The gradients are written by hand, to keep as little as they can. The tests hold every kernel in
-`CATALOGUE` against plain automatic differentiation of its forward pass.
+A new kernel is `derived` from its forward pass. Those of NVIDIA's layer have gradients written by
+hand, which keep less and run sooner; the tests hold each against the derived one.
 
 Dropout masks are a hash of a seed and of each element's place. They cost no memory, since the
 backward pass computes them again, and they are the same on every device and after a resume.
@@ -39,7 +39,6 @@ class Kernel:
     ) -> None:
         self.plain, self._needs = forward, needs
         self._forward, self._backward = compiled(forward), compiled(backward)
-        CATALOGUE[forward.__name__.lstrip("_")] = self
 
     def __call__(self, *inputs: tf.Tensor, **options: Any) -> tf.Tensor:
         @tf.custom_gradient
@@ -52,7 +51,16 @@ class Kernel:
         return run(*inputs)
 
 
-CATALOGUE: dict[str, Kernel] = {}
+def derived(forward: Callable[..., Any]) -> Kernel:
+    """It keeps the inputs, and its backward pass runs `forward` again under a tape."""
+
+    def backward(upstream: tf.Tensor, inputs: list[tf.Tensor], options: dict[str, Any]) -> Any:
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            output = forward(*inputs, **options)[0]
+        return tape.gradient(output, inputs, upstream)
+
+    return Kernel(forward, backward, lambda x, y, **options: [x, options])
 
 
 def dropout(x: tf.Tensor, drop: Dropout) -> tf.Tensor:
@@ -86,30 +94,34 @@ def _dropout_gradient(upstream: tf.Tensor, drop: Dropout) -> tf.Tensor:
     return _masked(upstream, drop)
 
 
-def _activate(x: tf.Tensor, bias: tf.Tensor, *, drop: Dropout) -> list[tf.Tensor]:
+def _relu(x: tf.Tensor, bias: tf.Tensor, *, drop: Dropout) -> list[tf.Tensor]:
     return [_masked(tf.nn.relu(x + bias), drop)]
 
 
-def _activate_gradient(upstream: tf.Tensor, y: tf.Tensor, rate: float) -> list[tf.Tensor]:
+def _relu_gradient(upstream: tf.Tensor, y: tf.Tensor, rate: float) -> list[tf.Tensor]:
     d_x = tf.where(y > 0, upstream * (1 / (1 - rate)), tf.zeros((), y.dtype))
     return [d_x, tf.cast(tf.reduce_sum(_float(d_x), 0), y.dtype)]
 
 
-def _add_and_norm(
-    residual: tf.Tensor,
-    x: tf.Tensor,
-    gamma: tf.Tensor,
-    beta: tf.Tensor,
-    *,
-    drop: Dropout,
-    epsilon: float,
-) -> list[tf.Tensor]:
-    """LayerNorm(residual + dropout(x)) over rows, with the statistics in float32."""
-    total = _float(residual) + _float(_masked(x, drop))
-    centred = total - _row_mean(total)
+def _gelu(x: tf.Tensor, bias: tf.Tensor, *, drop: Dropout) -> list[tf.Tensor]:
+    x, dtype = _float(x + bias), x.dtype
+    return [_masked(tf.cast(x * (1 + tf.math.erf(x * 0.5**0.5)) / 2, dtype), drop)]
+
+
+def _norm(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, *, epsilon: float) -> list[tf.Tensor]:
+    """LayerNorm over rows, with the statistics in float32."""
+    centred = _float(x) - _row_mean(_float(x))
     scale = tf.math.rsqrt(_row_mean(tf.square(centred)) + epsilon)
     normal = centred * scale
-    return [tf.cast(normal * gamma + beta, x.dtype), tf.cast(normal, x.dtype), scale]
+    return [tf.cast(normal * gamma + beta, x.dtype), normal, scale]
+
+
+def _add_and_norm(
+    residual: tf.Tensor, x: tf.Tensor, *gamma_and_beta: tf.Tensor, drop: Dropout, epsilon: float
+) -> list[tf.Tensor]:
+    total = _float(residual) + _float(_masked(x, drop))
+    output, normal, scale = _norm(total, *gamma_and_beta, epsilon=epsilon)
+    return [tf.cast(output, x.dtype), tf.cast(normal, x.dtype), scale]
 
 
 def _add_and_norm_gradient(
@@ -151,7 +163,11 @@ def _float(x: tf.Tensor) -> tf.Tensor:
 
 
 _dropout_kernel = Kernel(_dropout, _dropout_gradient, lambda x, y, drop: [drop])
-activate = Kernel(_activate, _activate_gradient, lambda x, y, drop: [y[0], drop.rate])
+ACTIVATIONS = {
+    "relu": Kernel(_relu, _relu_gradient, lambda x, y, drop: [y[0], drop.rate]),
+    "gelu": derived(_gelu),
+}
+norm = derived(_norm)
 add_and_norm = Kernel(
     _add_and_norm, _add_and_norm_gradient, lambda x, y, drop, epsilon: [x[2], y[1], y[2], drop]
 )

@@ -1,7 +1,7 @@
 """The names and shapes of a model's weights, as checkpoints hold them. No TensorFlow here."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..config.model import ModelConfig
 
@@ -14,8 +14,10 @@ class Spec(NamedTuple):
     """A checkpoint variable. In memory, a table is cut into `parts` of this many rows."""
 
     shape: tuple[int, ...]
-    init: str = "random"  # or "projection", "zeros", "ones"
+    role: Literal["matrix", "table", "vector"] = "matrix"
+    init: Literal["random", "projection", "zeros", "ones"] = "random"
     parts: tuple[int, ...] = ()
+    float32: bool = False  # Even in a model of 16 bits: the norms and the softmax add in float32.
 
 
 class ClusterNames(NamedTuple):
@@ -55,45 +57,47 @@ def cluster_names(config: ModelConfig) -> list[ClusterNames]:
 
 def specs(config: ModelConfig) -> dict[str, Spec]:
     """Every variable of the model, by its name under `SCOPE`."""
-    bias = (config.n_layer,) * config.untie_r + (config.n_head, config.d_head)
-    found = {**_word_specs(config), "r_w_bias": Spec(bias), "r_r_bias": Spec(bias)}
+    found = shared_specs(config)
     for layer in range(config.n_layer):
         found |= {f"layer_{layer}/{name}": spec for name, spec in layer_specs(config).items()}
     return found
 
 
 def layer_specs(config: ModelConfig) -> dict[str, Spec]:
+    """The variables under each `layer_N/`."""
     model, heads, inner = config.d_model, config.n_head * config.d_head, config.d_inner
+    gamma, beta = (Spec((model,), "vector", init, float32=True) for init in ("ones", "zeros"))
     return {
         "rel_attn/qkv/kernel": Spec((model, 3 * heads)),
         "rel_attn/r/kernel": Spec((model, heads)),
         "rel_attn/o/kernel": Spec((heads, model)),
-        "rel_attn/LayerNorm/gamma": Spec((model,), "ones"),
-        "rel_attn/LayerNorm/beta": Spec((model,), "zeros"),
+        "rel_attn/LayerNorm/gamma": gamma,
+        "rel_attn/LayerNorm/beta": beta,
         "ff/layer_1/kernel": Spec((model, inner)),
-        "ff/layer_1/bias": Spec((inner,), "zeros"),
+        "ff/layer_1/bias": Spec((inner,), "vector", "zeros"),
         "ff/layer_2/kernel": Spec((inner, model)),
-        "ff/layer_2/bias": Spec((model,), "zeros"),
-        "ff/LayerNorm/gamma": Spec((model,), "ones"),
-        "ff/LayerNorm/beta": Spec((model,), "zeros"),
+        "ff/layer_2/bias": Spec((model,), "vector", "zeros"),
+        "ff/LayerNorm/gamma": gamma,
+        "ff/LayerNorm/beta": beta,
     }
 
 
-def _word_specs(config: ModelConfig) -> dict[str, Spec]:
-    found = {}
-    sizes = config.cluster_sizes
+def shared_specs(config: ModelConfig) -> dict[str, Spec]:
+    """The variables outside the layers."""
+    found, sizes = {}, config.cluster_sizes
     for names, size, width in zip(cluster_names(config), sizes, config.cluster_widths, strict=True):
         held = sizes if config.div_val == 1 else [size]
         parts = tuple(rows for cluster in held for rows in _table_parts(cluster, width))
         for table in (names.embedding_table, names.softmax_table):
-            found[table] = Spec((sum(held), width), parts=parts)
+            found[table] = Spec((sum(held), width), "table", parts=parts)
         for projection in filter(None, (names.embedding_projection, names.softmax_projection)):
-            found[projection] = Spec((width, config.d_model), "projection")
-        found[names.softmax_bias] = Spec((size,), "zeros")
+            found[projection] = Spec((width, config.d_model), init="projection")
+        found[names.softmax_bias] = Spec((size,), "vector", "zeros", float32=True)
     if tails := len(sizes) - 1:
-        found[HEAD_ROWS] = Spec((tails, config.d_embed), "zeros")
-        found[HEAD_BIAS] = Spec((tails,), "zeros")
-    return found
+        found[HEAD_ROWS] = Spec((tails, config.d_embed), init="zeros")
+        found[HEAD_BIAS] = Spec((tails,), "vector", "zeros", float32=True)
+    bias = Spec((config.n_layer,) * config.untie_r + (config.n_head, config.d_head), "vector")
+    return found | {"r_w_bias": bias, "r_r_bias": bias}
 
 
 def _table_parts(size: int, width: int) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..config.model import InitConfig, ModelConfig
-from .specs import Spec, layer_specs, specs
+from .specs import Spec, layer_specs, shared_specs, specs
 
 Source = Callable[[str, Spec], np.ndarray]
 _STREAM_LENGTH = 2**24  # A larger variable is drawn in blocks, on all cores.
@@ -61,9 +61,8 @@ class Weights:
     def __init__(self, config: ModelConfig, source: Source, dtype: str = "float32") -> None:
         self.config, self.dtype = config, dtype
         self.specs, self.stacked = specs(config), layer_specs(config)
-        own = {name: spec for name, spec in self.specs.items() if not name.startswith("layer_")}
-        self._held_specs = own | self.stacked
-        self.held = {name: self._variables(name, source) for name in self._held_specs}
+        self.held_specs = shared_specs(config) | self.stacked
+        self.held = {name: self._variables(name, source) for name in self.held_specs}
 
     def __getitem__(self, name: str) -> list[Any]:
         if name in self.held:
@@ -106,7 +105,7 @@ class Weights:
             return self
         other = copy.copy(self)
         other.dtype, other.held = dtype, dict(self.held)
-        for name in filter(_may_be_rounded, self.held):
+        for name in (name for name, spec in self.held_specs.items() if not spec.float32):
             other.held[name] = [tf.Variable(tf.cast(part, dtype)) for part in self.held[name]]
         return other
 
@@ -116,25 +115,21 @@ class Weights:
                 own.assign(tf.cast(theirs, own.dtype), read_value=False)
 
     def _variables(self, name: str, source: Source) -> list[tf.Variable]:
-        dtype = self.dtype if _may_be_rounded(name) else "float32"
+        spec = self.held_specs[name]
+        dtype = "float32" if spec.float32 else self.dtype
         if source is zeros:  # Made on the device, which is sooner.
-            spec, layers = self._held_specs[name], (self.config.n_layer,) * (name in self.stacked)
+            layers = (self.config.n_layer,) * (name in self.stacked)
             parts = _split(zeros(name, spec), spec)
             return [tf.Variable(tf.zeros(layers + part.shape, dtype)) for part in parts]
         return [tf.Variable(tf.cast(value, dtype)) for value in self._values(name, source)]
 
     def _values(self, name: str, source: Source) -> list[np.ndarray]:
-        spec = self._held_specs[name]
+        spec = self.held_specs[name]
         if name not in self.stacked:
             return _split(source(name, spec), spec)
         names = (f"layer_{i}/{name}" for i in range(self.config.n_layer))
         by_layer = [_split(source(name, spec), spec) for name in names]
         return [np.stack(part) for part in zip(*by_layer, strict=True)]
-
-
-def _may_be_rounded(name: str) -> bool:
-    """LayerNorm and the softmax add their vectors in float32."""
-    return "LayerNorm" not in name and not name.endswith(("/b", "/cluster_b", "softmax/bias"))
 
 
 def zeros(name: str, spec: Spec) -> np.ndarray:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..backward import Backward, Segment
+from ..backward import Backward
 from ..config.run import RunSettings
 from ..data_utils import Batch
 from ..distributed.interface import Engine
 from ..inference.passes import padded
 from ..lamb import Optimizer, learning_rate
-from ..model import Forward, TransformerXL
+from ..model import Forward, Segment, TransformerXL
 from ..nn.kernels import compiled
 from ..nn.transfer import on_host
 from ..runtime import return_free_heap
@@ -118,11 +118,11 @@ class Trainer:
         Every rank must call this together. It leaves no trace. A forward pass alone would be
         less work, but would have to be compiled.
         """
-        memory = [layer.read_value() for layer in self.backward.memory]
+        state = {name: variable.read_value() for name, variable in self.backward.state.items()}
         self.run_chunk(self._send(*self._last_chunk), self._last_chunk, *on_host(np.float32(0)))
         loss = self._chunk_losses.numpy()
-        for layer, before in zip(self.backward.memory, memory, strict=True):
-            layer.assign(before)
+        for name, variable in self.backward.state.items():
+            variable.assign(state[name])
         for total in (self._chunk_losses, *self.optimizer.gradients.parts):
             total.assign(tf.zeros(total.shape))
         return float(self.engine.sum(np.array([loss]))[0]) / self.engine.size
