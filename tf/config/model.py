@@ -23,6 +23,8 @@ class ModelConfig(Settings):
     `vocab_size` and `cutoffs` come from the corpus, or from the checkpoint.
     """
 
+    KEPT = "model"
+
     n_layer: int = setting(16, "Number of layers.", minimum=1, maximum=1024)
     d_model: int = setting(512, "Width of the hidden state.", minimum=2, maximum=2**16)
     d_embed: int = setting(
@@ -95,6 +97,8 @@ class ModelConfig(Settings):
 class ContextConfig(Settings):
     """Context. These are free to change between training and evaluation."""
 
+    KEPT = "model"
+
     tgt_len: int = setting(192, "Tokens in a segment.", minimum=1, maximum=2**20)
     mem_len: int = setting(
         192, "Earlier tokens that each layer remembers.", minimum=0, maximum=2**24
@@ -122,11 +126,15 @@ class InitConfig(Settings):
     seed: int = setting(
         0, "Fixes the weights, the dropout and the order of the data.", minimum=0, below=2**31
     )
-    init: str = setting("normal", "How weights are drawn.", choices=("normal", "uniform"))
+    init: str = setting(
+        "normal", "How weights are drawn.", choices=("normal", "uniform"), kept="start"
+    )
     init_std: float = setting(
-        0.02, "Standard deviation under --init=normal.", minimum=0, maximum=100
+        0.02, "Standard deviation under --init=normal.", minimum=0, maximum=100, kept="start"
     )
     proj_init_std: float = setting(
-        0.01, "Standard deviation of the projections.", minimum=0, maximum=100
+        0.01, "Standard deviation of the projections.", minimum=0, maximum=100, kept="start"
     )
-    init_range: float = setting(0.1, "Half the width under --init=uniform.", minimum=0, maximum=100)
+    init_range: float = setting(
+        0.1, "Half the width under --init=uniform.", minimum=0, maximum=100, kept="start"
+    )

@@ -17,7 +17,7 @@ from ..backward import Backward
 from ..config.run import RunSettings
 from ..data_utils import Batch
 from ..distributed.interface import Engine
-from ..inference.passes import padded
+from ..inference.runner import padded
 from ..lamb import Optimizer, learning_rate
 from ..model import Forward, Segment, TransformerXL
 from ..nn.kernels import compiled
