@@ -1,5 +1,6 @@
-"""CSV, JSON Lines and Parquet, as a corpus and as records to score."""
+"""CSV, JSON and Parquet, as the documents of a corpus and as records to score."""
 
+import collections
 import contextlib
 import csv
 import gzip
@@ -11,16 +12,17 @@ import zipfile
 
 import pyarrow.parquet
 import pytest
-from corpora import all_ids, open_corpus, prepare, tokens_of, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import sentences
 from xopen import xopen
 
 from transformer_xl.errors import UserError
-from transformer_xl.text.records import open_records
+from transformer_xl.text import files
+from transformer_xl.text.tables import Reading
 
 TEXTS = ['"Stop," she said; "now"', "two\n\nlines | here", *sentences(30)]
+QUOTED = ['"{}"'.format(text.replace('"', '""')) for text in TEXTS]
 PROSE = "".join(f"{text}\n" for text in TEXTS)
 
 
@@ -69,18 +71,24 @@ SAME_TEXT = {
     "semicolons.CSV": table(("ID", "Date", " Text "), delimiter=";").encode("utf-8-sig"),
     "bars.csv": table(delimiter="|", quoting=csv.QUOTE_ALL),
     "tabs.tsv": table(delimiter="\t"),
-    "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "excel-unicode.tsv": table(delimiter="\t").encode("utf-16"),
     "titled.tsv": "Posts\n" + table(("id", "date", "body"), delimiter="\t"),
     "stated.csv": "sep=;\r\n" + table(delimiter=";"),
     "titled.csv": "Text,,\nExported:,2024-03-01,\n,,\n\n" + table() + ",,\n\n",
     "joined.csv": table(texts=TEXTS[:9]) + table(texts=TEXTS[9:]),
     "other-name.csv": table(("id", "date", "body")),
+    "german.csv": "Autor;Gedicht\n" + "".join(f"A{'b' * n};{t}\n" for n, t in enumerate(QUOTED)),
+    "title-as-wide.csv": "Exported:,today,noon\n\n" + table(),
     "pandas.csv": table(("", "date", "body")),
     "no-header.csv": table(None),
     "crlf-within.csv": table(lineterminator="\n").replace("\n", "\r\n"),
     "a.jsonl": json_lines("Text"),
     "other-name.jsonl": json_lines("body"),
-    "json-lines.txt": json_lines(),
+    "array.json": json.dumps([{"id": 1, "text": text} for text in TEXTS]),
+    "indented.json": json.dumps([{"a": {"b": text}} for text in TEXTS], indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "objects.jsonl": "".join(json.dumps({"text": text}, indent=1) for text in TEXTS),
+    "nested.parquet": parquet(post=[{"n": 1, "body": text} for text in TEXTS]),
     "a.jsonl.zst": zstd(json_lines()),
     "a.parquet": parquet(id=range(len(TEXTS)), text=TEXTS),
     "other-name.parquet.gz": gzip.compress(parquet(label=["good"] * len(TEXTS), body=TEXTS)),
@@ -89,77 +97,226 @@ SAME_TEXT = {
 }
 
 
-def read(path, **options):
-    with open_records(str(path), **options) as source:
-        return [record.text for record in source]
+@pytest.fixture(scope="module")
+def save(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+
+    def save(name, content):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return folder / name
+
+    return save
+
+
+def read(path, *fields, limit=files.MAX_SCORED_LENGTH, **flags):
+    with Reading(text_field=fields, **flags).records(str(path), limit) as table:
+        return [record.text for record in table]
+
+
+def documents(path, *fields, left_out=None, **flags):
+    reading, found = Reading(text_field=fields, **flags), files.members(files.TextFile(path))
+    return ["".join(pieces) for file in found for pieces in reading.documents(file, left_out)]
 
 
 @pytest.mark.parametrize("name", SAME_TEXT)
-def test_a_table_gives_its_column_of_text(tmp_path, name):
-    write_files(tmp_path, {name: SAME_TEXT[name], "clean.txt": PROSE})
-    assert read(tmp_path / name) == TEXTS
-    found, clean = (open_corpus(tmp_path / n, tokenizer="byte") for n in (name, "clean.txt"))
-    assert all_ids(found) == all_ids(clean)
-
-
-@pytest.mark.parametrize("name", ["posts.csv", "a.jsonl.zst", "a.parquet", "a.zip"])
-def test_standard_input_is_read_as_a_file_is(name, monkeypatch):
-    data = SAME_TEXT[name]
-    data = data.encode() if isinstance(data, str) else data
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-    assert read("-") == TEXTS
-
-
-@given(
-    st.lists(st.text('ab ,;|\t"\né', min_size=1).filter(str.strip), min_size=1, max_size=6),
-    st.sampled_from(",;\t|"),
-)
-def test_whatever_the_csv_module_writes_comes_back(tmp_path_factory, texts, separator):
-    path = tmp_path_factory.getbasetemp() / "any.csv"
-    path.write_bytes(table(texts=texts, delimiter=separator).encode())
-    assert read(path) == texts
+def test_an_ordinary_table_needs_no_flag(save, name):
+    path = save(name, SAME_TEXT[name])
+    assert read(path) == documents(path) == TEXTS
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "texts"),
+    "name", ["posts.csv", "tabs.tsv", "a.jsonl.zst", "array.json", "a.parquet", "a.zip"]
+)
+def test_standard_input_is_read_as_a_file_is(save, name, monkeypatch):
+    with save(name, SAME_TEXT[name]).open() as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        assert read("-") == TEXTS
+
+
+def written(form, header, rows):
+    """A table as a program writes it, and its file's name."""
+    objects = [dict(zip(header, row, strict=True)) for row in rows]
+    if form == "parquet":
+        return "any.parquet", parquet(**{name: [o[name] for o in objects] for name in header})
+    if form == "array":
+        return "any.json", json.dumps(objects, indent=1, ensure_ascii=False)
+    if form == "lines":
+        return "any.jsonl", "".join(json.dumps(value) + "\n" for value in objects)
+    csv.writer(buffer := io.StringIO(), delimiter=form).writerows([header, *rows])
+    return "any.csv", buffer.getvalue()
+
+
+CELLS = st.lists(st.sampled_from(["a", "text", "1", "é語", *' ,;|\t"\n']), max_size=6).map("".join)
+FORMS = st.sampled_from([*",;\t|", "parquet", "array", "lines"])
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=8), FORMS, st.permutations(range(3)))
+def test_every_text_comes_out_once_and_every_byte_is_counted(save, cells, form, order):
+    rows = [("id", "note", "text"), *((str(n), *pair) for n, pair in enumerate(cells))]
+    header, *rows = ([row[n] for n in order] for row in rows)
+    path, texts = save(*written(form, header, rows)), [text for _, text in cells]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_BLOCK_BYTES", 7)
+        assert [text or "" for text in read(path)] == texts
+        found = documents(path, left_out=(left_out := collections.Counter()))
+    assert found == list(filter(None, texts))
+    assert list(left_out) == ["what tables hold besides 'text'"]
+    if form != "parquet":
+        assert len("".join(found).encode()) + left_out.total() == path.stat().st_size
+
+
+PHRASES = st.lists(st.sampled_from(["hello", "so,", "Good", "day.", "3"]), min_size=1, max_size=7)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["1", "2024-01-05", "pos", "neg", "Ann"]), PHRASES), min_size=1
+    ),
+    st.sampled_from(",;\t|"),
+    st.booleans(),
+)
+def test_a_table_without_a_header_loses_no_row(save, cells, separator, labelled):
+    texts = [" ".join(words) for _, words in cells]
+    labels = [
+        label if cells[0][0][0].isdigit() == label[0].isdigit() else cells[0][0]
+        for label, _ in cells
+    ]
+    rows = [[label] * labelled + [text] for label, text in zip(labels, texts, strict=True)]
+    path = save(*written(separator if labelled else ",", rows[0], rows[1:]))
+    assert read(path, str(1 + labelled)) == texts
+    with contextlib.suppress(UserError):
+        assert len(read(path)) == len(texts)
+
+
+LATE = "user,message,\n" + "".join(
+    f"u{n % 7},says {n} things,{'late' * (n >= 50)}\n" for n in range(61)
+)
+CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello\nthere"}]
+PARTS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fields", "texts"),
     [
         (
             "a.jsonl",
             '{"text": "a\\n\\nb"}\n{"text": null}\nnull\n\n{"text": "c"}',
+            "",
             ["a\n\nb", None, None, "c"],
         ),
-        ("a.csv", "id,text\n1,a\n2,\n3\n4,b\n", ["a", None, None, "b"]),
-        ("a.parquet", parquet(text=["a", None, ""]), ["a", None, ""]),
-        ("one.csv", 'text\nWell, yes\n""\n"No, never"\n', ["Well, yes", None, "No, never"]),
-        ("one.csv", "review\nWell, yes\nNo, never\n", ["Well, yes", "No, never"]),
-        ("bare.tsv", 'id\ttext\n1\t"Hi," I said\n2\t"Bye\n', ['"Hi," I said', '"Bye']),
-        ("bare.tsv", 'id\ttext\n1\t"Hi\n2\tthere"\n', ['"Hi', 'there"']),
+        ("a.csv", "id,text\n1,a\n2,\n4,b\n", "", ["a", None, "b"]),
+        ("a.csv", "id,text,note\n1,a\n2,b\n3,c,x\n4,d\n", "", ["a", "b", "c", "d"]),
+        ("a.csv", "", "", []),
+        ("a.json", " [ ]\n", "", []),
+        ("a.parquet", parquet(text=["a", None, ""]), "", ["a", None, ""]),
+        ("one.csv", 'text\nWell, yes\n""\n"No, never"\n', "", ["Well, yes", None, "No, never"]),
+        ("one.csv", "review\nWell, yes\nNo, never\n", "", ["Well, yes", "No, never"]),
+        ("one.csv", "Well, yes\nNo, never\n", "1", ["Well, yes", "No, never"]),
+        ("bare.tsv", 'id\ttext\n1\t"Hi," I said\n2\t"Bye\n', "", ['"Hi," I said', '"Bye']),
+        ("bare.tsv", 'id\ttext\n1\t"Hi\n2\tthere"\n', "", ['"Hi', 'there"']),
         (
-            "kinds.csv",
+            "a.csv",
             "type,body\ntext,Hello there\nimage,A red cat\n",
+            "",
             ["Hello there", "A red cat"],
         ),
-        ("spaced.csv", 'id, text\n1, "a, b"\n', ["a, b"]),
-        ("prose.txt", "Well, text, he said\nNo, not, he\n", ["Well, text, he said", "No, not, he"]),
+        ("spaced.csv", 'id, text\n1, "a, b"\n', "", ["a, b"]),
+        ("a.csv", '"3","A title","A long text"\n"1","Next","More"\n', "3", ["A long text", "More"]),
+        ("late.csv", LATE, "", [f"says {n} things" for n in range(61)]),
+        (
+            "form.csv",
+            "Time,What did you think of it?\n9:01,Fine\n9:05,Too long\n",
+            "",
+            ["Fine", "Too long"],
+        ),
+        ("a.csv", "q,a\nWhy?,So.\nHow?,\n", "a q", ["So.\nWhy?", "How?"]),
+        ("a.jsonl", '{"completion": "b", "prompt": "a"}', "prompt completion", ["a\nb"]),
+        ("a.parquet", parquet(a=["x"], b=[{"c": ["y", "z"]}]), "b.c.1 A", ["z\nx"]),
+        (
+            "a.jsonl",
+            '{"a.b": "x", "a": {"b": "y"}}\n{"a": {"B": "z"}}\n{"a": null}',
+            "a.b",
+            ["x", "z", None],
+        ),
+        ("a.jsonl", json.dumps({"messages": CHAT}), "", ["user: Hi\nassistant: Hello\nthere"]),
+        ("a.parquet", parquet(messages=[CHAT]), "", ["user: Hi\nassistant: Hello\nthere"]),
+        ("a.jsonl", json.dumps({"messages": PARTS}), "", ["user: What?"]),
+        (
+            "a.json",
+            '[{"id": "a", "conversations": [{"from": "gpt", "value": "Hi"}]}]',
+            "",
+            ["gpt: Hi"],
+        ),
+        ("a.txt", table(("id", "date", "body"), delimiter="\t"), "body", TEXTS),
+        ("a.txt", json_lines("body"), "body", TEXTS),
     ],
-    ids=range(10),
+    ids=lambda value: "",
 )
-def test_there_is_one_record_for_each_row(tmp_path, name, content, texts):
-    assert read(write_files(tmp_path, {name: content}) / name) == texts
+def test_there_is_one_record_for_each_row(save, name, content, fields, texts):
+    assert read(save(name, content), *fields.split()) == texts
 
 
-def test_records_keep_their_cells_and_their_line_ends(tmp_path):
-    write_files(tmp_path, {"a.csv": "Title\nid;Text\n007;a b\n8;c\n", "a.txt": "a\r\n\rb\nc"})
-    with open_records(str(tmp_path / "a.csv")) as source:
-        assert (source.columns, source.field, source.delimiter) == (["id", "Text"], "Text", ";")
-        assert [record.cells for record in source] == [["007", "a b"], ["8", "c"]]
-    with open_records(str(tmp_path / "a.txt")) as source:
-        assert [record[:2] for record in source] == [
-            ("a", "\r\n"),
-            ("", "\r"),
-            ("b", "\n"),
-            ("c", ""),
-        ]
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("prose.txt", "Well, text, he said\nNo, not, he\n"),
+        ("page.md", "| body | text |\n|---|---|\n| a | b |\n\nAnd prose.\n"),
+        ("page.md", "# Title\nbody|text\n---|---\n"),
+        ("word.txt", "text\nand more\n"),
+        ("numbers.dat", "a,b\n1,2\n3,4\n"),
+    ],
+)
+def test_no_prose_becomes_a_table(save, name, content):
+    path = save(name, content)
+    assert documents(path) == [content] and read(path) == content.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "question", "answer", "count"),
+    [
+        (
+            "a.csv",
+            "good morning\nsee you later\nthank you so much\nbye now\n",
+            "header or a record",
+            "1",
+            4,
+        ),
+        (
+            "a.csv",
+            "hello\nsee you later\nthank you so much\nhow are you\n",
+            "header or a record",
+            "1",
+            4,
+        ),
+        (
+            "a.csv",
+            "Why did you come?\nFor the food.\nNo idea.\n",
+            "header or a record",
+            "Why did you come?",
+            2,
+        ),
+        ("a.csv", "ann,hi\nbob,hello there\n", "header or a record", "2", 2),
+        ("a.csv", "title,body\nA title,A longer one\n", "'title', 'body'.*field='body'", "BODY", 1),
+        ("a.jsonl", '{"prompt": "a b", "completion": "c d"}', "repeat the flag", "prompt", 1),
+        ("a.txt", table(delimiter="\t").encode("utf-16"), "--text_field=text", "text", len(TEXTS)),
+        ("a.txt", json_lines(), "--text_field=text", "text", len(TEXTS)),
+    ],
+    ids=lambda value: "",
+)
+def test_two_readings_get_a_question_that_can_be_answered(
+    save, name, content, question, answer, count
+):
+    path = save(name, content)
+    for reader in (read, documents):
+        with pytest.raises(UserError, match=question):
+            reader(path)
+        assert len(reader(path, answer)) == count
+    assert documents(path, plain_text=True) == ["".join(files.pieces(files.TextFile(path)))]
+
+
+def test_lines_keep_their_ends(save):
+    with Reading().records(str(save("a.txt", "a\r\n\rb\nc"))) as lines:
+        assert [line[:2] for line in lines] == [("a", "\r\n"), ("", "\r"), ("b", "\n"), ("c", "")]
 
 
 @pytest.mark.parametrize(
@@ -168,7 +325,7 @@ def test_records_keep_their_cells_and_their_line_ends(tmp_path):
         ("a.parquet", parquet(text=TEXTS)[:-30], "as Parquet"),
         ("a.parquet", b"\xff\xfe\x80 not at all", "as Parquet"),
         ("a.jsonl.zst", zstd(json_lines())[:-9], "as zstd"),
-        ("a.jsonl.zst", b"\x80\x81\x01\x02", "zstd format"),
+        ("a.jsonl.zst", b"\x80\x81\x01\x02", "zstd"),
         ("a.zip", zipped({"a.txt": PROSE})[:-30], "as a zip archive"),
         ("a.xlsx", zipped({"[Content_Types].xml": "<a/>"}), "Excel"),
         ("a.tar.gz", tarred(), "tar archive"),
@@ -176,74 +333,74 @@ def test_records_keep_their_cells_and_their_line_ends(tmp_path):
         ("a.dat", bytes(range(200, 0, -1)), "binary file"),
         ("a.csv", 'id,text\n1,fine\n2,"open\n3,more\n', "line 3 .* not valid CSV"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", "line 3 .* has 3 cells"),
+        ("a.csv", 'id,text\n1,a\n2,two\nlines"\n', "line 4 .* has 1 cells"),
+        ("a.csv", 'id,text,label\n1,a,pos\n2,two\nlines",neg\n', "line 3 .* only 2 of 3"),
+        ("a.csv", 'text,label\na,pos\ntwo\nlines",neg\n', "line 3 .* only 1 of 2"),
         ("a.csv", "text,Text,text\na,b,c\n", "2 columns named"),
         ("a.parquet", parquet(text=[1, 2]), "type int"),
         ("a.jsonl", '{"text": "a"}\n{"\\u001b[2J": "b"}', r"no field 'text', but '\\x1b"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "Line 2 .* not a JSON object"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "Line 2 .* not a JSON object"),
+        ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]\n', "Line 2 .* not a JSON object"),
+        ("a.json", '[\n{"text": "a"},\n', "ends inside its JSON array"),
+        ("a.json", "[" * 100_000, "not a JSON object"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "half a character"),
     ],
-    ids=range(14),
+    ids=lambda value: "",
 )
 @pytest.mark.parametrize("encoding", [None, "latin-1"])
-def test_a_damaged_or_unknown_format_is_named(tmp_path, name, content, message, encoding):
+def test_a_damaged_or_unknown_format_is_named(save, name, content, message, encoding):
     with pytest.raises(UserError, match=message) as error:
-        open_corpus(write_files(tmp_path, {name: content}) / name, encoding=encoding)
+        documents(save(name, content), encoding=encoding)
     assert name in str(error.value) and "--encoding" not in str(error.value)
 
 
-def test_the_advice_on_columns_can_be_followed(tmp_path, capsys):
-    rows = "".join(f"A short title,{line.replace(',', '')}\n" for line in sentences(60))
-    path = write_files(tmp_path, {"a.csv": f"title,body\n{rows}"}) / "a.csv"
-    assert prepare(path) == 1
-    message = capsys.readouterr().err
-    assert "'title', 'body'" in message and "--text_field='body'" in message
-    assert "--plain_text" in message
-    assert "short" not in tokens_of(open_corpus(path, text_field="BODY"), "train")
-    assert tokens_of(open_corpus(path, plain_text=True), "train")[0] == "title,body"
-
-
-@pytest.mark.parametrize(
-    "content", [table(("id", "date", "body"), delimiter="\t"), json_lines("body")], ids=range(2)
-)
-def test_a_table_under_another_name_is_not_prose_in_silence(tmp_path, capsys, content):
-    path = write_files(tmp_path, {"a.txt": content}) / "a.txt"
-    assert prepare(path, eval_batch_size=1) == 0
-    assert "looks like a table" in capsys.readouterr().err
-    for flags in ({"text_field": "body"}, {"plain_text": True}):
-        assert prepare(path, eval_batch_size=1, **flags) == 0
-        assert "looks like a table" not in capsys.readouterr().err
-
-
-def test_a_row_that_a_bare_line_end_cut_in_two_is_not_lost_in_silence(tmp_path, capsys):
-    path = write_files(tmp_path, {"a.csv": table() + "98,2024-01-05,two\nlines\n"}) / "a.csv"
-    assert prepare(path, eval_batch_size=1) == 0
-    assert capsys.readouterr().err.count(f"Line 37 of {path} has only 1 of 3 cells") == 1
+@pytest.mark.parametrize("name", ["posts.csv", "a.jsonl", "a.parquet"])
+def test_each_named_field_must_exist(save, name):
+    with pytest.raises(UserError, match="no column 'txet', but 'id'"):
+        read(save(name, SAME_TEXT[name]), "text", "txet")
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.parquet"])
-def test_a_record_has_a_limit(tmp_path, name):
+def test_a_record_has_a_limit(save, name):
     long = "a b " * 50_000
-    files = {"a.txt": long, "a.csv": f"text\n{long}", "a.jsonl": json.dumps({"text": long})}
-    write_files(tmp_path, files | {"a.parquet": parquet(text=[long])})
-    assert read(tmp_path / name) == [long]
+    contents = {"a.txt": long, "a.csv": f"text\n{long}", "a.jsonl": json.dumps({"text": long})}
+    path = save(name, contents.get(name) or parquet(text=[long]))
+    assert read(path) == [long]
     with pytest.raises(UserError, match="more than 100,000 characters"):
-        read(tmp_path / name, limit=100_000)
+        read(path, limit=100_000)
 
 
-def test_the_missing_extra_is_named(tmp_path, monkeypatch):
-    path = write_files(tmp_path, {"a.parquet": SAME_TEXT["a.parquet"]}) / "a.parquet"
+def test_a_json_array_on_one_line_has_no_limit(save):
+    assert (
+        read(save("a.json", json.dumps([{"text": "a b"}] * 20_000)), limit=100) == ["a b"] * 20_000
+    )
+
+
+def test_the_missing_extra_is_named(save, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(UserError, match="pip install"):
-        read(path)
+        read(save("a.parquet", SAME_TEXT["a.parquet"]))
 
 
-FRAGMENTS = ["text", "a b", "1", "sep=", "null", '{"text": ', *'",;\t|\r\n\0\x0b\x1f {}[', "\ufeff"]
+FRAGMENTS = [
+    "text",
+    "a b",
+    "1",
+    "sep=",
+    "null",
+    '{"text": ',
+    *'",;\t|\r\n\0\x0b\x1f {}[]',
+    "\ufeff",
+]
 
 
 @given(
-    st.lists(st.sampled_from(FRAGMENTS)), st.sampled_from(["csv", "jsonl", "txt"]), st.booleans()
+    st.lists(st.sampled_from(FRAGMENTS)),
+    st.sampled_from(["csv", "jsonl", "txt"]),
+    st.sampled_from([(), ("text",), ("2",)]),
 )
-def test_any_file_is_read_or_gets_a_message(tmp_path_factory, fragments, suffix, named):
-    path = tmp_path_factory.getbasetemp() / f"fuzzed.{suffix}"
-    path.write_bytes("".join(fragments).encode())
+def test_any_file_is_read_or_gets_a_message(save, fragments, suffix, fields):
+    path = save(f"fuzzed.{suffix}", "".join(fragments))
     with contextlib.suppress(UserError):
-        texts = read(path, text_field="text" if named else None)
-        assert all(text is None or len(text) <= path.stat().st_size for text in texts)
+        assert sum(len(text or "") for text in read(path, *fields)) <= path.stat().st_size

@@ -15,7 +15,7 @@ from ..config.inference import ScoreConfig
 from ..errors import UserError
 from ..files import atomic_file
 from ..text.records import Record, RecordSource
-from ..text.tables import pyarrow_modules
+from ..text.old_tables import pyarrow_modules
 
 Rows = Sequence[tuple[Record, list[Any]]]  # Each record, with a cell for each new column.
 Write = Callable[[Rows], None]

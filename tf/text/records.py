@@ -13,10 +13,10 @@ from pathlib import Path
 
 from ..console import log
 from ..errors import UserError
-from . import tables
+from . import old_tables as tables
 from .columns import find_layout
 from .decoding import PARQUET_START, ZIP_START, TextFile, decode, members, split_lines, unpack
-from .tables import Record, RecordSource
+from .old_tables import Record, RecordSource
 
 __all__ = ["Record", "RecordSource"]
 
