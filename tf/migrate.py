@@ -7,7 +7,8 @@ from typing import Any
 from .errors import UserError
 
 Fields = dict[str, Any]
-VERSIONS = {"model": 3, "history": 2, "checkpoint": 2}
+VERSIONS = {"model": 3, "history": 2, "checkpoint": 2, "export": 1, "onnx": 1}
+VERSIONS |= {"manifest": 3, "vocabulary": 2, "default": 1, "index": 1}
 
 
 def require_known(format: str, version: int, path: Path) -> None:

@@ -14,14 +14,22 @@ MAX_VOCABULARY = 2**24  # Also keeps every id within four bytes of a record.
 class DataPaths(Settings):
     """Data."""
 
-    data_dir: str = setting("", "A corpus folder, its tfrecords folder, or one text file.")
-    record_info_dir: str = setting("", "Folder of record_info-*.json, if not the tfrecords folder.")
-    corpus_info_path: str = setting("", "A corpus-info.json to use in place of the corpus's own.")
+    KEPT = "eval"
+
+    data_dir: str = setting("", "A corpus folder, its tfrecords folder, or one file.", path=True)
+    record_info_dir: str = setting(
+        "", "Folder of record_info-*.json, if not the tfrecords folder.", path=True
+    )
+    corpus_info_path: str = setting(
+        "", "A corpus-info.json to use in place of the corpus's own.", path=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class CorpusConfig(Settings):
     """Corpus (a flag left out has the value that `prepare` was given)."""
+
+    KEPT = "start"
 
     dataset: str | None = setting(
         None, "Whose rules the text follows; custom is any text.", choices=tuple(DATASETS)
@@ -36,7 +44,7 @@ class CorpusConfig(Settings):
     )
     encoding: str | None = setting(None, "Encoding of text that is not UTF-8 or UTF-16.")
     vocabulary: str | None = setting(
-        None, "Use the ids of this model folder, word list or tokenizer.json."
+        None, "Use the ids of this model folder, word list or tokenizer.json.", path=True
     )
     min_count: int | None = setting(None, "Words rarer than this in train become <unk>.", minimum=1)
     max_vocab: int | None = setting(
