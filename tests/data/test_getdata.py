@@ -1,21 +1,21 @@
 """getdata.sh, against a server of our own on loopback. No test may reach a real host."""
 
-import dataclasses
 import hashlib
 import http.server
 import io
+import json
 import os
 import re
 import subprocess
 import sys
 import tarfile
 import threading
+import types
 import zipfile
 
 import pyarrow.parquet
 import pytest
-from corpora import open_corpus, tokens_of
-from support import ROOT
+from support import ROOT, run_here
 
 from transformer_xl.config.datasets import DATASETS, LM1B_SHARDS, SPLITS
 from transformer_xl.data import download
@@ -76,21 +76,17 @@ FILES = {
 TRAIN_OF_ROWS = " \n = café = \n more \n \n".encode()
 
 
-def served(source, url):
-    """`source` as our server has it."""
+def checksum(name, published):
+    """Of our file of this name, and of the same kind as the published one."""
+    data, kind = FILES.get(name, TRAIN_OF_ROWS), published.rpartition(":")[0]
+    if kind == "git":
+        digest = subprocess.check_output(["git", "hash-object", "--stdin"], input=data).decode()
+    else:
+        digest = hashlib.new(kind or "sha256", data).hexdigest()
+    return f"{kind}:{digest.strip()}"
 
-    def local(remote):
-        data = FILES.get(remote.name, TRAIN_OF_ROWS)
-        if remote.algorithm == "git":
-            command = ["git", "hash-object", "--stdin"]
-            digest = subprocess.check_output(command, input=data).decode().strip()
-        else:
-            digest = hashlib.new(remote.algorithm, data).hexdigest()
-        return download.Remote(f"{url}/{remote.name}", digest, remote.algorithm)
 
-    remotes, results = list(map(local, source.remotes)), list(map(local, source.results))
-    second = source.second and served(source.second, url)
-    return dataclasses.replace(source, remotes=remotes, results=results, second=second)
+CHECKSUMS = {name: checksum(name, published) for name, published in download.CHECKSUMS.items()}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -124,9 +120,8 @@ def server(monkeypatch):
     server.files, server.starts, server.cuts = first_sources, [], []
     server.ranges, server.forbidden = True, False
     server.url = f"http://127.0.0.1:{server.server_port}"
-    for name, source in download.SOURCES.items():
-        monkeypatch.setitem(download.SOURCES, name, served(source, server.url))
-    monkeypatch.setattr(download, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(download, "CHECKSUMS", CHECKSUMS)
+    monkeypatch.setattr(download, "time", types.SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -136,7 +131,8 @@ def server(monkeypatch):
 
 @pytest.fixture
 def getdata(server, tmp_path):
-    return lambda *arguments: download.main([f"--data_dir={tmp_path}", *map(str, arguments)])
+    places = [f"--data_dir={tmp_path}", f"--mirror={server.url}"]
+    return lambda *arguments: download.main([*places, *map(str, arguments)])
 
 
 def has_wt103(folder):
@@ -145,18 +141,21 @@ def has_wt103(folder):
 
 def test_all_six_arrive_ready_to_prepare(getdata, server, tmp_path):
     assert getdata("full") == 0
-    corpora = {name: open_corpus(tmp_path / DATASETS[name].folder) for name in download.SOURCES}
-    assert [corpus.info.dataset for corpus in corpora.values()] == list(corpora)
+    folders = {name: tmp_path / DATASETS[name].folder for name in download.SOURCES}
     held_out = {
-        name: tokens_of(c, "valid")[:3] + tokens_of(c, "test")[:3] for name, c in corpora.items()
+        name: [(folder / f"{split}.txt").read_text()[:13] for split in ("valid", "test")]
+        for name, folder in folders.items()
     }
     assert held_out == {
-        **{name: ["valid", "text", "<eos>", "test", "text", "<eos>"] for name in ("wt2", "ptb")},
-        "wt103": ["<unk>", "text", "<eos>"] * 2,
-        "enwik8": ["65", "66", "195", "169", "33"],
-        "text8": list("a_b_cd"),
-        "lm1b": ["<S>", "text", "<S>"] * 2,
+        **{name: [" valid text \n", " test text \n "] for name in ("wt103", "wt2")},
+        "ptb": [" valid text \n", " test text \n"],
+        "enwik8": ["65 \n 66", "195 169 33"],
+        "text8": ["a _ b", "_ c d"],
+        "lm1b": ["text\n", "text\n"],
     }
+    for name, folder in folders.items():
+        run_here("prepare", f"--data_dir={folder}", "--eval_batch_size=1")
+        assert json.loads((folder / "corpus-info.json").read_text())["dataset"] == name
     assert not [p for p in tmp_path.rglob("*") if p.name == "escaped" or p.is_symlink()]
     requests = len(server.starts)
     assert getdata("full") == 0
@@ -191,13 +190,20 @@ def test_any_leftover_part_ends_well(getdata, tmp_path, leftover):
 def test_wikitext_103_has_a_second_source(getdata, server, tmp_path, monkeypatch, capsys):
     server.files = {name: data for name, data in FILES.items() if name != WT103}
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "pyarrow.parquet", None)
+        patch.setitem(sys.modules, "pyarrow", None)
         assert getdata() == 1
     assert "pip install pyarrow" in capsys.readouterr().err
     assert not server.starts
     assert getdata() == 0
     assert (tmp_path / "wikitext-103/train.txt").read_bytes() == TRAIN_OF_ROWS
     assert has_wt103(tmp_path)
+
+
+def test_the_second_source_must_give_the_original_text(getdata, server, monkeypatch, capsys):
+    server.files = {name: data for name, data in FILES.items() if name != WT103}
+    monkeypatch.setitem(CHECKSUMS, "train.txt", "sha1:0")
+    assert getdata() == 1
+    assert "train.txt is not the original" in capsys.readouterr().err
 
 
 def test_a_word_list_of_the_right_length_can_be_the_wrong_one(getdata, server, capsys):
