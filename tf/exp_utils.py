@@ -36,21 +36,23 @@ class SpeedMeter:
     """Tokens and seconds, interval by interval. Figures leave out the first `warm_up` of them."""
 
     def __init__(self, warm_up: int) -> None:
-        self._warm_up = warm_up
+        self._warm_up, self._least = warm_up, 0
         self._tokens: list[int] = []
         self._seconds: list[float] = []
 
-    def add(self, tokens: int, seconds: float) -> None:
+    def add(self, tokens: int, seconds: float, *, compiled: bool = False) -> None:
+        """An interval that `compiled` counts only while there is no other."""
+        self._least = max(self._least, compiled)
         self._tokens.append(tokens)
         self._seconds.append(seconds)
 
     @property
     def seconds(self) -> list[float]:
-        return self._seconds[self._warm_up :] or self._seconds
+        return self._seconds[self._warm_up :] or self._seconds[self._least :] or self._seconds
 
     @property
     def throughput(self) -> float:
-        return sum(self._tokens[self._warm_up :] or self._tokens) / sum(self.seconds)
+        return sum(self._tokens[-len(self.seconds) :]) / sum(self.seconds)
 
 
 class Profiler:

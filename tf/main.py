@@ -12,53 +12,59 @@ if __name__ == "__main__" and not __package__:
 
 
 import contextlib
-import dataclasses
 import difflib
-import importlib
 import os
 import signal
 import traceback
-from collections.abc import Sequence
-from typing import Any, TextIO
+import typing
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
 
-from . import compile_cache
-from .cli import help as help_text
-from .cli.options import parse
+from .cli import (
+    average,
+    commands,
+    evaluate,
+    export,
+    generate,
+    harness,
+    import_model,
+    prepare,
+    score,
+    share,
+)
+from .cli.flags import listing, parse
 from .console import replace_closed_streams, start_logging
 from .errors import UserError, explain, printable
+from .resolve import resolve
+from .training import launch
 
-_INTERNAL_ERROR = 70  # An exit status, EX_SOFTWARE.
+_UNEXPECTED_ERROR = 70  # An exit status, EX_SOFTWARE.
+_HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Command:
-    """`module`, in cli/, has `GROUPS`, which are its settings, and `run(options)`.
+class Command(NamedTuple):
+    """The type of the `function`'s argument says which flags the command has."""
 
-    One that `forwards` its arguments to another program has `forward(arguments)` instead.
-    """
-
-    module: str
+    function: Callable[..., int | None]
     summary: str
     arguments: str = ""
-    forwards: bool = False
 
 
 COMMANDS = {
-    "prepare": Command("prepare", "Turn text into a vocabulary and tfrecords."),
-    "train": Command("train", "Train a model, or resume the run in --model_dir."),
-    "eval": Command("evaluate", "Measure a checkpoint's perplexity, speed and latency."),
-    "score": Command("score", "Print the log-probability of each line or record."),
-    "generate": Command("generate", "Continue a prompt."),
-    "info": Command("info", "Say what a model is, how it was trained and how good it is."),
-    "share": Command("share", "Write a model folder to hand on: weights and vocabulary only."),
-    "export": Command("export", "Write a SavedModel, as TensorFlow Serving loads it."),
-    "import": Command(
-        "import_model", "Make a model folder of a Hugging Face model.", "HUB_ID_OR_FOLDER"
-    ),
-    "harness": Command("harness", "Run lm-evaluation-harness on a model.", "ARGS", forwards=True),
-    "average": Command("average", "Write the mean of several checkpoints.", "[CHECKPOINT ...]"),
+    "prepare": Command(prepare.run, "Turn text into a vocabulary and tfrecords."),
+    "train": Command(commands.train, "Train a model, or resume the run in --model_dir."),
+    "eval": Command(evaluate.run, "Measure a checkpoint's perplexity, speed and latency."),
+    "score": Command(score.run, "Print the log-probability of each line or record."),
+    "generate": Command(generate.run, "Continue a prompt."),
+    "info": Command(commands.info, "Say what a model is, how it was trained and how good it is."),
+    "share": Command(share.run, "Write a model folder to hand on: weights and vocabulary only."),
+    "export": Command(export.run, "Write a SavedModel, or a model for ONNX Runtime."),
+    "import": Command(import_model.run, "Make a model folder of a Hugging Face model.", "MODEL"),
+    "harness": Command(harness.forward, "Run lm-evaluation-harness on a model."),
+    "average": Command(average.run, "Write the mean of several checkpoints.", "[CHECKPOINT ...]"),
 }
-_NO_COMMAND = Command("original", "Without a command, --do_train and --do_eval decide.")
+_NO_COMMAND = Command(commands.original, "Without a command, --do_train and --do_eval decide.")
 
 
 def run(argv: Sequence[str]) -> int:
@@ -91,28 +97,28 @@ def _drop(stream: TextIO) -> None:
 
 
 def _dispatch(argv: Sequence[str]) -> int | None:
-    name = argv[0] if argv and not argv[0].startswith("-") else ""
+    name, rest = (argv[0], argv[1:]) if argv and not argv[0].startswith("-") else ("", argv)
+    if name == launch.RANK_COMMAND:
+        return launch.run_as_a_rank(Path(*rest))
     if name and name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Use {', '.join(COMMANDS)}."
         raise UserError(f"Unknown command {name!r}. {hint}")
-    command, rest = (COMMANDS[name], argv[1:]) if name else (_NO_COMMAND, argv)
-    module: Any = importlib.import_module(f".cli.{command.module}", __package__)
-    if command.forwards:
-        return int(module.forward(rest))
-    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(rest):
-        print(_usage(name, command), help_text.render(module.GROUPS), sep="\n")
+    command = COMMANDS.get(name, _NO_COMMAND)
+    if name == "harness":  # Its flags are another program's.
+        return command.function(rest)
+    hints = typing.get_type_hints(command.function)
+    kind: Any = hints.get("settings", commands.OriginalSettings)
+    if _HELP & set(rest):
+        print(_usage(name, command), listing(kind), sep="\n")
         return 0
-    options = parse([*module.GROUPS, *getattr(module, "IGNORED_GROUPS", ())], rest)
-    if options.arguments and not command.arguments:
+    given, arguments = parse(kind, rest)
+    if arguments and not command.arguments:
         raise UserError(
-            f"Unexpected argument {options.arguments[0]!r}. Flags look like --name=value,"
+            f"Unexpected argument {arguments[0]!r}. Flags look like --name=value,"
             " and a switch is turned off with --noname or --name=false."
         )
-    for group in module.GROUPS:
-        group.check_ranges(options.given)
-    status: int | None = module.run(dataclasses.replace(options, argv=argv))
-    return status
+    return command.function(resolve(kind, given, arguments) if name else given)
 
 
 def _usage(name: str, command: Command) -> str:
@@ -123,6 +129,13 @@ def _usage(name: str, command: Command) -> str:
     return "\n".join([*lines, "", command.summary])
 
 
+def _culprit(error: Exception) -> str:
+    """Whose code raised `error`."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return "transformer-xl has a bug" if package == __package__ else f"{package} failed"
+
+
 def main() -> int:
     replace_closed_streams()
     try:
@@ -130,12 +143,9 @@ def main() -> int:
     except Exception as error:
         if os.environ.get("TXL_TRACEBACK"):
             raise
-        if complaint := compile_cache.complaint(error):
-            _complain(complaint)
-            return 1
         cause = printable(traceback.format_exception_only(error)[-1].strip()[:500])
-        _complain(f"transformer-xl has a bug: {cause}. TXL_TRACEBACK=1 shows where.")
-        return _INTERNAL_ERROR
+        _complain(f"{_culprit(error)}: {cause}. TXL_TRACEBACK=1 shows where.")
+        return _UNEXPECTED_ERROR
     finally:
         for stream in (sys.stdout, sys.stderr):
             try:

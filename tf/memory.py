@@ -38,6 +38,7 @@ def for_gradients(
     # Numbers for each stream: what a layer keeps for the backward pass, and needs in it.
     kept = scores * (1 + dropatt) + 2 * keys * heads
     kept += length * (3 * heads + 4 * model.d_model + model.d_inner)
+    kept += length * model.d_inner * (model.activation != "relu")  # Its gradient needs its input.
     kept *= 1 if recompute else model.n_layer
     working = 4 * scores + 3 * length * model.d_inner + model.n_layer * keys * model.d_model
     # The layers' gradients take the place of what they kept, until they are added up.

@@ -1,6 +1,7 @@
 """One name-based TensorFlow checkpoint, with the original's variable names: read it, write it."""
 
 import errno
+import json
 import os
 import tempfile
 from collections.abc import Mapping
@@ -10,15 +11,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .. import migrate
+from ..config.fields import from_json
 from ..config.model import ModelConfig
 from ..errors import UserError
+from ..lamb import RULES
 from ..nn.specs import SCOPE, Spec
 from ..nn.weights import Source, Weights
-from . import architecture
+from . import nvidia
 
-FORMAT_VERSION = 1
-_VERSION_KEY = "run/format_version"
-SLOTS = {"lamb": ("/LAMB", "/LAMB_1"), "adam": ("/Adam", "/Adam_1")}
+_VERSION_KEY, _MODEL_KEY = "run/format_version", "run/model"
 
 
 class DamagedCheckpoint(UserError):
@@ -44,11 +46,7 @@ class Checkpoint:
             self.shapes = {k: tuple(v) for k, v in self._reader.get_variable_to_shape_map().items()}
         except (tf.errors.OpError, ValueError, RuntimeError, IndexError):
             raise DamagedCheckpoint(prefix) from None
-        if (version := self.number(_VERSION_KEY, 0)) > FORMAT_VERSION:
-            raise UserError(
-                f"{prefix} has checkpoint format {version}, and this release reads up to"
-                f" {FORMAT_VERSION}. Upgrade transformer-xl."
-            )
+        migrate.require_known("checkpoint", self.number(_VERSION_KEY, 0), prefix)
 
     def __getitem__(self, key: str) -> np.ndarray:
         try:
@@ -67,20 +65,23 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.number("global_step", 0))
 
+    def has_slot(self, slot: str) -> bool:
+        return f"{SCOPE}r_w_bias{slot}" in self.shapes
+
     @property
-    def optimizer(self) -> str | None:
-        """Whose moments it holds, if any."""
-        held = (name for name, (m, _) in SLOTS.items() if f"{SCOPE}r_w_bias{m}" in self.shapes)
-        return next(held, None)
+    def states_its_model(self) -> bool:
+        return _MODEL_KEY in self.shapes
 
     def architecture(self) -> ModelConfig:
-        slots = tuple(slot for pair in SLOTS.values() for slot in pair)
+        if self.states_its_model:
+            return ModelConfig(**from_json(json.loads(self[_MODEL_KEY].item())))
+        slots = tuple(slot for rule in RULES.values() for slot in rule.slots)
         shapes = {
             key.removeprefix(SCOPE): shape
             for key, shape in self.shapes.items()
             if key.startswith(SCOPE) and not key.endswith(slots)
         }
-        if (config := architecture.from_shapes(shapes)) is None:
+        if (config := nvidia.from_shapes(shapes)) is None:
             raise UserError(
                 f"{self.prefix} does not hold a Transformer-XL under the names `{SCOPE}...`."
                 " For a Hugging Face model, use the `import` command."
@@ -102,7 +103,9 @@ def is_ours(prefix: Path) -> bool:
 
 def write(prefix: Path, groups: Mapping[str, Weights], others: Mapping[str, Any]) -> None:
     """Writes `groups`, by slot suffix, and `others`, by key. This alone is not atomic."""
-    rows = [(key, "", value) for key, value in {**others, _VERSION_KEY: FORMAT_VERSION}.items()]
+    model = json.dumps(vars(groups[""].config))  # So that a checkpoint is understood by itself.
+    others = {**others, _VERSION_KEY: migrate.VERSIONS["checkpoint"], _MODEL_KEY: model}
+    rows = [(key, "", value) for key, value in others.items()]
     for slot, weights in groups.items():
         for name, spec in weights.specs.items():
             # As slices, which every reader joins, so that no table is copied to be saved.

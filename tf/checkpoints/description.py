@@ -6,16 +6,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .. import migrate
+from ..config import VERSION
 from ..config.data import CorpusConfig
-from ..config.fields import flag_fields, names_a_path
+from ..config.evaluation import CacheConfig
+from ..config.fields import from_json, is_path
 from ..config.model import ContextConfig, ModelConfig
-from ..config.run import RUN_GROUPS
-from ..config.version import VERSION
+from ..config.run import RunSettings
+from ..config.training import Stretch
 from ..errors import UserError
+from ..nn.specs import specs
 
-FORMAT_VERSION = 2
 INPUT_FLAGS = ("data_dir", "record_info_dir", "corpus_info_path", "vocabulary", "warm_start_path")
-_MAX_IDS, _MAX_CLUSTERS = 2**31 - 1, 1024
+# These only say which weights there are, so for some sizes they mean nothing.
+_OF_SHAPES_ALONE = ("div_val", "proj_share_all_but_first", "proj_same_dim")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +27,8 @@ class Description:
     """`context` is for evaluation, and `vocabulary` a fingerprint. `training` has the run's flags.
 
     For each of its input paths, `places` has the way there from the model folder, then the whole
-    path. `corpus` has the `settings` that the text was read with, and its `train_tokens`.
+    path. `corpus` has the `settings` that the text was read with, and its `train_tokens`. `fitted`
+    has the continuous cache's values for these weights.
     """
 
     model: ModelConfig
@@ -32,28 +37,48 @@ class Description:
     training: dict[str, Any] = dataclasses.field(default_factory=dict)
     places: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     corpus: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fitted: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stretch: Stretch | None = None
     written_by: str = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return {"format_version": migrate.VERSIONS["model"], **dataclasses.asdict(self)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Description":
-        """Checks every field. The first format has none after `training`."""
-        fields = {"places": {}, "corpus": {}, "written_by": "1.0.0"} | fields
-        for name in ("model", "context", "training", "places", "corpus"):
+        """Each setting is checked as if it had been typed."""
+        fields = {"fitted": {}, "stretch": None} | fields
+        for name in ("model", "context", "training", "places", "corpus", "fitted"):
             _require(isinstance(fields.get(name), dict), name, "an object")
         _require(isinstance(fields.get("vocabulary", 0), str | None), "vocabulary", "text or null")
-        _require(isinstance(fields["written_by"], str), "written_by", "text")
-        _check_corpus(fields["corpus"])
+        _require(isinstance(fields.get("written_by"), str), "written_by", "text")
+        _require(fields["context"].keys() == ContextConfig.flags().keys(), "context", "whole")
         for paths in fields["places"].values():
-            listed = isinstance(paths, list) and all(map(_is_path, paths))
-            _require(listed, "places", "lists of paths")
-        for name in ("tgt_len", "mem_len", "same_length", "clamp_len"):
-            _require(name in fields["context"], name, "in the context")
-        others = {name: fields[name] for name in ("vocabulary", "places", "corpus", "written_by")}
-        model, context = _model(fields["model"]), ContextConfig(**fields["context"])
-        return cls(model, context, training=_flags(fields["training"]), **others)
+            _require(isinstance(paths, list) and all(map(is_path, paths)), "places", "paths")
+        read_as, tokens = fields["corpus"].get("settings", {}), fields["corpus"].get("train_tokens")
+        _require(
+            tokens is None or (type(tokens) is int and 0 <= tokens < 2**63), "tokens", "a count"
+        )
+        _require(isinstance(read_as, dict) and is_path(read_as.get("path", "")), "corpus", "whole")
+        CorpusConfig.check_ranges(read_as)
+        CacheConfig.check_ranges(fields["fitted"])
+
+        flags, training = RunSettings.flags(), from_json(fields["training"])
+        training = {n: v for n, v in training.items() if n in flags and flags[n].kept != "never"}
+        for name, value in training.items():
+            flags[name].check(value)
+        return cls(
+            ModelConfig(**from_json(fields["model"])),
+            ContextConfig(**fields["context"]),
+            training=training,
+            stretch=Stretch(**fields["stretch"]) if fields["stretch"] else None,
+            **{n: fields[n] for n in ("vocabulary", "places", "corpus", "fitted", "written_by")},
+        )
+
+    def flags(self, folder: Path) -> dict[str, Any]:
+        """All that it records, as flags of `train`. An imported model has only one context."""
+        own = vars(self.context) | self.training | ModelConfig.among(vars(self.model))
+        return {n: v for n, v in own.items() if n not in INPUT_FLAGS} | self.inputs(folder)
 
     def inputs(self, folder: Path) -> dict[str, str]:
         """Where the run's inputs are now, if they moved with `folder`, stayed, or are as typed."""
@@ -66,7 +91,8 @@ class Description:
         return found
 
     def without_paths(self) -> "Description":
-        training = {k: v for k, v in self.training.items() if not names_a_path(k)}
+        flags = RunSettings.flags()
+        training = {name: value for name, value in self.training.items() if not flags[name].path}
         corpus = {"train_tokens": self.corpus.get("train_tokens", 0)}
         return dataclasses.replace(self, training=training, places={}, corpus=corpus)
 
@@ -79,51 +105,31 @@ def places_of(flags: Mapping[str, Any], folder: Path) -> dict[str, list[str]]:
     return {name: [os.path.relpath(path, folder.resolve()), path] for name, path in whole.items()}
 
 
-def _model(fields: dict[str, Any]) -> ModelConfig:
-    cutoffs, epsilon = fields.get("cutoffs"), fields.get("layer_norm_epsilon")
-    _require(_is_count(fields.get("vocab_size"), _MAX_IDS), "vocab_size", "a count")
-    listed = isinstance(cutoffs, list | tuple) and len(cutoffs) <= _MAX_CLUSTERS
-    ids = listed and all(_is_count(cutoff, _MAX_IDS) for cutoff in fields["cutoffs"])
-    _require(ids, "cutoffs", f"a list of up to {_MAX_CLUSTERS} ids")
-    small = isinstance(epsilon, int | float) and 0 <= epsilon <= 1
-    _require(small, "layer_norm_epsilon", "from 0 to 1")
-    fields = fields | {"cutoffs": tuple(fields["cutoffs"])}
-    return ModelConfig(**fields)
+def differences(model: ModelConfig, fields: Mapping[str, Any]) -> list[str]:
+    """The names of those `fields` that describe another model."""
+
+    def differs(name: str) -> bool:
+        if name not in _OF_SHAPES_ALONE:
+            return bool(fields[name] != getattr(model, name))
+        try:
+            return specs(dataclasses.replace(model, **{name: fields[name]})) != specs(model)
+        except UserError:
+            return True
+
+    return list(filter(differs, fields))
 
 
-def _check_corpus(fields: dict[str, Any]) -> None:
-    settings = fields.get("settings", {})
-    _require(_is_count(fields.get("train_tokens", 0), 2**63), "train_tokens", "a count")
-    _require(isinstance(settings, dict), "settings", "an object")
-    _require(_is_path(settings.get("path", "")), "path", "a path")
-    CorpusConfig.check_ranges(settings)
-
-
-def _flags(recorded: dict[str, Any]) -> dict[str, Any]:
-    """Those that this release knows, checked as if they had been typed."""
-    flags: dict[str, Any] = {}
-    for group in RUN_GROUPS.values():
-        if group is not ModelConfig:
-            group.check_ranges(recorded)
-            flags |= {f.name: recorded[f.name] for f in flag_fields(group) if f.name in recorded}
-    for name in filter(names_a_path, flags):
-        _require(_is_path(flags[name] or ""), name, "a path")
-    return {k: tuple(value) if isinstance(value, list) else value for k, value in flags.items()}
+def require_agreement(model: ModelConfig, flags: Mapping[str, Any], where: Path) -> None:
+    if names := differences(model, flags):
+        listed = "; ".join(f"--{name}={getattr(model, name)}, not {flags[name]}" for name in names)
+        raise UserError(
+            f"{where} holds a model with {listed}. Leave the architecture's flags out, or choose"
+            " another model folder."
+        )
 
 
 def _is_there(path: str) -> bool:
     return os.path.exists(path) or os.path.exists(f"{path}.index")  # noqa: PTH110
-
-
-def _is_count(value: Any, limit: int) -> bool:
-    return type(value) is int and 0 <= value <= limit
-
-
-def _is_path(value: Any) -> bool:
-    try:
-        return isinstance(value, str) and b"\0" not in os.fsencode(value)
-    except UnicodeError:
-        return False
 
 
 def _require(condition: bool, field: str, need: str) -> None:

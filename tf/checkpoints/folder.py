@@ -1,10 +1,4 @@
-"""A model folder: its description, its checkpoints, and how they are replaced safely.
-
-model.json            the description: architecture, evaluation context, vocabulary, recipe
-model.ckpt-STEP.*     checkpoints; one is complete once its .index is there
-model.ckpt.*          links to the newest
-checkpoint            TensorFlow's list of them
-"""
+"""A model folder: its description, its checkpoints, and how they are replaced safely."""
 
 import contextlib
 import dataclasses
@@ -14,18 +8,21 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from ..errors import UserError
-from ..files import read_json, sync, write_json, write_text
+from ..files import is_writable, read_json, sync, write_json, write_text
 from ..vocabulary import Vocabulary
-from . import ownership
-from .description import FORMAT_VERSION, Description
+from . import onnx_folder
+from .description import Description
 
-__all__ = ["NEWEST", "Description", "ModelFolder", "candidates", "folder_of"]
-
-NEWEST = "model.ckpt"
+NEWEST, DESCRIPTION, HISTORY = "model.ckpt", "model.json", "history.json"
+OWN_NAMES = re.compile(
+    r"(model\.ckpt(-\d+)?|initial\.ckpt)\.(index|meta|data-\d+-of-\d+)|checkpoint"
+    r"|events\.out\.tfevents\.\d+\.\d{6}|vocabulary\.(txt|json)|(model|history|tokenizer)\.json"
+)
 _INITIAL = "initial.ckpt"
 _SUFFIXES = (".data-00000-of-00001", ".index")  # In the order in which they appear.
 _SCRATCH = ".saving"
@@ -38,15 +35,13 @@ class ModelFolder:
 
     def description(self) -> Description | None:
         """None for a folder that the original wrote."""
-        file = self.path / ownership.DESCRIPTION
+        file = self.path / DESCRIPTION
         if not file.is_file():
             return None
-        fix = "If it is a file of yours, choose another model folder."
-        if self.checkpoints():
-            fix = "Restore it, or delete it to have the architecture read off the checkpoint."
+        fix = "Restore it, or if it is a file of yours, choose another model folder."
         if file.stat().st_size > _MAX_DESCRIPTION:
             raise UserError(f"{file} is too large to be a model's description. {fix}")
-        fields = read_json(file, {"format_version": int}, fix=fix, version=FORMAT_VERSION)
+        fields = read_json(file, {}, fix=fix, format="model")
         try:
             return Description.from_json(fields)
         except (TypeError, UserError) as error:
@@ -63,13 +58,25 @@ class ModelFolder:
         ):
             raise UserError(
                 f"The vocabulary in {self.path} is not the one that the model was trained with,"
-                f" by its {ownership.DESCRIPTION}. Restore it, or delete it and name the model's"
+                f" by its {DESCRIPTION}. Restore it, or delete it and name the model's"
                 " corpus with --data_dir."
             )
         return found
 
     def describe(self, description: Description) -> None:
-        write_json(self.path / ownership.DESCRIPTION, description.to_json(), indent=2)
+        write_json(self.path / DESCRIPTION, description.to_json(), indent=2)
+
+    def remember(self, **fields: Any) -> None:
+        """Changes fields of the description, unless the folder is read-only or a run holds it."""
+        with contextlib.suppress(OSError, UserError):
+            if is_writable(self.path) and (described := self.description()):
+                with self.locked():
+                    self.describe(dataclasses.replace(described, **fields))
+
+    def own_files(self) -> list[Path]:
+        """Those that have a model's names: checkpoints first, and the description last."""
+        files = (file for file in self.path.glob("*") if OWN_NAMES.fullmatch(file.name))
+        return sorted(files, key=lambda file: (".ckpt" not in file.name, file.name == DESCRIPTION))
 
     def checkpoints(self) -> list[Path]:
         """Newest first. The original's single `model.ckpt` counts as the oldest."""
@@ -147,7 +154,7 @@ class ModelFolder:
         names = (self.path / f"previous-{number}" for number in itertools.count(1))
         target = next(name for name in names if not name.exists())
         target.mkdir()
-        for file in ownership.own_files(self.path):
+        for file in self.own_files():
             file.replace(target / file.name)
         return target
 
@@ -194,6 +201,7 @@ def candidates(path: Path) -> list[Path]:
     else:
         found = [prefix] if Path(f"{prefix}.index").is_file() else []
     if not found:
+        onnx_folder.refuse(path, "This command")
         raise UserError(
             f"There is no checkpoint at {path}. Name a trained model's folder, or one of its"
             " checkpoints."

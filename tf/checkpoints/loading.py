@@ -1,22 +1,21 @@
-"""Finds the checkpoint that a user means, with what is known about it, and loads it."""
+"""Opens the checkpoint that a user means, with what is known about it."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..config.model import ContextConfig
-from ..config.outputs import ModelPaths
+from ..config.model import ContextConfig, ModelConfig
 from ..console import log
 from ..data_utils import Corpus
 from ..errors import UserError
 from ..model import TransformerXL
 from ..runtime import Execution
 from ..vocabulary import Vocabulary
-from . import architecture
 from .bundle import Checkpoint, DamagedCheckpoint
-from .folder import NEWEST, Description, ModelFolder, candidates
-from .ownership import DESCRIPTION
+from .description import Description, differences, require_agreement
+from .folder import DESCRIPTION, ModelFolder, candidates
 
 T = TypeVar("T")
 BEST_STEP_KEY, BEST_LOSS_KEY = "run/best_step", "run/best_loss"
@@ -24,23 +23,23 @@ BEST_STEP_KEY, BEST_LOSS_KEY = "run/best_step", "run/best_loss"
 
 @dataclasses.dataclass(frozen=True)
 class SavedCheckpoint:
-    """A checkpoint and its description, which for the original's is read off the shapes."""
+    """A checkpoint and its description. Without a model.json, that has only the architecture."""
 
     checkpoint: Checkpoint
     description: Description
 
     @classmethod
     def open(cls, prefix: Path) -> "SavedCheckpoint":
-        described = ModelFolder(prefix.parent).description()
-        opened = Checkpoint(prefix)
-        found = opened.architecture()
+        described, opened = ModelFolder(prefix.parent).description(), Checkpoint(prefix)
+        held = opened.architecture()
         if described is None:
-            return cls(opened, Description(found, ContextConfig()))
-        if architecture.shapes_of(described.model) != architecture.shapes_of(found):
-            said, held = vars(described.model), vars(found)
-            names = architecture.differences(found, said) or [n for n in said if said[n] != held[n]]
+            return cls(opened, Description(held, ContextConfig()))
+        said = vars(described.model)
+        if not opened.states_its_model:  # Shapes say nothing of this.
+            held = dataclasses.replace(held, layer_norm_epsilon=said["layer_norm_epsilon"])
+        if names := differences(held, said):
             listed = "; ".join(
-                f"{n} is {said[n]} in the first and {held[n]} in the second" for n in names
+                f"{n} is {said[n]} in the first and {getattr(held, n)} in the second" for n in names
             )
             raise UserError(
                 f"{prefix.parent / DESCRIPTION} contradicts {prefix}: {listed}. Restore the one"
@@ -58,10 +57,9 @@ class SavedCheckpoint:
     def vocabulary(self) -> Vocabulary | None:
         return ModelFolder(self.folder).vocabulary()
 
-    def require_agreement(self, flags: Mapping[str, Any], corpus: Corpus) -> None:
-        """Refuses architecture flags, or a corpus, that the checkpoint contradicts."""
+    def require_agreement(self, given: Mapping[str, Any], corpus: Corpus) -> None:
+        """Refuses `given` flags, or a corpus, that the checkpoint contradicts."""
         config, where = self.description.model, self.checkpoint.prefix
-        architecture.require_agreement(config, flags, where)
         fix = (
             f"To read this text in the model's tokens, give --vocabulary={self.folder} in place of"
             " other flags for tokens. To train a new model, choose another --model_dir."
@@ -76,46 +74,46 @@ class SavedCheckpoint:
             raise UserError(
                 f"{where} has another vocabulary than this corpus, though of the same size. {fix}"
             )
-        if corpus.info.cutoffs != config.cutoffs:
-            log.info("Using the checkpoint's cutoffs, %s", list(config.cutoffs))
+        cutoffs = {"cutoffs": corpus.info.cutoffs} if "cutoffs" in given else {}
+        require_agreement(config, ModelConfig.among(given) | cutoffs, where)
 
 
-def chosen_path(paths: ModelPaths) -> Path:
-    """What to give `load_preferred`."""
-    if paths.eval_ckpt_path == "newest":
-        return paths.source / NEWEST
-    if paths.eval_ckpt_path != "best":
-        return paths.source
-    if (best := _best(paths.source)) is None:
-        raise UserError(
-            f"{paths.source} has no best checkpoint, as it has not been validated: see"
-            " --eval_interval. Leave --eval_ckpt_path out to use the newest."
-        )
-    return best
+def open_checkpoint(path: Path, use: Callable[[SavedCheckpoint], T], which: str = "") -> T:
+    """Calls `use` on the checkpoint that `path` names or, in a folder, the "best" or "newest".
 
-
-def load_preferred(path: Path, load: Callable[[SavedCheckpoint], T]) -> T:
-    """As `load_newest`, but the folder of a run with --use_best means its best checkpoint."""
+    Left to choose, it takes the best of a run with --use_best. Damage shows only as a checkpoint is
+    read, so `use` is called again on the next one in line.
+    """
+    in_line = candidates(path)
     described = ModelFolder(path).description() if path.is_dir() else None
-    if described and described.training.get("use_best") and (best := _best(path)):
+    if which == "best" or (not which and described and described.training.get("use_best")):
+        step = _first_sound(in_line, lambda saved: saved.checkpoint.number(BEST_STEP_KEY, 0))
+        best = [ModelFolder(in_line[0].parent).checkpoint(step)] if step else []
+        in_line = best if which else [*best, *(other for other in in_line if other not in best)]
+    if not in_line:
+        raise UserError(
+            f"{path} has no best checkpoint, as it has not been validated: see --eval_interval."
+            " Leave --eval_ckpt_path out to use the newest."
+        )
+    return _first_sound(in_line, use)
+
+
+def _first_sound(prefixes: list[Path], use: Callable[[SavedCheckpoint], T]) -> T:
+    for prefix, following in itertools.pairwise(prefixes):
         try:
-            return load(SavedCheckpoint.open(best))
+            return use(SavedCheckpoint.open(prefix))
         except DamagedCheckpoint:
-            log.warning("%s, the best checkpoint, is damaged or gone; using the newest", best)
-    return load_newest(path, load)
+            log.warning("%s is damaged or gone; using %s", prefix, following.name)
+    return use(SavedCheckpoint.open(prefixes[-1]))
+
+
+def chosen_path(paths: Any) -> Any:
+    return paths
+
+
+def load_preferred(path: Any, load: Callable[[SavedCheckpoint], T]) -> T:
+    return open_checkpoint(getattr(path, "source", path), load, getattr(path, "which", ""))
 
 
 def load_newest(path: Path, load: Callable[[SavedCheckpoint], T]) -> T:
-    """Calls `load` on the newest checkpoint at `path` that turns out not to be damaged."""
-    *newer, oldest = candidates(path)
-    for prefix in newer:
-        try:
-            return load(SavedCheckpoint.open(prefix))
-        except DamagedCheckpoint:
-            log.warning("%s is damaged; using the checkpoint before it", prefix)
-    return load(SavedCheckpoint.open(oldest))
-
-
-def _best(folder: Path) -> Path | None:
-    step = load_newest(folder, lambda saved: saved.checkpoint.number(BEST_STEP_KEY, 0))
-    return ModelFolder(folder).checkpoint(step) if step else None
+    return open_checkpoint(path, load, "newest")

@@ -1,72 +1,77 @@
-"""Which files are the product's to replace or move, told by their names and their content."""
+"""What a command may write: nothing that is an input of it, or a file of the user's."""
 
-import contextlib
 import os
-import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
+from ..config.outputs import ReportConfig
 from ..errors import UserError
 from ..exp_utils import REPORT_PREFIX
 from ..files import is_writable
-
-DESCRIPTION, HISTORY = "model.json", "history.json"
-_SETTINGS, _TOKENS, _TOKENIZER = "vocabulary.json", "vocabulary.txt", "tokenizer.json"
-# Files that only their name marks.
-_SERIES = re.compile(
-    r"(model\.ckpt(-\d+)?|initial\.ckpt)\.(index|meta|data-\d+-of-\d+)"
-    r"|events\.out\.tfevents\.\d+\.\d{6}"
-)
-# Names that others use too, and how our file of that name starts, without its white space.
-_STARTS = {
-    "checkpoint": rb'model_checkpoint_path:"[^"]*model\.ckpt(-\d+)?"',
-    HISTORY: rb'DLLL\{|\{"format_version":\d+,"rows":',
-    DESCRIPTION: rb'\{(?=.*"format_version":)(?=.*"model":\{)(?=.*"d_head":)',
-    _SETTINGS: rb'\{(?=.*"version":)(?=.*"kind":)(?=.*"fingerprint":)',
-}
-_HEAD = 2**16
+from . import onnx_folder
+from .description import INPUT_FLAGS
+from .folder import DESCRIPTION, OWN_NAMES, ModelFolder
 
 
-def own_files(folder: Path) -> list[Path]:
-    """The files of the model in `folder`: checkpoints first, and what describes them last."""
-    series = [file for file in folder.glob("*") if _SERIES.fullmatch(file.name)]
-    named = [folder / name for name in (_TOKENS, _TOKENIZER, *_STARTS) if _is_ours(folder, name)]
-    return sorted(series) + [file for file in named if file.exists()]
-
-
-def require_own(folder: Path, flag: str, *, subwords: bool = True) -> None:
-    """Refuses a folder in which a model would replace a file that the product did not write."""
-    names = (*_STARTS, _TOKENS, *[_TOKENIZER] * subwords)
-    taken = [name for name in names if os.path.lexists(folder / name)]
-    if foreign := [name for name in taken if not _is_ours(folder, name)]:
+def require_own(folder: Path, flag: str) -> None:
+    """A folder is ours if its description loads. Any other may hold a checkpoint, as NVIDIA's."""
+    model = ModelFolder(folder)
+    if model.description():
+        return
+    names = [file.name for file in model.own_files() if ".ckpt" not in file.name]
+    if foreign := [name for name in names if name != "checkpoint" or not model.checkpoints()]:
         raise UserError(
-            f"A model in {folder} would replace {', '.join(foreign)}, which transformer-xl did not"
-            f" write there. Move that away, or name another folder with {flag}."
+            f"A model in {folder} would replace {', '.join(foreign)}, which no {DESCRIPTION} there"
+            f" describes. Move that away, or name another folder with {flag}."
         )
 
 
-def require_outputs(
-    outputs: dict[str, str | None], inputs: list[Path], folders: list[Path]
+def require_room_for_a_run(
+    flags: Mapping[str, Any], folder: ModelFolder, start: ModelFolder | None, resumes: bool
 ) -> None:
-    """Each flag's file may replace an earlier one of its kind, and nothing else.
+    """`start` holds the weights that the run in `folder` begins with."""
+    onnx_folder.refuse(folder.path, "Training")
+    require_own(folder.path, "--model_dir")
+    home, text = folder.path.resolve(), flags.get("data_dir")
+    if text and Path(text).resolve() == home and not folder.checkpoints():
+        raise UserError(
+            "--model_dir is the corpus's own folder, where the model's files would be taken for"
+            f" text. Use another, such as {folder.path / 'model'}."
+        )
+    for name in () if resumes or not folder.own_files() else INPUT_FLAGS:
+        path = Path(flags.get(name) or os.devnull).resolve()
+        is_own = path.parent == home and any(
+            OWN_NAMES.fullmatch(path.name + suffix) for suffix in ("", ".index")
+        )
+        if is_own or (path == home and name != "data_dir"):
+            raise UserError(
+                f"--{name}={flags[name]} belongs to the run in {folder.path}, which a new run there"
+                " would set aside. Choose another --model_dir."
+            )
+    require_outputs(flags, [found.path for found in (folder, start) if found])
+
+
+def require_outputs(flags: Mapping[str, Any], folders: Sequence[Path]) -> None:
+    """A report may replace an earlier report, and nothing else replaces anything.
 
     `folders` are model folders, whose own names are taken even before their files exist.
     """
+    flags = {"raport_file": ReportConfig.raport_file, **flags}
+    inputs = filter(None, map(flags.get, (*INPUT_FLAGS, "input")))
     taken = {os.path.realpath(path): "an input of this command" for path in inputs}
-    for flag, name in outputs.items():
-        if name is None or Path(name).is_char_device() or Path(name).is_fifo():
+    for flag in ("raport_file", "token_losses"):
+        if (name := flags.get(flag)) is None or Path(name).is_char_device() or Path(name).is_fifo():
             continue
         path = Path(os.path.realpath(name))
-        reserved = path.name in (*_STARTS, _TOKENS, _TOKENIZER) or _SERIES.fullmatch(path.name)
         if str(path) in taken:
             problem = f"is {taken[str(path)]}"
         elif path.is_dir() or any(f.resolve().is_relative_to(path) for f in folders):
             problem = "is a folder"
-        elif reserved and any(path.parent == folder.resolve() for folder in folders):
+        elif OWN_NAMES.fullmatch(path.name) and path.parent in map(Path.resolve, folders):
             problem = "is a file of the model"
-        elif path.exists() and not _is_earlier_output(path, flag):
-            problem = "would replace a file that transformer-xl did not write for this flag"
+        elif path.exists() and not (flag == "raport_file" and _is_a_report(path)):
+            problem = "exists already" + ", and is no earlier report" * (flag == "raport_file")
         elif not is_writable(path) or any(parent.is_file() for parent in path.parents):
             problem = "cannot be written"
         else:
@@ -75,26 +80,6 @@ def require_outputs(
         raise UserError(f"--{flag}={name} {problem}. Name another file.")
 
 
-def _is_earlier_output(path: Path, flag: str) -> bool:
-    if flag == "token_losses" and path.stat().st_size:
-        with contextlib.suppress(ValueError, EOFError):
-            losses = np.lib.format.open_memmap(path, "r")
-            return losses.ndim == 2 and losses.dtype == np.float32 and not (losses < -1e-3).any()
-        return False
-    return REPORT_PREFIX.encode().startswith(_head(path)[: len(REPORT_PREFIX)])
-
-
-def _is_ours(folder: Path, name: str) -> bool:
-    if name in _STARTS:
-        file = folder / name
-        return file.is_file() and bool(re.match(_STARTS[name], b"".join(_head(file).split())))
-    if not (folder / _SETTINGS).exists():  # It is written last, so a kill may have come first.
-        return _is_ours(folder, DESCRIPTION) and not any(folder.glob("model.ckpt*.index"))
-    return _is_ours(folder, _SETTINGS) and (
-        name == _TOKENS or b'"bpe"' in _head(folder / _SETTINGS)
-    )
-
-
-def _head(path: Path) -> bytes:
+def _is_a_report(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(_HEAD)
+        return file.read(len(REPORT_PREFIX)) in (b"", REPORT_PREFIX.encode())

@@ -6,26 +6,32 @@ from pathlib import Path
 from .. import runtime
 from ..checkpoints.folder import candidates
 from ..config.fields import Settings, setting
-from .options import Options
+from ..config.run import CommandSettings
 
 
 @dataclasses.dataclass(frozen=True)
 class AverageConfig(Settings):
     """Averaging."""
 
-    model_dir: str = setting("LM-TFM", "Without CHECKPOINTs, average those in this folder.")
+    model_dir: str = setting(
+        "LM-TFM", "Without CHECKPOINTs, average those in this folder.", path=True
+    )
     last: int | None = setting(None, "Take only this many of its newest.", minimum=1)
-    output: str | None = setting(None, "The new model folder; MODEL_DIR/average if unset.")
+    output: str | None = setting(
+        None, "The new model folder; MODEL_DIR/average if unset.", path=True
+    )
 
 
-GROUPS = (AverageConfig,)
+@dataclasses.dataclass(frozen=True)
+class AverageSettings(CommandSettings):
+    average: AverageConfig
 
 
-def run(options: Options) -> None:
-    config = options.get(AverageConfig)
+def run(settings: AverageSettings) -> None:
+    config = settings.average
     runtime.start_tensorflow()
     from ..convert.average import write_average
 
-    named = [candidates(Path(path))[0] for path in options.arguments]
+    named = [candidates(Path(path))[0] for path in settings.arguments]
     prefixes = named or candidates(Path(config.model_dir))[: config.last]
     write_average(prefixes, Path(config.output or Path(config.model_dir, "average")))

@@ -1,5 +1,6 @@
 """The `export` command."""
 
+import dataclasses
 from pathlib import Path
 
 from ..config.inference import ExportConfig
@@ -7,17 +8,19 @@ from ..console import log
 from ..errors import UserError
 from ..files import new_folder
 from ..runtime import Execution
-from .options import Options
-from .trained import MODEL_GROUPS, load_model
-
-GROUPS = (ExportConfig, *MODEL_GROUPS)
+from .trained import ModelSettings, load_model
 
 
-def run(options: Options) -> None:
-    if not (target := options.get(ExportConfig).export_dir):
+@dataclasses.dataclass(frozen=True)
+class ExportSettings(ModelSettings):
+    export: ExportConfig
+
+
+def run(settings: ExportSettings) -> None:
+    if not (target := settings.export.export_dir):
         raise UserError("Name a new folder for the SavedModel with --export_dir.")
     with new_folder(Path(target).expanduser(), "--export_dir") as folder:
-        model = load_model(options, Execution())
+        model = load_model(settings, Execution())
         from ..convert.saved_model import export
 
         export(model, folder)

@@ -1,19 +1,27 @@
 """The `generate` command."""
 
+import dataclasses
+
 from ..config.device import DeviceConfig
 from ..config.inference import GenerateConfig, InputConfig, PromptConfig, SamplingConfig
 from ..inference.prompting import continue_prompts
-from .options import Options
-from .trained import MODEL_GROUPS, load_model
-
-GROUPS = (PromptConfig, GenerateConfig, SamplingConfig, InputConfig, *MODEL_GROUPS, DeviceConfig)
+from .trained import ModelSettings, load_model
 
 
-def run(options: Options) -> None:
+@dataclasses.dataclass(frozen=True)
+class GenerateSettings(ModelSettings):
+    prompt: PromptConfig
+    generate: GenerateConfig
+    sampling: SamplingConfig
+    input: InputConfig
+    device: DeviceConfig
+
+
+def run(settings: GenerateSettings) -> None:
     continue_prompts(
-        lambda: load_model(options),
-        options.get(PromptConfig),
-        options.get(InputConfig),
-        options.get(GenerateConfig),
-        options.get(SamplingConfig),
+        lambda: load_model(settings),
+        settings.prompt,
+        settings.input,
+        settings.generate,
+        settings.sampling,
     )

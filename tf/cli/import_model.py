@@ -1,18 +1,24 @@
 """The `import` command."""
 
+import dataclasses
+
 from ..config.inference import ImportConfig
-from ..convert.huggingface import import_model
+from ..config.run import CommandSettings
 from ..errors import UserError
-from .options import Options
-
-GROUPS = (ImportConfig,)
 
 
-def run(options: Options) -> None:
-    config = options.get(ImportConfig)
-    if len(options.arguments) != 1 or not config.model_dir:
+@dataclasses.dataclass(frozen=True)
+class ImportSettings(CommandSettings):
+    source: ImportConfig
+
+
+def run(settings: ImportSettings) -> None:
+    config = settings.source
+    if len(settings.arguments) != 1 or not config.model_dir:
         raise UserError(
             "Name one Hugging Face model, by its id or its folder, and a new folder:"
             " import transfo-xl/transfo-xl-wt103 --model_dir=wt103."
         )
-    import_model(options.arguments[0], config)
+    from ..convert.huggingface import import_model
+
+    import_model(settings.arguments[0], config)

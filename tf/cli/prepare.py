@@ -1,16 +1,18 @@
 """`prepare`, which is also what data_utils.py runs."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from ..config.data import CorpusConfig, DataPaths
 from ..config.fields import Settings, setting
-from ..config.presets import PresetConfig
+from ..config.presets import AUTO, PresetConfig
+from ..config.run import CommandSettings
 from ..console import log
 from ..data.batches import RecordLayout
 from ..data_utils import Corpus
 from ..errors import UserError
-from .common import with_preset
-from .options import Options
+from ..training import auto
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,16 +54,29 @@ class Ignored(Settings):
     use_tpu: bool = setting(False, "Unused.")
 
 
-GROUPS = (PresetConfig, DataPaths, CorpusConfig, RecordConfig, Ignored)
+@dataclasses.dataclass(frozen=True)
+class PrepareSettings(CommandSettings):
+    preset: PresetConfig
+    data: DataPaths
+    corpus: CorpusConfig
+    records: RecordConfig
+    ignored: Ignored
+
+    @classmethod
+    def evaluates(cls, given: Mapping[str, Any]) -> bool:
+        return bool(given.get("eval_batch_size", RecordConfig.eval_batch_size))
 
 
-def run(options: Options) -> None:
-    for_test_split = options.get(RecordConfig).eval_batch_size > 0
-    config = with_preset(options, evaluation=for_test_split).get(RecordConfig)
+def run(settings: PrepareSettings) -> None:
+    config, flags = settings.records, settings.corpus
     layouts = config.layouts()
+    if settings.preset.preset == AUTO:
+        flags = CorpusConfig(
+            **auto.choose_tokens(settings.given)[0] | CorpusConfig.among(settings.given)
+        )
     with Corpus.open(
-        options.get(DataPaths),
-        options.get(CorpusConfig),
+        settings.data,
+        flags,
         seed=config.seed,
         preparing=True,
         processes=config.num_procs,

@@ -7,22 +7,25 @@ from .. import runtime
 from ..checkpoints.folder import candidates
 from ..config.fields import Settings, setting
 from ..config.outputs import ModelPaths
+from ..config.run import CommandSettings
 from ..errors import UserError
-from .options import Options
 
 
 @dataclasses.dataclass(frozen=True)
 class ShareConfig(Settings):
     """Sharing."""
 
-    output: str = setting("", "The new model folder.")
+    output: str = setting("", "The new model folder.", path=True)
 
 
-GROUPS = (ShareConfig, ModelPaths)
+@dataclasses.dataclass(frozen=True)
+class ShareSettings(CommandSettings):
+    share: ShareConfig
+    paths: ModelPaths
 
 
-def run(options: Options) -> None:
-    paths, output = options.get(ModelPaths), options.get(ShareConfig).output
+def run(settings: ShareSettings) -> None:
+    paths, output = settings.paths, settings.share.output
     if not output:
         raise UserError("Name the new folder with --output.")
     candidates(paths.source)

@@ -1,1 +1,3 @@
 """The settings. One dataclass field is one flag. Nothing here imports TensorFlow."""
+
+VERSION = "1.2.0"

@@ -1,14 +1,17 @@
 """How a setting is declared: one dataclass field gives its flag, its help and its valid range."""
 
+import contextlib
 import dataclasses
 import functools
 import numbers
 import operator
+import os
 import reprlib
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -36,7 +39,6 @@ _KINDS: dict[type, tuple[type, str]] = {
     float: (numbers.Real, "a number"),
     str: (str, "text"),
 }
-_annotations: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def setting(
@@ -68,16 +70,62 @@ def flag_fields(group: type["Settings"]) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(group) if "help" in field.metadata]
 
 
-def value_type(group: type["Settings"], name: str) -> Any:
-    """A setting's annotation, without its `| None`."""
-    hint = _annotations(group)[name]
-    return typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """What a group's field says of itself. `kind` is its annotation, without `| None`."""
 
+    name: str
+    kind: Any
+    default: Any
+    help: str
+    bounds: Mapping[str, float | None]
+    choices: Sequence[str] | None
+    repeated: bool
+    path: bool
+    kept: Kept
+    needs: str | None
 
-def names_a_path(flag: str) -> bool:
-    return flag.endswith(
-        ("_dir", "_path", "_file", "input", "output", "token_losses", "vocabulary")
-    )
+    def read(self, value: Any) -> Any:
+        """The setting for a value that was typed or passed, checked."""
+        if typing.get_origin(self.kind) is tuple:
+            if isinstance(value, str) and not self.repeated:
+                value = [item for item in value.strip("[] ").split(",") if item.strip()]
+            items = value if isinstance(value, list | tuple) else [value]
+            value = tuple(self._read_one(item, typing.get_args(self.kind)[0]) for item in items)
+        else:
+            value = self._read_one(value, self.kind)
+        self.check(value)
+        return as_path(value) if self.path else value
+
+    def _read_one(self, value: Any, kind: type) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fsdecode(value)
+        with contextlib.suppress(ValueError):  # `check` names what is wrong with it.
+            value = kind(value) if isinstance(value, str) and kind in (int, float) else value
+        return value.item() if isinstance(value, np.generic) else value
+
+    def check(self, value: Any) -> None:
+        """Refuses a value of the wrong type or out of range, from a flag, JSON or Python."""
+        if value is None and self.default is None:
+            return
+        items, kind = [value], self.kind
+        if typing.get_origin(kind) is tuple:
+            if not isinstance(value, tuple | list):
+                raise UserError(f"--{self.name} must be a list, not {reprlib.repr(value)}.")
+            items, kind = list(value), typing.get_args(kind)[0]
+        for item in items:
+            if need := _wrong_type(item, kind) or self._unmet(item):
+                raise UserError(f"--{self.name} must be {need}, not {reprlib.repr(item)}.")
+
+    def _unmet(self, value: Any) -> str | None:
+        if self.choices and value not in self.choices:
+            return "one of " + ", ".join(self.choices)
+        if self.path and not is_path(value):
+            return "a name that a file can have"
+        for phrase, bound in self.bounds.items():
+            if bound is not None and not _BOUNDS[phrase](value, bound):
+                return f"{phrase} {bound}"
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,19 +139,42 @@ class Settings:
 
     @classmethod
     def check_ranges(cls, values: Mapping[str, Any]) -> None:
-        """Refuses a value of the wrong type or out of range, from a flag, JSON or Python."""
+        for name, flag in cls.flags().items():
+            flag.check(values.get(name, flag.default))
+
+    @classmethod
+    @functools.cache
+    def flags(cls) -> dict[str, Flag]:
+        found, hints = {}, typing.get_type_hints(cls)
         for field in flag_fields(cls):
-            value, kind = values.get(field.name, field.default), value_type(cls, field.name)
-            if value is None and field.default is None:
-                continue
-            items = [value]
-            if typing.get_origin(kind) is tuple:
-                if not isinstance(value, tuple | list):
-                    raise UserError(f"--{field.name} must be a list, not {reprlib.repr(value)}.")
-                items, kind = list(value), typing.get_args(kind)[0]
-            for item in items:
-                if need := _wrong_type(item, kind) or _unmet(item, field):
-                    raise UserError(f"--{field.name} must be {need}, not {reprlib.repr(item)}.")
+            hint, said = hints[field.name], dict(field.metadata)
+            kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+            said["kept"] = said["kept"] or cls.KEPT
+            found[field.name] = Flag(field.name, kind, field.default, **said)
+        return found
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `values` that are this group's."""
+        return {name: values[name] for name in cls.flags() if name in values}
+
+
+def is_path(value: Any) -> bool:
+    try:
+        return isinstance(value, str) and b"\0" not in os.fsencode(value)
+    except UnicodeError:
+        return False
+
+
+def as_path(text: str) -> str:
+    """A shell leaves the `~` of `--flag=~/x` alone. One that names no user is part of a name."""
+    path = os.path.expanduser(text)  # noqa: PTH111
+    return str(Path(path).absolute()) if path.startswith("~") else path
+
+
+def from_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has lists where settings have tuples."""
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items()}
 
 
 def _wrong_type(value: Any, kind: type) -> str | None:
@@ -113,13 +184,3 @@ def _wrong_type(value: Any, kind: type) -> str | None:
     if isinstance(value, bool) or not isinstance(value, accepted):
         return name
     return "a finite number" if kind is float and not abs(value) <= sys.float_info.max else None  # type: ignore[arg-type]
-
-
-def _unmet(value: Any, field: dataclasses.Field[Any]) -> str | None:
-    choices = field.metadata["choices"]
-    if choices and value not in choices:
-        return "one of " + ", ".join(choices)
-    for phrase, bound in field.metadata["bounds"].items():
-        if bound is not None and not _BOUNDS[phrase](value, bound):
-            return f"{phrase} {bound}"
-    return None

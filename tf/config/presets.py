@@ -12,6 +12,7 @@ class Preset(NamedTuple):
 
     flags: dict[str, Any]
     evaluation: ContextConfig
+    cutoffs: tuple[int, ...] = ()  # For a corpus that has none, as far as they fit.
 
 
 AUTO, DEFAULT_MINUTES = "auto", 10
@@ -25,7 +26,7 @@ _CHARACTERS = Preset(
 
 _SMALL = (
     dict(n_layer=4, d_model=192, d_embed=192, n_head=4, d_head=48, d_inner=768, **_WIKITEXT)
-    | dict(cutoffs=(2000, 10_000), tgt_len=64, mem_len=64, train_batch_size=32)
+    | dict(tgt_len=64, mem_len=64, train_batch_size=32)
     | dict(optimizer="adam", warmup_steps=200)
 )
 
@@ -60,6 +61,7 @@ PRESETS = {
     "wt2_small": Preset(
         _SMALL | dict(learning_rate=2e-3, min_lr_ratio=0.01, weight_decay=0.25, train_steps=7000),
         ContextConfig(tgt_len=64, mem_len=256, same_length=True, clamp_len=128),
+        cutoffs=(2000, 10_000),
     ),
     "wt2_tuned": Preset(
         _SMALL
@@ -67,6 +69,7 @@ PRESETS = {
         | dict(weight_decay=0.3, decay_vectors=False, dropin=0.2, dropfinal=0.2)
         | dict(init_std=0.05, rotate=True, amp=True),
         ContextConfig(tgt_len=64, mem_len=128, same_length=True, clamp_len=128),
+        cutoffs=(2000, 10_000),
     ),
 }
 
@@ -78,7 +81,7 @@ class PresetConfig(Settings):
     preset: str | None = setting(
         None,
         "Start from a recipe's settings; other flags override them. auto makes one for your text"
-        " and machine.",
+        " and machine, and is what your own text gets if you give no flag of the model.",
         choices=(*PRESETS, AUTO),
     )
 
@@ -88,16 +91,11 @@ class BudgetConfig(Settings):
     """The budget of --preset=auto."""
 
     minutes: float | None = setting(
-        None, f"The time to plan for; {DEFAULT_MINUTES} if unset.", above=0, maximum=10**6
+        None,
+        f"Time to train, or to train on; at first {DEFAULT_MINUTES}.",
+        above=0,
+        maximum=10**6,
     )
     max_passes: float | None = setting(
         None, "End sooner, after this many passes over the text.", above=0, maximum=10**6
     )
-
-
-def preset_flags(name: str | None, *, evaluation: bool = False) -> dict[str, Any]:
-    """Nothing for auto, whose plan is made by `train` and kept in the model folder."""
-    if name not in PRESETS:
-        return {}
-    preset = PRESETS[name]
-    return preset.flags | (dataclasses.asdict(preset.evaluation) if evaluation else {})

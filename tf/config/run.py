@@ -1,35 +1,83 @@
-"""Everything that a training run or an evaluation is told. Nothing here imports TensorFlow."""
+"""What a command is told: a dataclass whose fields are its groups of settings."""
 
 import dataclasses
+import time
 import typing
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from .cluster import ClusterConfig
 from .data import CorpusConfig, DataPaths
 from .device import DeviceConfig
 from .evaluation import CacheConfig, DynamicConfig, EvalConfig, EvalInput
-from .fields import Settings, flag_fields
+from .fields import Flag, Settings, setting
 from .model import ContextConfig, DropoutConfig, InitConfig, ModelConfig
 from .outputs import ModelPaths, ReportConfig
-from .presets import BudgetConfig, PresetConfig
+from .presets import PRESETS, BudgetConfig, PresetConfig
 from .training import OptimizerConfig, TrainConfig
 
-VALIDATION_FLAGS = ("eval_batch_size", "max_eval_batch")
+C = TypeVar("C", bound="CommandSettings")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CommandSettings:
+    """`given` has the flags that were typed, and `chosen` also those of the folder and the preset.
+
+    `corpus_record` is what the model recorded of its corpus.
+    """
+
+    IGNORED: ClassVar[Sequence[str]] = ()  # Flags that the original accepts here without effect.
+    given: Mapping[str, Any]
+    chosen: Mapping[str, Any]
+    arguments: Sequence[str] = ()
+    corpus_record: Mapping[str, Any] | None = None
+    started: float = dataclasses.field(default_factory=time.time, compare=False)
+
+    @classmethod
+    def groups(cls) -> dict[str, type[Settings]]:
+        hints = typing.get_type_hints(cls).items()
+        return {name: kind for name, kind in hints if Settings in getattr(kind, "__mro__", ())}
+
+    @classmethod
+    def flags(cls) -> dict[str, Flag]:
+        return {n: flag for group in cls.groups().values() for n, flag in group.flags().items()}
+
+    @classmethod
+    def build(cls: type[C], chosen: Mapping[str, Any], **others: Any) -> C:
+        groups = {name: group(**group.among(chosen)) for name, group in cls.groups().items()}
+        return cls(chosen=chosen, **groups, **others)
+
+    def new_model(self, vocab_size: int, cutoffs: tuple[int, ...]) -> ModelConfig:
+        """For fresh weights. A corpus without cutoffs gets those of the preset that fit."""
+        preset = PRESETS.get(self.chosen.get("preset") or "")
+        if preset and not (cutoffs or self.given.keys() & {"cutoffs", "corpus_info_path"}):
+            inner = [cutoff for cutoff in preset.cutoffs if cutoff < vocab_size]
+            cutoffs = (0, *inner, vocab_size) if inner else ()
+        return ModelConfig(**ModelConfig.among(self.chosen), vocab_size=vocab_size, cutoffs=cutoffs)
+
+    @classmethod
+    def evaluates(cls, given: Mapping[str, Any]) -> bool:
+        """Whether a preset is to supply its evaluation context, and not that of training."""
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
-class RunSettings:
-    """Each group here is flags of `train`, is recorded in the model folder, and is resumed.
+class EvaluationContext(Settings):
+    """Context of validation and of the trained model, where it differs from training's."""
 
-    `model` is for fresh weights. `architecture` holds only the flags that were given, which a
-    checkpoint must not contradict.
-    """
+    KEPT = "model"
+    eval_tgt_len: int | None = setting(None, "Its --tgt_len.", minimum=1, maximum=2**20)
+    eval_mem_len: int | None = setting(None, "Its --mem_len.", minimum=0, maximum=2**24)
+    eval_same_length: bool | None = setting(None, "Its --same_length.")
+    eval_clamp_len: int | None = setting(None, "Its --clamp_len.", minimum=-1, maximum=2**24)
 
-    model_dir: Path
-    architecture: dict[str, Any]
-    evaluation_context: ContextConfig
-    started: float  # When the command was given, in seconds since the epoch.
+
+@dataclasses.dataclass(frozen=True)
+class RunSettings(CommandSettings):
+    """Those of `train`. `model` is for fresh weights, and lacks what the corpus decides."""
+
+    paths: ModelPaths
     preset: PresetConfig
     budget: BudgetConfig
     data: DataPaths
@@ -42,43 +90,56 @@ class RunSettings:
     device: DeviceConfig
     cluster: ClusterConfig
     evaluation: EvalConfig
+    validation: EvaluationContext
     report: ReportConfig
     corpus: CorpusConfig
 
+    @property
+    def model_dir(self) -> Path:
+        return Path(self.paths.model_dir)
+
+    @property
+    def evaluation_context(self) -> ContextConfig:
+        own = vars(self.validation).items()
+        changes = {name.removeprefix("eval_"): value for name, value in own if value is not None}
+        return dataclasses.replace(self.context, **changes)
+
     def recipe(self) -> dict[str, Any]:
-        """Every flag but the architecture's, which the folder records with the weights' shapes."""
+        """The flags that the model folder records beside the architecture."""
         return {
-            field.name: getattr(getattr(self, name), field.name)
-            for name, group in RUN_GROUPS.items()
-            for field in flag_fields(group)
-            if group is not ModelConfig
+            name: getattr(getattr(self, field), name)
+            for field, group in self.groups().items()
+            for name, flag in group.flags().items()
+            if flag.kept != "never" and group is not ModelConfig
         }
 
 
-RUN_GROUPS: dict[str, type[Settings]] = {
-    name: kind
-    for name, kind in typing.get_type_hints(RunSettings).items()
-    if Settings in getattr(kind, "__mro__", ()) and name != "evaluation_context"
-}
-
-
 @dataclasses.dataclass(frozen=True)
-class EvalSettings:
-    """`architecture` and `context` hold only what was chosen. `model` is for random weights.
+class EvalSettings(CommandSettings):
+    """Those of `eval`. `model` and `init` are for random weights."""
 
-    `rows` is None where the length of --input is to decide it.
-    """
-
+    IGNORED = (
+        *("learning_rate", "clip", "min_lr_ratio", "warmup_steps", "jit_optimizer", "dropout"),
+        *("train_batch_size", "batch_chunk", "train_steps", "log_interval", "save_steps"),
+        *("dropatt", "horovod", "num_core_per_host"),
+    )
     paths: ModelPaths
-    architecture: dict[str, Any]
-    context: dict[str, Any]
-    rows: int | None
     file: EvalInput
-    corpus: CorpusConfig
-    model: ModelConfig
-    init: InitConfig
+    data: DataPaths
     evaluation: EvalConfig
+    context: ContextConfig
     dynamic: DynamicConfig
     cache: CacheConfig
     device: DeviceConfig
     report: ReportConfig
+    preset: PresetConfig
+    model: ModelConfig
+    init: InitConfig
+    corpus: CorpusConfig
+
+    @property
+    def rows(self) -> int | None:
+        """None where the length of --input is to decide."""
+        if "eval_batch_size" in self.given or not (self.dynamic.dynamic_eval or self.file.input):
+            return self.evaluation.eval_batch_size
+        return 1 if self.dynamic.dynamic_eval else None  # Alone, a row adapts the weights best.

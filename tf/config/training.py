@@ -56,9 +56,9 @@ class TrainConfig(Settings):
     train_batch_size: int = setting(
         256, "Segments in one update, over all ranks.", minimum=1, maximum=MAX_BATCH
     )
-    batch_chunk: int = setting(1, "Split each update into this many passes.", minimum=1)
+    batch_chunk: int = setting(1, "Split each update into this many chunks.", minimum=1)
     train_steps: int = setting(40000, "Updates in the whole run.", minimum=1, maximum=MAX_STEPS)
-    rotate: bool = setting(False, "Start each pass over the text at a new place, with no records.")
+    rotate: bool = setting(False, "Start each pass over the text at a new place.")
     log_interval: int = setting(100, "Updates between log lines.", minimum=1)
     save_steps: int = setting(5000, "Updates between checkpoints; 0 saves at the end.", minimum=0)
     save_minutes: float = setting(
@@ -69,17 +69,22 @@ class TrainConfig(Settings):
         0, "Updates between validations, which keep the best checkpoint; 0 is never.", minimum=0
     )
     use_best: bool = setting(
-        False, "Make the best checkpoint, not the newest, the one that the model folder stands for."
+        False,
+        "Make the best checkpoint, not the newest, the one that the model folder stands for.",
+        needs="eval_interval",
     )
     patience: int = setting(
         0,
         "Finish after this many validations in a row that are not the best; 0 is never.",
+        needs="eval_interval",
         minimum=0,
     )
     warm_start_path: str | None = setting(
-        None, "A checkpoint or model folder to take the first weights from."
+        None, "A checkpoint or model folder to take the first weights from.", path=True
     )
-    restart: bool = setting(False, "Set the run in --model_dir aside and start afresh.")
+    restart: bool = setting(
+        False, "Set the run in --model_dir aside and start afresh.", kept="never"
+    )
     recompute: bool = setting(False, "Save memory by recomputing layers in the backward pass.")
     memory_check: bool = setting(
         True, "Refuse a run that is estimated not to fit in memory or on disk."
@@ -87,11 +92,6 @@ class TrainConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.use_best or self.patience) and not self.eval_interval:
-            raise UserError(
-                "--use_best and --patience need validations. Set --eval_interval, or turn them off"
-                " with --nouse_best --patience=0."
-            )
         batch, chunks = self.train_batch_size, self.batch_chunk
         if batch % chunks:
             nearest = nearest_divisors(batch, chunks)
@@ -104,6 +104,16 @@ class TrainConfig(Settings):
     def streams(self) -> int:
         """Rows of text that are read side by side, over all ranks."""
         return self.train_batch_size // self.batch_chunk
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch(Settings):
+    """The schedule of updates that --minutes added to a run. It is recorded, and has no flags."""
+
+    start: int = setting(0, "The step that it starts at.", minimum=0, maximum=MAX_STEPS)
+    first_rate: float = setting(0.0, "The rate there.", minimum=0, maximum=MAX_FACTOR)
+    warmup_steps: int = setting(0, "Updates from there to its peak.", minimum=0, maximum=MAX_STEPS)
+    peak: float = setting(1.0, "Its peak, as a share of --learning_rate.", minimum=0, maximum=1000)
 
 
 def divisors(number: int) -> list[int]:

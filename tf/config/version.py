@@ -1,3 +1,1 @@
-"""The release, as model folders record it."""
-
-VERSION = "1.1.0"
+from . import VERSION  # noqa: F401

@@ -1,99 +1,187 @@
-"""The training loop. Everything but the updates is a hook's business."""
+"""The training loop: update, then log, validate and save as each is due."""
 
 import contextlib
-import enum
-import functools
+import dataclasses
 import itertools
-import operator
+import math
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
+from tqdm import tqdm
 
-from ..console import log
-from ..data_utils import Records
-from ..distributed.interface import Engine
+from ..console import log, nvidia_log, progress_bar
+from ..data_utils import Batch
+from ..distributed.first_rank import on_first_rank
 from ..distributed.signals import on_stop_signal
-from .step import Trainer
+from ..errors import UserError
+from ..exp_utils import Profiler, SpeedMeter, loss_columns, perplexity
+from .auto import Pacer
+from .step import Metrics, Trainer
+
+MAX_SKIPPED_IN_A_ROW = 25  # Enough for the loss scale to fall from its first value to 1.
 
 
-class Request(enum.IntFlag):
-    """What a hook can ask of all ranks."""
+@dataclasses.dataclass
+class Loop:
+    """Every rank runs it, and takes the same turns. `pass_batches` make one pass over the text.
 
-    NOTHING = 0
-    SAVE = 1
-    FINISH = 2
+    `record` keeps a step's figures, and `record_length` a length that the `pacer` has moved.
+    """
 
+    trainer: Trainer
+    pass_batches: float
+    save: Callable[[], None]
+    record: Callable[[int, Mapping[str, float]], None]
+    record_length: Callable[[int], int]
+    validate: Callable[[], float] | None = None
+    pacer: Pacer | None = None
+    profiler: Profiler = dataclasses.field(default_factory=lambda: Profiler(None))
 
-class Update(NamedTuple):
-    """What a hook hears after each update. Apart from `seconds`, all ranks hear the same."""
+    def __post_init__(self) -> None:
+        self.speed, self.train_loss, self.valid_loss = SpeedMeter(warm_up=3), math.nan, math.nan
+        self._train, self._progress = self.trainer.settings.train, self.trainer.progress
+        self._tokens, self._seconds = 0, 0.0  # Since the last log line.
+        self._skipped = self.trainer.read_metrics().skipped
+        self._saved, self._saved_at = dataclasses.replace(self._progress), time.monotonic()
+        self._first_step, self._warm_at = self._progress.step + 1, 0.0
 
-    step: int
-    tokens: int
-    seconds: float
-    last: bool  # The run has finished, or a signal stops it.
-    finished: bool = False  # It has reached `train_steps`, or a hook asked to finish.
-    save: bool = False
+    def run(self, batches: Iterator[Batch]) -> int:
+        """Trains until the run is finished. Returns the signal that stopped it sooner, or 0."""
+        train, progress, upcoming = self._train, self._progress, next(batches)
+        bar = progress_bar("Training", progress.length, initial=progress.step, unit="step")
+        if not self.pacer:
+            log.info("The run makes %.2f passes over the training text", self._passes)
+        with _stop_signals() as signals, bar, self.profiler:
+            while True:
+                *chunks, upcoming = upcoming, *itertools.islice(batches, train.batch_chunk)
+                stop, overdue = self._update(chunks, upcoming, signals)
+                step = progress.step
+                if self.pacer and step == self.pacer.due and step < progress.length:
+                    bar.total = self._pace(self.pacer)
+                bar.update()
+                finished = step == progress.length
+                if step % train.log_interval == 0 or finished or stop:
+                    self._log()
+                if self.validate and (step % train.eval_interval == 0 or finished):
+                    self._note_validation(self.validate())
+                if not finished and 0 < train.patience <= progress.since_best:
+                    self._log()
+                    log.info(f"Finished at step {step}: {train.patience} validations did no better")
+                    finished = True
+                due = overdue or (train.save_steps and step % train.save_steps == 0)
+                if due or finished or stop or step == progress.best_step:
+                    self._save_if_sound(last=finished or bool(stop))
+                if finished or stop:
+                    return 0 if finished else stop
 
+    def _update(self, chunks: list[Batch], upcoming: Batch, signals: list[int]) -> tuple[int, bool]:
+        """Returns, from one exchange, the first rank's signal and whether a clock wants a save."""
+        engine, start = self.trainer.engine, time.perf_counter()
+        self.trainer.update(chunks, upcoming)
+        overdue = 0 < 60 * self._train.save_minutes <= time.monotonic() - self._saved_at
+        numbers, wishes = engine.gather(np.array([next(iter(signals), 0), overdue], np.int64)).T
+        if self._progress.step == self._first_step + 1:  # The first has compiled.
+            self._tokens, self._seconds = 0, 0.0
+        self._tokens += sum(chunk.labels.size for chunk in chunks) * engine.size
+        self._seconds += time.perf_counter() - start
+        self._warm_at = self._warm_at or time.monotonic()
+        self.profiler.step()
+        return int(next(filter(None, numbers), 0)), bool(wishes.any())
 
-class Hook:
-    """Every rank calls every hook, in the same order, so `after_update` may use the engine."""
+    def _pace(self, pacer: Pacer) -> int:
+        progress = self._progress
+        self.trainer.read_metrics()  # Waits for the device to catch up.
+        progress.length = on_first_rank(
+            self.trainer.engine,
+            lambda: self.record_length(pacer.length(progress.step, progress.length)),
+        )
+        pacer.move_on(progress.step, progress.length)
+        if pacer.due is None:
+            log.info(f"The length is settled: {progress.length} updates, {self._passes:.2f} passes")
+        return progress.length
 
-    def request(self) -> Request:
-        """Asked before `after_update`. Ranks may differ, as their clocks do: one is enough."""
-        return Request.NOTHING
+    @property
+    def _passes(self) -> float:
+        to_come = (self._progress.length - self._progress.step) * self._train.batch_chunk
+        return (self._progress.position + to_come) / self.pass_batches
 
-    def after_update(self, update: Update) -> None:
-        raise NotImplementedError
+    def _log(self) -> None:
+        if not self._tokens:
+            return
+        step, rate, start = self._progress.step, self.trainer.learning_rate, time.perf_counter()
+        metrics = self.trainer.read_metrics(reset=True)  # Waits for the device to catch up.
+        seconds = self._seconds + time.perf_counter() - start
+        speed, loss = self._tokens / seconds, metrics.loss
+        self.speed.add(self._tokens, seconds, compiled=step == self._first_step)
+        self.train_loss, self._tokens, self._seconds = loss, 0, 0.0
+        nvidia_log.info(
+            "step %d | lr %.9f | %s, tok/s %6.0f", step, rate, loss_columns(loss), speed
+        )
+        if new := metrics.skipped - self._skipped:
+            log.info("Skipped %d updates that were not finite, %d in all", new, metrics.skipped)
+        self._skipped = metrics.skipped
+        figures = {
+            "lr": rate,
+            "train_loss": loss,
+            "train_perplexity": perplexity(loss),
+            "train_throughput": speed,
+            "grad_norm": metrics.gradient_norm,
+            "loss_scale": metrics.loss_scale,
+            "skipped_steps": metrics.skipped,
+        }
+        self.record(step, figures)
+        self._say_how_far()
+        self._require_sound(metrics, loss)
 
-    def close(self) -> None:
-        """Called however the loop ends."""
+    def _say_how_far(self) -> None:
+        progress = self._progress
+        said = f"{progress.position / self.pass_batches:.2f}"
+        said += " passes" if self.pacer and self.pacer.due else f" of {self._passes:.2f} passes"
+        if timed := progress.step - self._first_step:  # With validations and saves.
+            left = (time.monotonic() - self._warm_at) / timed * (progress.length - progress.step)
+            said += f", {tqdm.format_interval(left)} left"
+        log.info("%s", said)
 
+    def _note_validation(self, loss: float) -> None:
+        progress, self.valid_loss = self._progress, loss
+        if is_best := loss < progress.best_loss:
+            progress.best_step, progress.best_loss = progress.step, loss
+        progress.since_best = 0 if is_best else progress.since_best + 1
+        log.info(
+            f"Validation after {progress.step} updates: loss {loss:.4f},"
+            f" perplexity {perplexity(loss):.2f}{', the best so far' * is_best}"
+        )
+        self.record(progress.step, {"valid_loss": loss, "valid_perplexity": perplexity(loss)})
 
-def run(trainer: Trainer, records: Records, hooks: Sequence[Hook]) -> int:
-    """Trains until the run has finished. Returns the signal that stopped it sooner, or 0."""
-    train, engine, progress = trainer.settings.train, trainer.engine, trainer.progress
-    batches = records.batches(
-        progress.position,
-        rank=engine.rank,
-        ranks=engine.size,
-        repeat=True,
-        seed=trainer.settings.init.seed,
-    )
-    upcoming = next(batches)
-    with _stop_signals() as signals, contextlib.ExitStack() as stack:
-        for hook in hooks:
-            stack.callback(hook.close)
-        while progress.step < trainer.settings.train.train_steps:
-            start = time.perf_counter()
-            *chunks, upcoming = upcoming, *itertools.islice(batches, train.batch_chunk)
-            trainer.update(chunks, upcoming)
-            stop, request = _agree(engine, signals, hooks)
-            steps = trainer.settings.train.train_steps  # A hook may have moved it.
-            finished = Request.FINISH in request or progress.step == steps
-            update = Update(
-                step=progress.step,
-                tokens=sum(chunk.labels.size for chunk in chunks) * engine.size,
-                seconds=time.perf_counter() - start,
-                last=finished or bool(stop),
-                finished=finished,
-                save=Request.SAVE in request,
-            )
-            for hook in hooks:
-                hook.after_update(update)
-            if update.last:
-                return 0 if finished else stop
-    return 0
+    def _save_if_sound(self, *, last: bool) -> None:
+        progress, loss = self._progress, self.trainer.trial_loss()
+        self._require_sound(self.trainer.read_metrics(), loss)
+        if math.isfinite(loss):
+            self.save()
+            self._saved = dataclasses.replace(progress)
+        elif last:
+            raise self._diverged("the loss or the weights are not finite")
+        else:
+            log.warning("Not saving step %d, whose loss is not finite", progress.step)
+            progress.best_step, progress.best_loss = self._saved.best_step, self._saved.best_loss
+        self._saved_at = time.monotonic()
 
+    def _require_sound(self, metrics: Metrics, loss: float) -> None:
+        if metrics.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise self._diverged(f"the last {metrics.skipped_in_a_row:.0f} updates were not finite")
+        guess = math.log(self.trainer.model.config.vocab_size + 1)
+        if loss > max(3 * guess, 2 * metrics.first_loss):
+            raise self._diverged(f"the loss is {loss:.4g}, far worse than a guess")
 
-def _agree(engine: Engine, signals: list[int], hooks: Sequence[Hook]) -> tuple[int, Request]:
-    """In one exchange: the signal of the first rank that has one, and every rank's requests."""
-    own = functools.reduce(operator.or_, (hook.request() for hook in hooks), Request.NOTHING)
-    numbers, requests = engine.gather(np.array([signals[0] if signals else 0, own], np.int64)).T
-    return int(next(filter(None, numbers), 0)), Request(int(np.bitwise_or.reduce(requests)))
+    def _diverged(self, cause: str) -> UserError:
+        precision = ", or use --amp_dtype=bfloat16" if self.trainer.scales_loss else ""
+        return UserError(
+            f"Training diverged by step {self._progress.step}: {cause}. These weights were not"
+            f" saved. Lower --learning_rate or raise --warmup_steps{precision}."
+        )
 
 
 @contextlib.contextmanager

@@ -2,23 +2,27 @@
 
 import dataclasses
 import math
+import shlex
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ..checkpoints import architecture, bundle, ownership
+from ..checkpoints import bundle
 from ..checkpoints.description import INPUT_FLAGS, Description, places_of
 from ..checkpoints.folder import NEWEST, ModelFolder
-from ..checkpoints.history import History
-from ..checkpoints.loading import SavedCheckpoint, load_newest, load_preferred
-from ..config.run import VALIDATION_FLAGS, RunSettings
-from ..config.version import VERSION
+from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint, open_checkpoint
+from ..config.presets import AUTO
+from ..config.run import RunSettings
+from ..config.training import OptimizerConfig, Stretch
 from ..console import log
 from ..data_utils import Corpus
-from . import state
-from .growth import grown_config, grown_source
-from .step import Trainer
+from ..nn.specs import Spec
+from ..nn.weights import Source
+from . import rules, state
+from .curves import read_history
+from .step import Progress, Trainer, rate_at
+
+_RARE_SHARE = 0.1
 
 
 class StartingPoint:
@@ -29,137 +33,148 @@ class StartingPoint:
         self._folder, self._vocabulary = ModelFolder(settings.model_dir), corpus.vocabulary()
         self._resumes = bool(self._folder.checkpoints()) and not settings.train.restart
         self.saved: SavedCheckpoint | None = None
-        self.step = self.since_best = 0
+        self.progress = Progress(settings.train.train_steps)
+        self._stretch: Stretch | None = None
         if self._resumes:
-            self.saved = load_newest(settings.model_dir, self._checked)
-            self.step = self.saved.checkpoint.step
-            if self._validates_as(self.saved.description):
-                self.since_best = self.saved.checkpoint.number(state.SINCE_BEST_KEY, 0)
+            self.saved = open_checkpoint(settings.model_dir, self._checked, "newest")
+            self._take_up(self.saved)
         elif settings.train.warm_start_path:
-            self.saved = load_preferred(Path(settings.train.warm_start_path), self._checked)
-        self._require_own_folder()
-        self.history = History(settings.model_dir, self.step)
+            self.saved = open_checkpoint(Path(settings.train.warm_start_path), self._checked)
+        if not (self._resumes or self._folder.description()):
+            for prefix in self._folder.checkpoints():  # Another kind of model is not ours to move.
+                bundle.Checkpoint(prefix).architecture()
+        self.history = read_history(settings.model_dir, self.progress.step) if self._resumes else []
+
+    def _checked(self, saved: SavedCheckpoint) -> SavedCheckpoint:
+        saved.checkpoint.verify()
+        old, new = saved.vocabulary(), self._vocabulary
+        grows = old and new and list(new.tokens[: min(len(old), len(new) - 1)]) == list(old.tokens)
+        if self._resumes or not grows:
+            saved.require_agreement(self._settings.given, self._corpus)
+        return saved
+
+    def _take_up(self, saved: SavedCheckpoint) -> None:
+        checkpoint, given, progress = saved.checkpoint, self._settings.given, self.progress
+        progress.step, progress.best_step = checkpoint.step, checkpoint.number(BEST_STEP_KEY, 0)
+        progress.best_loss = checkpoint.number(BEST_LOSS_KEY, math.inf)
+        progress.since_best = checkpoint.number(state.SINCE_BEST_KEY, 0)
+        self._stretch = saved.description.stretch
+        if "minutes" in given and "train_steps" not in given:
+            self._add_minutes(saved.description, given["minutes"])
+
+    def _add_minutes(self, before: Description, minutes: float) -> None:
+        """The shorter the new stretch is beside the run so far, the lower its peak."""
+        settings, progress, last = self._settings, self.progress, self._stretch or Stretch()
+        recorded = OptimizerConfig(**OptimizerConfig.among(before.training))
+        rate = rate_at(recorded, progress, self._stretch)
+        a_minute = (progress.length - last.start) / (before.training.get("minutes") or minutes)
+        steps = max(2 * rules.VALIDATIONS, round(a_minute * minutes))  # The clock will correct it.
+        peak = max(math.sqrt(steps / (steps + progress.step)), rate / (recorded.learning_rate or 1))
+        warm_up = settings.given.get("warmup_steps", rules.warmup_steps(steps))
+        peak = 1.0 if "learning_rate" in settings.given else peak
+        self._stretch = Stretch(progress.step, rate, warm_up, peak)
+        progress.length, progress.since_best = progress.step + steps, 0
+
+    def is_finished(self) -> bool:
+        settings, progress = self._settings, self.progress
+        if progress.step >= progress.length:
+            more = "Raise --train_steps to extend it"
+        elif 0 < settings.train.patience <= progress.since_best:
+            more = "Raise --patience to extend it"
+        else:
+            return False
+        if settings.preset.preset == AUTO:
+            more = f"{shlex.quote(f'--model_dir={self._folder.path}')} --minutes=N trains it on"
+        self._folder.publish()  # A kill may have come right after the last save.
+        log.info(
+            f"The run in {self._folder.path} is finished, at step {progress.step}. {more}, and"
+            " --restart sets it aside to start afresh."
+        )
+        return True
 
     def description(self) -> Description:
-        settings, info, vocabulary = self._settings, self._corpus.info, self._vocabulary
-        if self.saved:
+        settings, corpus, vocabulary = self._settings, self._corpus, self._vocabulary
+        size, recipe = corpus.info.vocab_size, settings.recipe()
+        if self.saved:  # New tokens join the last cluster, so every old id keeps its place.
             start = self.saved.description
-            model = grown_config(start.model, info.vocab_size)
+            cutoffs = start.model.cutoffs and (*start.model.cutoffs[:-1], size)
+            model = dataclasses.replace(start.model, vocab_size=size, cutoffs=cutoffs)
         else:
-            model = dataclasses.replace(
-                settings.model, vocab_size=info.vocab_size, cutoffs=info.cutoffs
-            )
+            model = settings.new_model(size, corpus.info.cutoffs)
             start = Description(model, settings.context)
-        recipe, kept = settings.recipe(), start.training if self._resumes else {}
-        # These have had their effect on the vocabulary, and stay on record.
-        recipe |= {
-            name: recipe[name] or kept[name] for name in vars(settings.corpus) if name in kept
-        }
-        text = {
-            "settings": self._corpus.settings(),
-            "train_tokens": self._corpus.tokens("train") or 0,
-        }
+        inputs = dict(recipe)
+        if self._resumes:  # What the run began with has had its effect, and stays on record.
+            began = {"warm_start_path", *vars(settings.corpus)} & start.training.keys()
+            recipe |= {name: start.training[name] for name in began}
+            inputs |= {name: start.inputs(settings.model_dir).get(name) for name in began}
         return Description(
             model,
             settings.evaluation_context,
             vocabulary.fingerprint if vocabulary else start.vocabulary,
-            recipe | {"cutoffs": model.cutoffs or (0,), "restart": False},
-            places_of(recipe, settings.model_dir),
-            text,
-            VERSION,
+            recipe | {"cutoffs": model.cutoffs or (0,), "train_steps": self.progress.length},
+            places_of(inputs, settings.model_dir),
+            {"settings": corpus.settings(), "train_tokens": corpus.tokens("train") or 0},
+            stretch=self._stretch,
         )
 
-    def is_finished(self) -> bool:
-        train = self._settings.train
-        if self.step >= train.train_steps:
-            flag = "--train_steps"
-        elif 0 < train.patience <= self.since_best:
-            flag = "--patience"
-        else:
-            return False
-        self._folder.publish()  # A kill may have come right after the last save.
-        log.info(
-            f"The run in {self._folder.path} is finished, at step {self.step}. Raise {flag}"
-            " to extend it, or add --restart to set it aside and start afresh."
-        )
-        return True
+    def load_best(self, trainer: Trainer) -> bool:
+        """Gives `trainer` the weights of the run's best checkpoint, if it still has that."""
+        if self.progress.best_step:
+            try:
+                best = bundle.Checkpoint(self._folder.checkpoint(self.progress.best_step))
+                trainer.model.weights.assign(best.source())
+            except bundle.DamagedCheckpoint:
+                log.warning("The best checkpoint is damaged or gone, so the search starts over")
+                self.progress.best_step, self.progress.best_loss = 0, math.inf
+        return bool(self.progress.best_step)
 
-    def load(self, trainer: Trainer) -> list[np.ndarray]:
-        """Fills `trainer` and readies the folder. Returns the streams' memory, if there is any."""
-        memory, description = [], self.description()
+    def load(self, trainer: Trainer, description: Description) -> dict[str, np.ndarray]:
+        """Fills `trainer` and readies the folder. Returns the streams' state, if there is any."""
+        streams, trainer.progress = {}, self.progress
         vocabulary = self._vocabulary or (self.saved and self.saved.vocabulary())
         if self.saved and self._resumes:
             prefix = self.saved.checkpoint.prefix
-            log.info("Resuming from %s, at step %d", prefix, self.step)
-            _report_changes(self.saved.description, description)
-            memory = state.restore(trainer, self.saved.checkpoint)
-            if not self._validates_as(self.saved.description):
-                trainer.progress.best_loss = math.inf
+            log.info("Resuming from %s, at step %d", prefix, self.progress.step)
+            self._say_what_changed(self.saved.description, description)
+            streams = state.restore(trainer, self.saved.checkpoint)
             prunable = prefix.name == NEWEST or bundle.is_ours(prefix)
             keep = prunable and not state.holds_a_run(self.saved.checkpoint)
-            self._folder.go_on_from(prefix, self.step, keep=keep)
+            self._folder.go_on_from(prefix, self.progress.step, keep=keep)
         else:
             if self.saved:
                 log.info("Starting from the weights of %s", self.saved.checkpoint.prefix)
-                source = grown_source(self.saved.checkpoint.source(), self.saved.description.model)
-                trainer.model.weights.assign(source)
-            if self._folder.checkpoints():
+                trainer.model.weights.assign(_grown(self.saved))
+            if self._folder.own_files():
                 log.info("The previous run is now in %s", self._folder.set_run_aside())
-            elif self._folder.description():  # A run that never saved.
-                for file in ownership.own_files(self._folder.path):
-                    if ".ckpt" not in file.name:
-                        file.unlink()
         self._folder.describe(description)
         if vocabulary:
-            cutoffs = trainer.model.config.cutoffs
+            cutoffs = description.model.cutoffs
             dataclasses.replace(vocabulary, cutoffs=cutoffs).save(self._folder.path)
-        return memory
+        return streams
 
-    def _checked(self, saved: SavedCheckpoint) -> SavedCheckpoint:
-        saved.checkpoint.verify()
-        if self._adds_words(saved):
-            config, where = saved.description.model, saved.checkpoint.prefix
-            architecture.require_agreement(config, self._settings.architecture, where)
-        else:
-            saved.require_agreement(self._settings.architecture, self._corpus)
-        return saved
-
-    def _adds_words(self, saved: SavedCheckpoint) -> bool:
-        if self._resumes or not (self._settings.corpus.add_words and self._vocabulary):
-            return False
-        old = saved.vocabulary()
-        return old is not None and list(self._vocabulary.tokens[: len(old)]) == list(old.tokens)
-
-    def _require_own_folder(self) -> None:
-        subwords = bool(self._vocabulary and self._vocabulary.subwords)
-        ownership.require_own(self._folder.path, "--model_dir", subwords=subwords)
-        if (
-            self._settings.train.restart
-            and not (self._folder.path / ownership.DESCRIPTION).exists()
-        ):
-            for prefix in self._folder.checkpoints():  # Another kind of model is not ours to move.
-                bundle.Checkpoint(prefix).architecture()
-
-    def _validates_as(self, before: Description) -> bool:
-        now = self._settings.recipe()
-        same_flags = all(before.training.get(name) == now[name] for name in VALIDATION_FLAGS)
-        same_text = not _differs(before, self._corpus.settings(), "text")
-        return same_flags and same_text and before.context == self._settings.evaluation_context
+    def _say_what_changed(self, before: Description, now: Description) -> None:
+        changes = [
+            f"--{name} from {before.training[name]} to {now.training[name]}"
+            for name in sorted(self._settings.given.keys() & before.training.keys() - {"minutes"})
+            if before.training[name] != now.training[name] and name not in INPUT_FLAGS
+        ]
+        old, new = (d.corpus.get("settings", {}).get("train_ids") for d in (before, now))
+        if changes := changes + ["the training text"] * bool(old and new and old != new):
+            log.info("Changed since then: %s", ", ".join(changes))
 
 
-def _report_changes(before: Description, now: Description) -> None:
-    changes = [
-        f"--{name} from {before.training[name]} to {value}"
-        for name, value in now.training.items()
-        if before.training.get(name, value) != value and name not in INPUT_FLAGS
-    ]
-    if _differs(before, now.corpus["settings"], "train_ids"):
-        log.warning("The training text is not the one that this run has read so far")
-    if changes:
-        log.info("Changed since then: %s", ", ".join(changes))
+def _grown(saved: SavedCheckpoint) -> Source:
+    """The weights, with the mean of the rarest tokens' rows and biases for each new token.
 
+    Its logit is then the mean of theirs in every context, so it starts as a rare one. Zeros or
+    random rows could take most of the probability from the old tokens.
+    """
+    rare = max(1, round(_RARE_SHARE * saved.description.model.cluster_sizes[-1]))
 
-def _differs(before: Description, now: dict[str, Any], digest: str) -> bool:
-    """Whether a digest in a corpus's settings has changed, where both are known."""
-    both = (before.corpus.get("settings") or {}).get(digest), now.get(digest)
-    return None not in both and both[0] != both[1]
+    def read(name: str, spec: Spec) -> np.ndarray:
+        old = saved.checkpoint.source()(name, spec)
+        if not (added := spec.shape[0] - len(old)):
+            return old
+        return np.concatenate([old, np.repeat(old[-rare:].mean(0, keepdims=True), added, 0)])
+
+    return read

@@ -1,17 +1,16 @@
 """A run's whole state in and out of a checkpoint. Rank 0 alone touches the files."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from ..checkpoints import bundle
-from ..checkpoints.bundle import SLOTS, Checkpoint
+from ..checkpoints.bundle import Checkpoint
 from ..checkpoints.folder import ModelFolder
 from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY
-from ..console import log
+from ..console import log, nvidia_log
 from ..distributed.first_rank import on_first_rank
 from .step import Progress, Trainer
 
@@ -19,7 +18,7 @@ SINCE_BEST_KEY = "run/validations_since_best"
 _COUNTERS = ("loss_scale", "skipped", "skipped_in_a_row", "finite_in_a_row", "first_loss")
 
 
-def save(trainer: Trainer, folder: ModelFolder, since_best: int) -> Path:
+def save(trainer: Trainer, folder: ModelFolder) -> None:
     """Every rank must call this together."""
     progress, optimizer, settings = trainer.progress, trainer.optimizer, trainer.settings
     others: dict[str, Any] = {
@@ -31,64 +30,61 @@ def save(trainer: Trainer, folder: ModelFolder, since_best: int) -> Path:
         "run/optimizer_updates": optimizer.updates,
         BEST_STEP_KEY: np.int64(progress.best_step),
         BEST_LOSS_KEY: np.float64(progress.best_loss),
-        SINCE_BEST_KEY: np.int64(since_best),
+        SINCE_BEST_KEY: np.int64(progress.since_best),
         **{f"run/{name}": getattr(trainer.metrics, name) for name in _COUNTERS},
     }
-    for i, layer in enumerate(trainer.backward.memory):
-        by_rank = trainer.engine.gather(tf.cast(layer, tf.float32).numpy())
+    for name, own in trainer.backward.state.items():
+        by_rank = trainer.engine.gather(tf.cast(own, tf.float32).numpy())
         if trainer.engine.rank == 0:  # Rank r holds the streams r, r + R, ...
-            streams = by_rank.swapaxes(0, 1).reshape(settings.train.streams, *layer.shape[1:])
-            others[f"run/memory/layer_{i}"] = tf.constant(streams)
-    m, v = SLOTS[settings.optimizer.optimizer]
-    groups = {"": trainer.model.weights, m: optimizer.m, v: optimizer.v}
+            streams = by_rank.swapaxes(0, 1).reshape(settings.train.streams, *own.shape[1:])
+            others[f"run/{name}"] = tf.constant(streams)
+    groups = {"": trainer.model.weights, **optimizer.slots}
 
     def write() -> None:
         folder.add(progress.step, lambda prefix: bundle.write(prefix, groups, others))
         folder.prune(settings.train.keep_checkpoints, progress.best_step, bundle.is_ours)
 
     on_first_rank(trainer.engine, write)
-    return folder.checkpoint(progress.step)
+    nvidia_log.info("Model saved in path: %s", folder.checkpoint(progress.step))
 
 
-def restore(trainer: Trainer, saved: Checkpoint) -> list[np.ndarray]:
-    """Rank 0's part of a resume. Returns every stream's memory, for `share`."""
-    settings, optimizer = trainer.settings, trainer.optimizer
+def restore(trainer: Trainer, saved: Checkpoint) -> dict[str, np.ndarray]:
+    """Rank 0's part of a resume. Returns the state of every stream, for `share`."""
+    settings, optimizer, progress = trainer.settings, trainer.optimizer, trainer.progress
     trainer.model.weights.assign(saved.source())
-    if saved.optimizer == settings.optimizer.optimizer:
-        for moments, slot in zip((optimizer.m, optimizer.v), SLOTS[saved.optimizer], strict=True):
-            moments.assign(saved.source(slot))
+    if all(map(saved.has_slot, optimizer.slots)):
+        for name, slot in optimizer.slots.items():
+            slot.assign(saved.source(name))
         optimizer.updates.assign(saved.number("run/optimizer_updates", saved.step))
     else:
         log.info("The checkpoint has no %s state; that starts afresh", settings.optimizer.optimizer)
     if saved.number("run/scales_loss", None) == trainer.scales_loss:
         for name in _COUNTERS:
             getattr(trainer.metrics, name).assign(saved[f"run/{name}"])
-    best = saved.number(BEST_STEP_KEY, 0), saved.number(BEST_LOSS_KEY, np.inf)
-    trainer.progress = Progress(saved.step, _position(trainer, saved), *best)
+    progress.step, progress.position = saved.step, _position(trainer, saved)
     if saved.number("run/streams", None) != settings.train.streams:
-        return []
-    return [saved[f"run/memory/layer_{i}"] for i in range(trainer.model.config.n_layer)]
+        return {}
+    return {name: saved[f"run/{name}"] for name in trainer.backward.state}
 
 
-def share(trainer: Trainer, memory: list[np.ndarray]) -> None:
-    """Gives every rank the state of rank 0, and its own streams of that rank's `memory`."""
+def share(trainer: Trainer, streams: dict[str, np.ndarray]) -> None:
+    """Gives every rank the state of rank 0, and its own of that rank's `streams`."""
     engine, optimizer = trainer.engine, trainer.optimizer
-    progress, has_memory = on_first_rank(
-        engine, lambda: (dataclasses.asdict(trainer.progress), bool(memory))
+    progress, names = on_first_rank(
+        engine, lambda: (dataclasses.asdict(trainer.progress), list(streams))
     )
     trainer.progress = Progress(**progress)
     engine.broadcast(trainer.model.weights.parts)
     if trainer.progress.step:
-        engine.broadcast(
-            [*optimizer.m.parts, *optimizer.v.parts, optimizer.updates, *trainer.metrics]
-        )
-    for i, layer in enumerate(trainer.backward.memory if has_memory else ()):
-        rows = np.zeros((trainer.settings.train.streams, *layer.shape[1:]), np.float32)
-        if memory and (kept := min(rows.shape[1], memory[i].shape[1])):
-            rows[:, -kept:] = memory[i][:, -kept:]
-        streams = tf.Variable(rows)
-        engine.broadcast([streams])
-        layer.assign(tf.cast(streams[engine.rank :: engine.size], layer.dtype))
+        slots = [part for slot in optimizer.slots.values() for part in slot.parts]
+        engine.broadcast([*slots, optimizer.updates, *trainer.metrics])
+    for name in names:
+        own = trainer.backward.state[name]
+        rows = np.zeros((trainer.settings.train.streams, *own.shape[1:]), np.float32)
+        if streams and (kept := min(rows.shape[1], streams[name].shape[1])):
+            rows[:, -kept:] = streams[name][:, -kept:]
+        engine.broadcast([every := tf.Variable(rows)])
+        own.assign(tf.cast(every[engine.rank :: engine.size], own.dtype))
 
 
 def holds_a_run(saved: Checkpoint) -> bool:

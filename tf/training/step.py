@@ -15,8 +15,9 @@ import tensorflow as tf
 
 from ..backward import Backward
 from ..config.run import RunSettings
+from ..config.training import OptimizerConfig, Stretch
 from ..data_utils import Batch
-from ..distributed.interface import Engine
+from ..distributed.engine import Engine
 from ..inference.runner import padded
 from ..lamb import Optimizer, learning_rate
 from ..model import Forward, Segment, TransformerXL
@@ -31,10 +32,12 @@ DOUBLE_SCALE_AFTER = 2000  # Finite updates in a row.
 class Progress:
     """Where a run stands. With the seed, `step` is also its random state."""
 
+    length: int  # The step at which it is finished.
     step: int = 0
     position: int = 0  # Batches read, over all passes.
     best_step: int = 0
     best_loss: float = math.inf
+    since_best: int = 0  # Validations in a row that were not the best.
 
 
 class Metrics(NamedTuple):
@@ -57,7 +60,8 @@ class Metrics(NamedTuple):
 class Trainer:
     def __init__(self, model: TransformerXL, settings: RunSettings, engine: Engine) -> None:
         self.model, self.settings, self.engine = model, settings, engine
-        self.progress = Progress()
+        self.progress = Progress(settings.train.train_steps)
+        self.stretch: Stretch | None = None
         self.optimizer = Optimizer(model.weights, settings.optimizer, model.working)
         streams, context = settings.train.streams // engine.size, settings.context
         self.forward = Forward(model, context, settings.dropout, recompute=settings.train.recompute)
@@ -81,8 +85,7 @@ class Trainer:
 
     @property
     def learning_rate(self) -> float:
-        steps = self.settings.train.train_steps
-        return learning_rate(self.settings.optimizer, self.progress.step, steps)
+        return rate_at(self.settings.optimizer, self.progress, self.stretch)
 
     def update(self, chunks: Sequence[Batch], upcoming: Batch) -> None:
         """`upcoming` is the first chunk of the next update."""
@@ -115,12 +118,12 @@ class Trainer:
     def trial_loss(self) -> float:
         """The last chunk's loss under the weights as they are now, which no loss has seen yet.
 
-        Every rank must call this together. It leaves no trace. A forward pass alone would be
-        less work, but would have to be compiled.
+        It is not finite if any weight is not. Every rank must call this together. It leaves no
+        trace. A forward pass alone would be less work, but would have to be compiled.
         """
         state = {name: variable.read_value() for name, variable in self.backward.state.items()}
         self.run_chunk(self._send(*self._last_chunk), self._last_chunk, *on_host(np.float32(0)))
-        loss = self._chunk_losses.numpy()
+        loss = (self._chunk_losses + 0 * tf.linalg.global_norm(self.model.weights.parts)).numpy()
         for name, variable in self.backward.state.items():
             variable.assign(state[name])
         for total in (self._chunk_losses, *self.optimizer.gradients.parts):
@@ -168,6 +171,16 @@ class Trainer:
         if self.scales_loss:
             factor = tf.where(finite, tf.where(calm % DOUBLE_SCALE_AFTER == 0, 2.0, 1.0), 0.5)
             m.loss_scale.assign(tf.maximum(m.loss_scale * factor, 1.0))
+
+
+def rate_at(config: OptimizerConfig, progress: Progress, stretch: Stretch | None) -> float:
+    """A `stretch` has a schedule of its own, which starts from the rate that the run had."""
+    if stretch is None:
+        return learning_rate(config, progress.step, progress.length)
+    step, warm_up = max(0, progress.step - stretch.start), stretch.warmup_steps
+    own = dataclasses.replace(config, warmup_steps=warm_up)
+    fading = stretch.first_rate * (1 - step / warm_up) if step < warm_up else 0.0
+    return stretch.peak * learning_rate(own, step, progress.length - stretch.start) + fading
 
 
 def _first_loss_scale(tokens: int) -> float:

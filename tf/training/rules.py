@@ -1,7 +1,7 @@
 """The rules of --preset=auto: from the text's size and the machine's speed to a run's flags.
 
 Each rule builds on those before it, and on any flag that the user gave in its place.
-docs/recipes.md has the measurements behind them. Nothing here imports TensorFlow.
+Nothing here imports TensorFlow.
 """
 
 import dataclasses
@@ -51,9 +51,9 @@ class Tokens:
     vocab_size: int
 
 
-def subword_count(text_bytes: int, rare_characters: int, machine: Machine, minutes: float) -> int:
+def subword_count(text_bytes: int, rare_characters: int, flops: float, minutes: float) -> int:
     """A subword is worth having if training meets it often. A large alphabet needs its own."""
-    read = min(text_bytes, 3 * math.sqrt(machine.flops * 60 * minutes / 3))
+    read = min(text_bytes, 3 * math.sqrt(flops * 60 * minutes / 3))
     wanted = min(1.5 * math.sqrt(read) + 2 * rare_characters, text_bytes / _BYTES_A_SUBWORD)
     return min(32_768, max(512, _round_to(wanted, 64)))
 
@@ -82,7 +82,7 @@ def plan(
     if "train_steps" in chosen:
         flags["max_passes"] = None  # The length is not the clock's to set.
 
-    decide("amp", machine.amp)
+    decide("amp", machine.amp or "amp_dtype" in chosen)
     decide("init_std", round(0.7 / math.sqrt(flags["d_model"]), 4))
     decide("rotate", True)
     if decide("optimizer", "adam") == "adam":
@@ -92,7 +92,7 @@ def plan(
         forgetting = max(min(2 * steps / passes, steps / 2), 1000) * (4 if fine_tuning else 1)
         decide("weight_decay", _two_digits(1 / (max(rate, 1e-4) * forgetting)))
         decide("decay_vectors", False)
-    decide("warmup_steps", min(max(steps // 25, 20), steps // 4, 1000))
+    decide("warmup_steps", warmup_steps(steps))
     decide("cooldown", 0.6)
     decide("min_lr_ratio", 0.0)
 
@@ -101,7 +101,9 @@ def plan(
     decide("dropout", round(min(max(0.0, 0.05 * math.log2(exposure / 4)), 0.3), 2))
 
     reach = flags["tgt_len"] + flags["mem_len"]
-    evaluation = ContextConfig(min(flags["tgt_len"], 64), reach, True, reach)
+    evaluation = ContextConfig(
+        chosen.get("eval_tgt_len") or min(flags["tgt_len"], 64), reach, True, reach
+    )
     if interval := decide("eval_interval", math.ceil(steps / VALIDATIONS)):
         streams = decide("eval_batch_size", min(max(tokens.count // 100_000, 1), 16))
         # A validation reads a tenth of the tokens that training has read since the last one.
@@ -110,6 +112,10 @@ def plan(
         decide("use_best", True)
     decide("log_interval", math.ceil(steps / (2 * VALIDATIONS)))
     return Preset(flags, evaluation)
+
+
+def warmup_steps(steps: int) -> int:
+    return min(max(steps // 25, 20), steps // 4, 1000)
 
 
 def _largest_model_that_pays(

@@ -1,0 +1,80 @@
+"""The way into a run: starts its ranks, or opens its corpus and loads TensorFlow to be one."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from .. import runtime
+from ..checkpoints.folder import ModelFolder, folder_of
+from ..config.fields import from_json
+from ..config.run import RunSettings
+from ..console import start_logging
+from ..data_utils import Corpus
+from ..distributed.cluster import placement
+from ..distributed.launch import launch_if_asked
+from ..errors import UserError
+
+RANK_COMMAND = "_rank"
+
+
+def run(settings: RunSettings) -> int:
+    """Returns the exit status."""
+    start_logging(quiet=placement().rank > 0)
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        names = ("given", "chosen", "corpus_record", "started")
+        json.dump({name: getattr(settings, name) for name in names}, file)
+        file.flush()
+        status = launch_if_asked(
+            settings.cluster,
+            [RANK_COMMAND, file.name],
+            train_batch_size=settings.train.train_batch_size,
+            batch_chunk=settings.train.batch_chunk,
+        )
+    return _train_here(settings) if status is None else status
+
+
+def run_as_a_rank(file: Path) -> int:
+    """With the settings that `run` resolved for all."""
+    start_logging(quiet=placement().rank > 0)
+    told = json.loads(file.read_bytes())
+    told |= {name: from_json(told[name]) for name in ("given", "chosen")}
+    return _train_here(RunSettings.build(**told))
+
+
+def open_corpus(settings: RunSettings) -> Corpus:
+    """The text, in the ids of the model that the run starts from."""
+    folder = ModelFolder(settings.model_dir)
+    if folder.checkpoints() and not settings.train.restart:
+        vocabulary = folder.vocabulary()
+    else:
+        start = warm_start_folder(settings.train.warm_start_path)
+        vocabulary = start.vocabulary() if start else None
+        if settings.corpus.add_words and not (vocabulary and vocabulary.kind == "word"):
+            raise UserError(
+                "--add_words needs a --warm_start_path whose folder holds a vocabulary of words."
+                " Leave it out for any other run."
+            )
+    return Corpus.open(
+        settings.data,
+        settings.corpus,
+        seed=settings.init.seed,
+        vocabulary=vocabulary,
+        recorded=settings.corpus_record,
+    )
+
+
+def warm_start_folder(path: str | None) -> ModelFolder | None:
+    try:
+        return folder_of(Path(path)) if path else None
+    except UserError:
+        if placement().rank == 0:
+            raise
+        return None  # Rank 0 loads the weights for all.
+
+
+def _train_here(settings: RunSettings) -> int:
+    with open_corpus(settings) as corpus:
+        runtime.start_tensorflow(processes=placement().local_size)
+        from .train import train
+
+        return train(settings, corpus)
