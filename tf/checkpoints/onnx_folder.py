@@ -5,10 +5,12 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from ..config.model import ModelConfig
 from ..errors import UserError
 from ..files import read_json, write_json
+from ..migrate import VERSIONS
 
-DESCRIPTION, WEIGHTS, FORMAT_VERSION = "onnx.json", "weights.bin", 1
+DESCRIPTION, WEIGHTS = "onnx.json", "weights.bin"
 _FIX = "Copy the whole folder again, or export the model again."
 
 
@@ -30,11 +32,10 @@ def require(*packages: str) -> None:
         raise UserError('ONNX needs an extra. Run: pip install "transformer-xl[onnx]"')
 
 
-def describe(folder: Path, facts: dict[str, Any]) -> None:
-    files = [*sorted(folder.glob("*.onnx")), folder / WEIGHTS]
-    checksums = {file.name: _checksum(file) for file in files}
-    description = {"format_version": FORMAT_VERSION, **facts, "crc32": checksums}
-    write_json(folder / DESCRIPTION, description, indent=2)
+def describe(folder: Path, config: ModelConfig, facts: dict[str, Any]) -> None:
+    checksums = {name: _checksum(folder / name) for name in _files(config)}
+    fields = {"format_version": VERSIONS["onnx"], **facts, **_shapes(config), "crc32": checksums}
+    write_json(folder / DESCRIPTION, fields, indent=2)
 
 
 def summary(folder: Path) -> str:
@@ -42,18 +43,29 @@ def summary(folder: Path) -> str:
     return f"ONNX, {size / 1e6:,.1f} MB of weights in {kind}"
 
 
-def verify(folder: Path) -> None:
-    """A runtime would read damaged weights without a word."""
-    recorded = _read(folder)["crc32"]
-    for name in sorted({WEIGHTS, *recorded}):
-        file = folder / name
-        if name != file.name or not file.is_file() or _checksum(file) != recorded.get(name):
+def verify(folder: Path, config: ModelConfig) -> str:
+    """Returns the weights' type. ONNX Runtime would read damaged ones without a word."""
+    recorded = _read(folder)
+    if any(recorded.get(name) != value for name, value in _shapes(config).items()):
+        raise UserError(f"model.json and {DESCRIPTION} in {folder} describe two models. {_FIX}")
+    for file in (folder / name for name in _files(config)):
+        if not file.is_file() or _checksum(file) != recorded["crc32"].get(file.name):
             raise UserError(f"{file} is missing, or was changed after the export. {_FIX}")
+    return str(recorded["weights"])
 
 
 def _read(folder: Path) -> dict[str, Any]:
-    fields = {"format_version": int, "weights": str, "crc32": dict}
-    return read_json(folder / DESCRIPTION, fields, fix=_FIX, version=FORMAT_VERSION)
+    return read_json(folder / DESCRIPTION, {"weights": str, "crc32": dict}, fix=_FIX, format="onnx")
+
+
+def _shapes(config: ModelConfig) -> dict[str, Any]:
+    sizes = {name: getattr(config, name) for name in ("n_layer", "n_head", "d_head", "d_model")}
+    return sizes | {"cutoffs": list(config.edges)}
+
+
+def _files(config: ModelConfig) -> list[str]:
+    clusters = (f"cluster_{i}.onnx" for i in range(len(config.cluster_sizes)))
+    return ["positions.onnx", "read.onnx", *clusters, WEIGHTS]
 
 
 def _checksum(path: Path) -> int:
