@@ -1,10 +1,13 @@
 #!/usr/bin/env bash
-# Opens a shell in the image, with all GPUs and this checkout. Arguments run in the shell's place.
+# Opens a shell in the image, with any GPUs and this checkout. Arguments run in the shell's place.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd)
-options=(--rm --init --interactive --gpus all --network=host --ipc=host)
+options=(--rm --init --interactive --network=host --ipc=host)
 options+=(--ulimit memlock=-1 --ulimit stack=67108864) # NCCL pins host memory.
+if nvidia-smi --list-gpus &>/dev/null; then
+  options+=(--gpus all)
+fi
 if [[ -t 0 ]]; then
   options+=(--tty)
 fi
