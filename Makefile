@@ -1,13 +1,15 @@
-# `make demo` and `make test` install all they need into .venv.
+# Each target installs what it needs into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 TXL := $(BIN)/transformer-xl
 # What pip needs besides, for this machine's GPU. A .venv from before the GPU is brought up to date.
-FOR_GPU := $(shell $(PYTHON) tf/scripts/gpu_requirements.py)
+FOR_GPU := $(shell $(PYTHON) tf/scripts/gpu_requirements.py 2>/dev/null)
 INSTALLED := .venv/.installed$(if $(FOR_GPU),-gpu)
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+NODE := build/node/node_modules/onnxruntime-web
 DEMO := --data_dir=demo/python-manual.txt --model_dir=demo/model --raport_file=demo/report.json
 
-.PHONY: setup demo test test-gpu lint soak crosscheck benchmark horovod
+.PHONY: setup demo test test-all test-gpu test-lowest test-container lint soak crosscheck benchmark horovod
 
 setup: $(INSTALLED)
 
@@ -20,14 +22,23 @@ demo: setup
 	$(TXL) generate --model_dir=demo/model --prompt='The "for" statement' --max_tokens=120 \
 	  --top_p=0.9 --seed=1
 
-test: .venv/.installed-dev
-	$(MAKE) horovod || echo 'Going on without Horovod, whose tests will be skipped.'
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+test: .venv/.installed-test
+	$(PYTEST)
 
-test-gpu: .venv/.installed-dev
+test-all: .venv/.installed-all
+	$(MAKE) -j 2 horovod $(NODE)
+	$(PYTEST) -m 'slow and not soak'
+
+test-gpu: .venv/.installed-test
 	$(BIN)/python -m pytest --gpu -m 'not peer' tests/test_reference.py
 
-lint: .venv/.installed-dev
+test-lowest:
+	PYTHON=$(PYTHON) WITH_ALL=1 .ci/lowest -n 2 --dist worksteal -m 'not soak and not peer'
+
+test-container:
+	.ci/container
+
+lint: .venv/.installed-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -35,26 +46,36 @@ lint: .venv/.installed-dev
 	$(BIN)/hadolint Dockerfile
 	$(BIN)/shellcheck .ci/* *.sh tf/scripts/*.sh tf/scripts/docker/*.sh
 
-soak: horovod
+soak: .venv/.installed-all horovod
 	$(BIN)/python -m pytest -m soak -s
 
-crosscheck: .venv/.installed-dev .venv-peer/.installed
+crosscheck: .venv/.installed-test .venv-peer/.installed
 	$(BIN)/python -m pytest -m peer
 
 benchmark: setup .venv-peer/.installed
 	$(BIN)/python benchmarks/speed.py $(if $(REVISION),--revision=$(REVISION)) $(FLAGS)
 
-horovod: .venv/.installed-dev
-	PYTHON=$(BIN)/python bash tf/scripts/install_horovod.sh
+horovod: setup
+	MAKEFLAGS= PYTHON=$(BIN)/python bash tf/scripts/install_horovod.sh
 
 $(INSTALLED): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; (3, 10) <= sys.version_info < (3, 15) or sys.exit("Error: this is " \
+	"Python %d.%d, and TensorFlow needs 3.10 to 3.14. Name another, as in: make PYTHON=python3.12" \
+	% sys.version_info[:2])'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements.txt -e . $(FOR_GPU)
 	touch $@
 
-.venv/.installed-dev: $(INSTALLED) tests/requirements.txt
-	$(BIN)/python -m pip install --quiet -r tests/requirements.txt
+.venv/.installed-test: tests/requirements.txt $(INSTALLED)
+	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
+
+.venv/.installed-all .venv/.installed-lint: .venv/.installed-%: tests/requirements-%.txt .venv/.installed-test
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+$(NODE):
+	npm install --silent --no-audit --no-fund --prefix build/node onnxruntime-web@1 @huggingface/tokenizers
 
 .venv-peer/.installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv .venv-peer

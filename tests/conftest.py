@@ -2,6 +2,7 @@ import os
 import signal
 import types
 
+import filelock
 import pytest
 import tiny
 from hypothesis import HealthCheck, settings
@@ -29,7 +30,8 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if "gpu-stand-in" in os.environ.get("LD_LIBRARY_PATH", ""):
             os.environ["FAKE_GPUS"] = "0"  # The stand-in reads only this.
-    if "not soak" in config.getoption("markexpr"):
+    if config.getoption("markexpr") not in ("soak", "peer"):
+        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # Each core has a worker of its own.
         # These models are so small that optimizing their machine code takes most of their time.
         os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
@@ -53,33 +55,47 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(scope="session")
-def tiny_corpus(tmp_path_factory):
-    folder = tiny.write_corpus(tmp_path_factory.mktemp("tiny_corpus"))
-    run_here("prepare", f"--data_dir={folder}", "--dataset=custom", "--eval_batch_size=4")
-    return folder
-
-
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Records of a read-only corpus go to the user's cache, which tests must not fill."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def compile_once(tmp_path_factory):
-    """Processes that the tests start share XLA's machine code, as most run the same few models."""
+def common_folder(tmp_path_factory):
+    """A temporary folder that all workers see."""
     folder = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        folder = folder.parent
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+
+def run_once(log, make_arguments):
+    """Whichever worker comes first runs the command. All get its log."""
+    with filelock.FileLock(log.with_suffix(".lock")):
+        if not log.exists():
+            log.write_text(run_here(*make_arguments()).stderr)
+    return log.read_text()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(common_folder):
+    """Tests must not fill the user's cache. Their processes share XLA's machine code."""
+    os.environ["XDG_CACHE_HOME"] = str(common_folder / "cache")
     os.environ["TF_XLA_FLAGS"] = os.environ["TF_XLA_FLAGS"] or (
-        f"--tf_xla_persistent_cache_directory={folder / 'xla'}"
+        f"--tf_xla_persistent_cache_directory={common_folder / 'xla'}"
         " --tf_xla_persistent_cache_device_types=CPU"
     )
 
 
 @pytest.fixture(scope="session")
-def tiny_run(tiny_corpus, tmp_path_factory):
+def tiny_corpus(common_folder):
+    """Shared by all tests. Copy it before changing it."""
+    folder, flags = common_folder / "tiny_corpus", ["--dataset=custom", "--eval_batch_size=4"]
+    run_once(
+        common_folder / "tiny_corpus.log",
+        lambda: ["prepare", f"--data_dir={tiny.write_corpus(folder)}", *flags],
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_corpus, common_folder):
     """An undisturbed run, with checkpoints at steps 4, 8 and 12. Copy it before changing it."""
-    folder = tmp_path_factory.mktemp("tiny_run") / "model"
+    folder = common_folder / "tiny_run" / "model"
+    folder.parent.mkdir(exist_ok=True)
     flags = tiny.train_flags(tiny_corpus, folder, **tiny.BUSY)
-    return types.SimpleNamespace(folder=folder, log=run_here(*flags).stderr)
+    return types.SimpleNamespace(
+        folder=folder, log=run_once(common_folder / "tiny_run.log", lambda: flags)
+    )
