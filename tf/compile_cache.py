@@ -2,40 +2,40 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import platform
 import re
+import shutil
 from pathlib import Path
 
 from .files import user_cache
 
 MAX_BYTES = 2**28
-_FLAG = "--tf_xla_persistent_cache_directory="
 
 
 def enable(tensorflow_version: str) -> None:
     """Call this before TensorFlow looks for devices. A user's own TF_XLA_FLAGS turn it off."""
-    root = user_cache() / "compiled"
-    folder = root / _fingerprint(tensorflow_version)
+    folder = user_cache() / "compiled" / _fingerprint(tensorflow_version)
     if "TF_XLA_FLAGS" in os.environ or re.search(r"""[\s'"]""", str(folder)):  # XLA splits there.
         return
     with contextlib.suppress(OSError):  # Without a writable home, every command compiles.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _prune(root)
-        if os.access(folder, os.W_OK):
+        _prune(folder)
+        # XLA fails a command whose program it cannot write.
+        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > MAX_BYTES:
             os.environ["TF_XLA_FLAGS"] = (
-                f"{_FLAG}{folder} --tf_xla_persistent_cache_device_types=CPU"
+                f"--tf_xla_persistent_cache_directory={folder}"
+                " --tf_xla_persistent_cache_device_types=CPU"
             )
 
 
 def complaint(error: Exception) -> str | None:
     """What to say, if TensorFlow raised `error` because it could not read or write a program."""
-    if (root := str(user_cache() / "compiled")) not in str(error):
+    if str(root := user_cache() / "compiled") not in str(error):
         return None
-    return (
-        f"{root} has a damaged file, or no room for a new one. Delete that folder, which holds only"
-        " compiled programs, or set TF_XLA_FLAGS= to go without it."
-    )
+    shutil.rmtree(root, ignore_errors=True)
+    return f"A compiled program in {root} was damaged, and is now gone. Run the command again."
 
 
 def _fingerprint(tensorflow_version: str) -> str:
@@ -48,13 +48,25 @@ def _fingerprint(tensorflow_version: str) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _prune(root: Path) -> None:
-    """Drops the oldest programs past the limit, and the empty files that a power cut leaves."""
-    found = sorted(
-        ((file.stat(), file) for file in root.glob("*/*.pb")), key=lambda f: -f[0].st_mtime
-    )
+def _prune(folder: Path) -> None:
+    """Drops the oldest programs past the limit, and any that a power cut or a full disk cut."""
+    found = [(file.stat(), file) for file in folder.parent.glob("*/*.pb")]
     total = 0
-    for status, file in found:
+    for status, file in sorted(found, key=lambda pair: -pair[0].st_mtime):
         total += status.st_size
-        if total > MAX_BYTES or not status.st_size:
+        if total > MAX_BYTES or (file.parent == folder and not _is_whole(file, status.st_size)):
             file.unlink(missing_ok=True)
+
+
+def _is_whole(file: Path, size: int) -> bool:
+    """A program is a protocol buffer of three fields, each a tag, a length and that many bytes."""
+    end = 0
+    with file.open("rb", buffering=0) as stream:
+        for field in (1, 2, 3):
+            stream.seek(min(end, size))
+            head = stream.read(10).ljust(11, b"\0")
+            if head[0] != field << 3 | 2:
+                return False
+            digits = head[1 : 2 + len(list(itertools.takewhile(lambda b: b > 127, head[1:])))]
+            end += 1 + len(digits) + sum((b & 127) << 7 * at for at, b in enumerate(digits))
+    return end == size

@@ -7,16 +7,19 @@ import functools
 import gc
 import mmap
 import os
+import shutil
+import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from . import compile_cache
+from . import compile_cache, gpus
 from .config.device import DeviceConfig
 from .console import log
+from .errors import UserError
+from .gpus import count_gpus as count_gpus
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,7 @@ def start_tensorflow(*, processes: int = 1, as_library: bool = False) -> None:
     Settings that the user made in the environment win. TF_CPP_MIN_LOG_LEVEL=0 shows all that
     TensorFlow has to say.
     """
+    gpus.prefer_pips_assembler()
     if "tensorflow" in sys.modules:
         return
     level = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -64,25 +68,31 @@ def start_tensorflow(*, processes: int = 1, as_library: bool = False) -> None:
         tf.get_logger().setLevel("ERROR")
 
 
-def pin_gpu(local_rank: int = 0) -> None:
+def pin_gpu(local_rank: int = 0, *, one_of_many: bool = False) -> None:
     """Hides the other GPUs from TensorFlow, unless it is already using them."""
     import tensorflow as tf
 
-    if gpus := tf.config.list_physical_devices("GPU"):
+    if found := tf.config.list_physical_devices("GPU"):
         with contextlib.suppress(RuntimeError):
             # A scheduler may show each rank only its own.
-            tf.config.set_visible_devices(gpus[local_rank % len(gpus)], "GPU")
-    _take_gpu_memory_as_needed()
+            tf.config.set_visible_devices(found[local_rank % len(found)], "GPU")
+    elif one_of_many and (fault := gpus.why_unused(tf)):
+        raise UserError(f"{fault} CUDA_VISIBLE_DEVICES= runs the ranks on the CPU.")
+    _set_up_gpus()
 
 
 def choose_execution(config: DeviceConfig, *, frozen: bool = False) -> Execution:
     """The one place that decides which path a device gets. `frozen` is for inference alone."""
     import tensorflow as tf
 
-    _take_gpu_memory_as_needed()
-    _warn_of_unused_gpus()
+    _set_up_gpus()
     with _native_stderr_held_back():  # Some versions announce their first compilation.
-        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
+        try:
+            tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
+        except (tf.errors.OpError, RuntimeError) as error:
+            if visible := tf.config.get_visible_devices("GPU"):
+                raise gpus.cannot_compile(tf, visible[0], error) from None
+            raise
     tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
     xla = has_gpu() if config.execution == "auto" else config.execution == "xla"
     dtype = (config.amp_dtype or fastest_type()) if config.amp else "float32"
@@ -91,7 +101,7 @@ def choose_execution(config: DeviceConfig, *, frozen: bool = False) -> Execution
             f"--amp uses {dtype}, the fastest type on this processor; --amp_dtype overrides it"
         )
     # On a CPU, XLA's matrix products have caught up with oneDNN's only lately, and only forwards.
-    recent = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
+    recent = gpus.version_numbers(tf.__version__) >= (2, 22)
     xla_inference = xla or (config.execution == "auto" and recent and dtype != "float16")
     return Execution(xla, dtype, xla_inference, frozen)
 
@@ -105,40 +115,18 @@ def fastest_type() -> str:
     return "bfloat16" if features & {"avx512_bf16", "amx_bf16"} else "float32"
 
 
-def _take_gpu_memory_as_needed() -> None:
-    """Left alone, TensorFlow takes the whole card. A program that has set it up is left alone."""
+@functools.cache
+def _set_up_gpus() -> None:
     import tensorflow as tf
 
+    if fault := gpus.why_unused(tf):
+        log.warning(f"{fault} Until then this runs on the CPU.")
+    for gpu in tf.config.get_visible_devices("GPU")[:1]:
+        gpus.check_served(tf, gpu)
+    # Left alone, TensorFlow takes the whole card. A program that has set it up is left alone.
     with contextlib.suppress(RuntimeError, ValueError):
         for gpu in tf.config.list_physical_devices("GPU"):
             tf.config.experimental.set_memory_growth(gpu, True)
-
-
-@functools.cache
-def _warn_of_unused_gpus() -> None:
-    import tensorflow as tf
-
-    if tf.config.list_physical_devices("GPU") or not (count := count_gpus()):
-        return
-    cause = (
-        "cannot load CUDA's libraries" if tf.test.is_built_with_cuda() else "was built without it"
-    )
-    log.warning(
-        f"This machine has {count} CUDA GPU{'s' * (count > 1)}, but TensorFlow {cause}, so this"
-        f" runs on the CPU. To mend that: pip install 'tensorflow[and-cuda]=={tf.__version__}'."
-        " TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own account."
-    )
-
-
-def count_gpus() -> int:
-    """The visible GPUs. The driver answers at once, where TensorFlow takes seconds to load."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int(0)
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
 
 
 def reserve_host_memory(size: float) -> None:
@@ -173,8 +161,8 @@ def has_gpu() -> bool:
 def device_name() -> str:
     import tensorflow as tf
 
-    if gpus := tf.config.get_visible_devices("GPU"):
-        return str(tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU"))
+    if found := tf.config.get_visible_devices("GPU"):
+        return str(tf.config.experimental.get_device_details(found[0]).get("device_name", "GPU"))
     return "CPU"
 
 
@@ -202,24 +190,30 @@ def _hurried_import() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _native_stderr_held_back() -> Iterator[None]:
-    """TensorFlow writes to descriptor 2 before it reads its log level. Shown only on failure."""
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0":
+    """TensorFlow writes to descriptor 2 before it reads its log level. Shown only on failure.
+
+    `tail` prints nothing until its input ends, and it outlives even an abort of this process.
+    """
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0" or not shutil.which("tail"):
         yield
         return
     sys.stderr.flush()
     original = os.dup(2)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
+    with subprocess.Popen(["tail", "-n", "100"], stdin=subprocess.PIPE, stdout=2) as keeper:
+        assert keeper.stdin
+        os.dup2(keeper.stdin.fileno(), 2)
+        failed = False
         try:
             yield
-        except Exception:
-            held.seek(0)
-            os.write(original, held.read())
+        except Exception as error:
+            failed = not isinstance(error, UserError)
             raise
         finally:
             sys.stderr.flush()
             os.dup2(original, 2)
             os.close(original)
+            if not failed:
+                keeper.kill()
 
 
 def available_host_memory() -> float:

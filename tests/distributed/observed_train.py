@@ -16,11 +16,11 @@ def instrument(rank):
     import numpy as np
     import tensorflow as tf
 
-    from transformer_xl.distributed.interface import ManyRanks
+    from transformer_xl.distributed.engine import Engine
     from transformer_xl.training.step import Trainer
 
     seen = {"sent": [], "updates": []}
-    sum_gradients, update = ManyRanks.sum_gradients, Trainer.update
+    sum_gradients, update = Engine.sum_gradients, Trainer.update
 
     def observed_sum(engine, tensors):
         seen["sent"].append([(isinstance(t, tf.Tensor), tuple(t.shape)) for t in tensors])
@@ -42,12 +42,12 @@ def instrument(rank):
         trainer.run_chunk = run_chunk
         weights = np.concatenate([part.numpy().ravel() for part in trainer.model.weights.parts])
         # Layer 0 remembers the embeddings after dropout, so its zeros are the mask.
-        dropped = trainer.backward.memory[0].numpy() == 0
+        dropped = trainer.backward.state["memory/layer_0"].numpy() == 0
         skipped = int(trainer.metrics.skipped)
         seen["updates"].append({"weights": weights, "dropped": dropped, "skipped": skipped})
         Path(f"seen-{rank}.pkl").write_bytes(pickle.dumps(seen))
 
-    ManyRanks.sum_gradients, Trainer.update = observed_sum, observed_update
+    Engine.sum_gradients, Trainer.update = observed_sum, observed_update
 
 
 if __name__ == "__main__":

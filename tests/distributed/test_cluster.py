@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from transformer_xl.distributed.cluster import Placement, Workers, placement
+from transformer_xl.distributed.cluster import Placement, placement, workers_of
 from transformer_xl.errors import UserError
 
 HOROVODRUN = {
@@ -84,13 +84,55 @@ def test_a_bad_variable_is_explained(monkeypatch, environment, message):
         placement()
 
 
-def test_a_host_stands_for_its_ranks_on_consecutive_ports():
-    ranks = Workers((("a", 2000), ("b", 3000)), index=1).each_host_times(2)
-    assert [rank.placement() for rank in ranks] == [
-        Placement(2, 4, 0, 2, "TF_CONFIG"),
-        Placement(3, 4, 1, 2, "TF_CONFIG"),
-    ]
-    assert ranks[0].addresses == (("a", 2000), ("a", 2001), ("b", 3000), ("b", 3001))
+def slurm_task(nodes, layout, size, task, node, local):
+    """As srun describes a task, where `node` is a number and a name."""
+    return {
+        "SLURM_JOB_ID": "1000",
+        "SLURM_STEP_NODELIST": nodes,
+        "SLURM_STEP_TASKS_PER_NODE": layout,
+        "SLURM_STEP_NUM_TASKS": str(size),
+        "SLURM_PROCID": str(task),
+        "SLURM_NODEID": str(node[0]),
+        "SLURMD_NODENAME": node[1],
+        "SLURM_LOCALID": str(local),
+    }
+
+
+@pytest.mark.parametrize("cyclic", [False, True])
+@pytest.mark.parametrize(
+    ("nodes", "names"),
+    [
+        ("node[9-10]", ["node9", "node10"]),
+        ("zeta,gpu[08-10,7],alpha", ["zeta", "gpu08", "gpu09", "gpu10", "gpu7", "alpha"]),
+        ("r[9-10]n[1,2]-ib", ["r9n1-ib", "r9n2-ib", "r10n1-ib", "r10n2-ib"]),
+    ],
+)
+def test_each_slurm_task_is_listed_at_its_own_node(monkeypatch, nodes, names, cyclic):
+    count, seen = len(names), []
+    for task in range(2 * count):
+        node, local = divmod(task, count)[::-1] if cyclic else divmod(task, 2)
+        variables = slurm_task(nodes, f"2(x{count})", 2 * count, task, (node, names[node]), local)
+        monkeypatch.setattr(os, "environ", variables)
+        seen.append(workers := workers_of(placement()))
+        assert workers.addresses[workers.index] == (names[node], 12000 + local)
+    assert seen[0].index == 0 and len({workers.index for workers in seen}) == 2 * count
+    assert len({workers.addresses for workers in seen}) == 1
+
+
+@pytest.mark.parametrize(
+    ("nodes", "task", "node"),
+    [
+        ("a,b", 0, (1, "b")),  # --distribution=arbitrary, with task 0 elsewhere.
+        ("b,a", 1, (1, "b")),
+        ("a", 1, (1, "b")),  # One part of a heterogeneous job.
+        ("n[1-999999999999]", 1, (1, "n2")),
+        ("", 1, (1, "b")),
+    ],
+)
+def test_a_slurm_layout_that_cannot_be_served_is_refused(monkeypatch, nodes, task, node):
+    monkeypatch.setattr(os, "environ", slurm_task(nodes, "1(x2)", 2, task, node, 0))
+    with pytest.raises(UserError, match="--distribution=block"):
+        workers_of(placement())
 
 
 def test_an_srun_typed_at_a_slurm_prompt_starts_real_ranks(tmp_path):

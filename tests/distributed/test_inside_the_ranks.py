@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from running import FLOAT16, HOROVOD, STRATEGY, on, run, soak, tiny_run
+from running import FLOAT16, HOROVOD, STRATEGY, on, run, slow, soak, tiny_run
 from support import read_weights
 
 
-@pytest.fixture(scope="module", params=[HOROVOD, soak(STRATEGY)])
+@pytest.fixture(scope="module", params=[slow(HOROVOD), soak(STRATEGY)])
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("observed")
     script = Path(__file__).with_name("observed_train.py")

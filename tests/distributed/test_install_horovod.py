@@ -10,6 +10,8 @@ import pytest
 from running import need_program
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 TENSORFLOW = """
 __version__ = "2.22.0"
 class sysconfig:
@@ -23,7 +25,7 @@ built = json.loads(pathlib.Path(__file__).with_name("mpi_lib.so").read_text())
 nccl_built = lambda: built["nccl"]
 """
 PIP = f"""
-import json, os, pathlib, sys, tarfile
+import json, os, pathlib, shutil, sys, tarfile
 words, site = sys.argv[1:], pathlib.Path(__file__).parent
 if "download" in words:
     with tarfile.open(words[-1] + "/horovod-0.28.1.tar.gz", "w:gz") as source:
@@ -33,6 +35,7 @@ if "download" in words:
 elif "--wheel-dir" in words:
     folder = pathlib.Path(words[words.index("--wheel-dir") + 1])
     folder.mkdir()
+    (site / "nvcc.txt").write_text(shutil.which("nvcc") or "")
     nccl = os.environ.get("HOROVOD_GPU_OPERATIONS") == "NCCL"
     (folder / "horovod-0.28.1.whl").write_text(json.dumps(dict(nccl=nccl)))
 elif words[-1].endswith(".whl"):
@@ -116,6 +119,13 @@ def test_a_gpu_gets_nccl_and_tensorflows_cuda(machine):
     assert "already installed" in machine.install()
     machine.write("site/horovod/mpi_lib.so", '{"nccl": true, "needs": "libcudart.so.13"}')
     assert "was built with CUDA 13" in machine.install() and machine.built == {"nccl": True}
+
+
+def test_of_two_toolkits_the_build_sees_only_the_chosen_one(machine):
+    machine.add_gpu()
+    machine.program("bin/nvcc", "echo Cuda compilation tools, release 13.0, V13.0.1")
+    machine.install()
+    assert (machine.folder / "site/nvcc.txt").read_text() == f"{machine.folder}/cuda/bin/nvcc"
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ def horovod_without_nccl():
         pytest.skip("needs a Horovod that was built without NCCL")
 
 
+@pytest.mark.slow
 def test_gpus_get_tf_distribute_rather_than_a_horovod_without_nccl(
     horovod_without_nccl, monkeypatch, capsys
 ):
@@ -32,6 +33,17 @@ def test_gpus_get_tf_distribute_rather_than_a_horovod_without_nccl(
     assert "built without NCCL" in capsys.readouterr().err
 
 
+def test_a_horovod_without_gloo_is_not_run_through_mpirun(tmp_path, monkeypatch, capsys):
+    (tmp_path / "horovod").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(launch, "_ASK_HOROVOD", ["echo", "NCCL"])
+    monkeypatch.setattr(launch, "run_ranks", lambda command, ranks: (command[0], list(ranks[1])))
+    start_logging()
+    started = launch.launch_if_asked(ClusterConfig(ranks=2), [], train_batch_size=8, batch_chunk=1)
+    assert started == (sys.executable, ["NCCL_SOCKET_IFNAME", "TF_CONFIG"])
+    assert "built without Gloo, so this run uses tf.distribute" in capsys.readouterr().err
+
+
 @pytest.mark.soak
 def test_under_horovodrun_it_is_used_with_a_warning(horovod_without_nccl, tmp_path):
     start = [*HOROVODRUN, "--gloo", "--network-interface", "lo", "-np", "2"]
@@ -39,6 +51,7 @@ def test_under_horovodrun_it_is_used_with_a_warning(horovod_without_nccl, tmp_pa
     assert output.count("built without NCCL") == 1 and "Engine: Horovod, 2 x " in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "capability", "words"),
     [

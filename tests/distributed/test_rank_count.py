@@ -1,6 +1,8 @@
 """Layouts that cannot work are refused, with the nearest ones that can."""
 
+import json
 import re
+from unittest import mock
 
 import psutil
 import pytest
@@ -9,7 +11,6 @@ from hypothesis import strategies as st
 
 from transformer_xl.config.cluster import ClusterConfig
 from transformer_xl.distributed import launch
-from transformer_xl.distributed.rank_count import check_batch
 from transformer_xl.errors import UserError
 
 
@@ -67,11 +68,27 @@ def test_a_launchers_ranks_are_checked_too(gpus, monkeypatch):
     assert "3 ranks on this machine need a GPU each" in refusal(0)
 
 
+def test_a_host_in_tf_config_stands_for_its_ranks_on_consecutive_ports(monkeypatch):
+    config = {"cluster": {"worker": ["a:2000", "b:3000"]}, "task": {"type": "worker", "index": 1}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    monkeypatch.setattr(launch, "run_ranks", lambda _, environments: environments)
+    started = launch.launch_if_asked(ClusterConfig(ranks=2), [], train_batch_size=4, batch_chunk=1)
+    everyone = {"worker": ["a:2000", "a:2001", "b:3000", "b:3001"]}
+    assert [json.loads(environment["TF_CONFIG"]) for environment in started.values()] == [
+        {"cluster": everyone, "task": {"type": "worker", "index": rank}} for rank in (2, 3)
+    ]
+
+
 @given(ranks=st.integers(2, 20), streams=st.integers(1, 100), chunk=st.integers(1, 8))
 def test_every_suggestion_works(ranks, streams, chunk):
     asked = {"--train_batch_size=": streams * chunk, "--batch_chunk=": chunk, "count of ": ranks}
     try:
-        check_batch(ranks, streams * chunk, chunk)
+        with (
+            mock.patch.object(launch, "run_ranks"),
+            mock.patch.object(launch, "_BYTES_PER_RANK", 0),
+        ):
+            config = ClusterConfig(ranks=ranks, horovod=False)
+            launch.launch_if_asked(config, [], train_batch_size=streams * chunk, batch_chunk=chunk)
     except UserError as error:
         advice = str(error).partition("Use ")[2]
         suggestions = re.findall(rf"({'|'.join(asked)})(\d+)(?: or (\d+))?", advice)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -13,10 +12,9 @@ from running import (
     HOROVOD,
     STRATEGY,
     TRAIN,
-    need_horovod,
-    need_program,
     on,
     run,
+    slow,
     soak,
 )
 from support import read_weights, report_rows, run_here, shared
@@ -78,20 +76,10 @@ def test_resuming_on_other_ranks_reshards_the_memory(before, after, tmp_path):
     assert_trained_weights(*CHUNKED, tmp_path)
 
 
-@pytest.mark.parametrize("engine", [HOROVOD, soak(STRATEGY)])
+@pytest.mark.parametrize("engine", [slow(HOROVOD), soak(STRATEGY)])
 def test_two_ranks_with_xla(engine, tmp_path):
     output = run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(engine, 2), "--execution=xla")
-    assert "xla" in output
-    assert_matches(CHUNKED, tmp_path)
-
-
-@pytest.mark.soak
-def test_a_horovod_that_has_only_mpi(tmp_path):
-    need_horovod()
-    need_program("mpirun")
-    environment = os.environ | {"HOROVOD_CONTROLLER": "mpi"}
-    output = run(*TRAIN, *train_flags(*CHUNKED, tmp_path), "--ranks=2", env=environment)
-    assert "runs through mpirun" in output and "Engine: Horovod, 2 x " in output
+    assert f"Engine: {engine}, 2 x " in output and "float32, xla execution" in output
     assert_matches(CHUNKED, tmp_path)
 
 

@@ -26,10 +26,11 @@ from running import (
     need_program,
     on,
     run,
+    slow,
     soak,
     tiny_run,
 )
-from support import read_checkpoint, run_process
+from support import read_checkpoint, run_here
 
 
 def listeners(job):
@@ -66,7 +67,7 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_undisturbed_one(engine, nu
     np.testing.assert_equal(read_checkpoint(stopped), read_checkpoint(calm))
 
 
-@pytest.mark.parametrize("ranks", [1, soak(2)])
+@pytest.mark.parametrize("ranks", [slow(1), soak(2)])
 def test_closing_the_terminal_saves(ranks, tmp_path):
     window, terminal = os.openpty()
     with psutil.Popen(
@@ -88,7 +89,7 @@ def test_closing_the_terminal_saves(ranks, tmp_path):
     assert read_checkpoint(tmp_path / "model")["global_step"] >= 3
 
 
-@pytest.mark.parametrize("engine", [HOROVOD, soak(STRATEGY)])
+@pytest.mark.parametrize("engine", [soak(HOROVOD), soak(STRATEGY)])
 def test_two_different_signals_end_in_the_status_of_one(engine, tmp_path):
     with Job(*TRAIN, *tiny_run(tmp_path), *on(engine, 2), *ENDLESS) as job:
         job.wait_for("step 3 |")
@@ -105,7 +106,7 @@ def test_two_different_signals_end_in_the_status_of_one(engine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("engine", "victim"), [soak(HOROVOD, 1), (STRATEGY, 1), soak(HOROVOD, 0), soak(STRATEGY, 0)]
+    ("engine", "victim"), [soak(HOROVOD, 1), slow(STRATEGY, 1), soak(HOROVOD, 0), soak(STRATEGY, 0)]
 )
 def test_no_port_is_open_to_the_outside_and_a_death_ends_the_run(engine, victim, tmp_path):
     with Job(*TRAIN, *tiny_run(tmp_path), *on(engine, 2), *ENDLESS) as job:
@@ -170,7 +171,17 @@ def test_our_launcher_does_without_a_broken_horovod(broken_horovod, tmp_path):
     assert "Engine: tf.distribute, 2 x " in output
 
 
+@pytest.mark.soak
+def test_ports_that_cannot_be_closed_stay_open_only_if_asked(tmp_path):
+    """As on a system without SO_BINDTODEVICE."""
+    (tmp_path / "sitecustomize.py").write_text("import socket; del socket.SO_BINDTODEVICE")
+    command = [*TRAIN, *tiny_run(tmp_path), *on(STRATEGY, 2), "--train_steps=1"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert "add --open_ports" in run(*command, env=environment, status=1)
+    assert "Model saved" in run(*command, "--open_ports", env=environment)
+
+
 def test_a_batch_that_the_ranks_cannot_share_is_refused_before_any_work(tmp_path):
-    result = run_process("train", *tiny_run(tmp_path), "--ranks=3", status=1)
+    result = run_here("train", *tiny_run(tmp_path), "--ranks=3", status=1)
     assert "--train_batch_size=6 or 9, or a rank count of 2 or 4" in result.stderr
     assert not (tmp_path / "corpus" / "tfrecords").exists()

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 from reference_cases import assert_trained_weights, train_flags
-from running import ENDLESS, Job, need_horovod, need_program, run, soak, tiny_run
+from running import ENDLESS, TRAIN, Job, need_horovod, need_program, run, soak, tiny_run
 from support import ROOT
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
+ADDRESSES = ("10.77.0.9", "10.77.0.10")  # As text, they sort the other way.
 NAMESPACES = tuple(f"txl-{os.getpid()}-{host}" for host in (1, 2))
 CASE = ("base_like", 1)
 
@@ -89,6 +89,24 @@ def test_tf_distribute(per_host, environment, tmp_path):
         assert other.finish() == 0
     assert_trained_weights(*CASE, tmp_path / "on-0")
     assert not (tmp_path / "on-1").exists()
+
+
+@pytest.mark.soak
+def test_slurms_tasks_dealt_in_turn_find_each_other(environment, tmp_path):
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for task in range(4):
+            local, node = divmod(task, 2)
+            variables = {"JOB_ID": 7, "PROCID": task, "NODEID": node, "LOCALID": local}
+            variables |= {"STEP_NODELIST": "10.77.0.[9-10]", "STEP_NUM_TASKS": 4}
+            variables |= {"STEP_TASKS_PER_NODE": "2(x2)"}
+            slurm = {f"SLURM_{name}": str(value) for name, value in variables.items()}
+            command = ["ip", "netns", "exec", NAMESPACES[node], *TRAIN]
+            flags = train_flags(*CASE, tmp_path / "model")
+            jobs.append(stack.enter_context(Job(*command, *flags, env=environment | slurm)))
+        assert [job.finish() for job in jobs] == [0] * 4
+        assert "Engine: tf.distribute, 4 x " in jobs[0].output
+    assert_trained_weights(*CASE, tmp_path / "model")
 
 
 @pytest.mark.soak

@@ -1,7 +1,9 @@
 """Starts real ranks for the tests, watches them, and leaves none behind."""
 
 import contextlib
+import functools
 import importlib.util
+import json
 import os
 import random
 import shutil
@@ -9,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
+import filelock
 import psutil
 import pytest
 from support import MAIN, as_flags, shared
@@ -20,6 +24,10 @@ HOROVODRUN = [sys.executable, "-m", "horovod.runner.launch"]
 ENDLESS = ["--train_steps=1000000", "--learning_rate=0.0001"]
 FLOAT16 = ["--amp", "--amp_dtype=float16"]
 _USER_CACHE = os.environ.get("XDG_CACHE_HOME", "")  # Read before the tests get their own.
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def soak(*values):
@@ -49,10 +57,29 @@ def with_gpus(count=1):
     return kept | {"FAKE_GPUS": str(count), "PYTHON": sys.executable, "XDG_CACHE_HOME": _USER_CACHE}
 
 
-def on_stand_in(*command, gpus=1, status=0, **variables):
-    """Runs a command on the stand-in GPU, whose kernels compute nothing. Returns its output."""
-    start = shared("tools/gpu_stand_in/run")
-    return run(start, *command, status=status, env=with_gpus(gpus) | variables)
+@functools.cache
+def _stand_in():
+    """The variables that the stand-in's script sets, once it has built its libraries."""
+    show = [sys.executable, "-Sc", "import json, os; print(json.dumps(dict(os.environ)))"]
+    lock = Path(tempfile.gettempdir(), f"txl-stand-in-{os.getuid()}.lock")
+    with filelock.FileLock(lock):  # Two workers must not build them at once.
+        output = run(shared("tools/gpu_stand_in/run"), *show, env=with_gpus())
+    return json.loads(output.splitlines()[-1])
+
+
+def on_stand_in(*command, gpus=1, status=0, pips_ptxas=True, driver_only=False, **variables):
+    """Runs a command on the stand-in GPU, whose kernels compute nothing. Returns its output.
+
+    The stand-in's script tells XLA where ptxas is. Here it lies where pip puts it, as for a user.
+    """
+    told, xla_flags = _stand_in()["XLA_FLAGS"].split(" ", 1)
+    site = str(Path(told.removeprefix("--xla_gpu_cuda_data_dir=")).parents[1])
+    environment = with_gpus(gpus) | {
+        "LD_LIBRARY_PATH": _stand_in()["LD_LIBRARY_PATH"] + "/driver-only" * driver_only,
+        "XLA_FLAGS": xla_flags,
+        "PYTHONPATH": site * pips_ptxas,
+    }
+    return run(*command, status=status, env=environment | variables)
 
 
 def tiny_run(folder):

@@ -4,9 +4,10 @@ import json
 import sys
 
 import pytest
-import tiny
-from running import on_stand_in, run, with_gpus
-from support import MAIN, ROOT, shared
+from running import run, with_gpus
+from support import ROOT, shared
+
+pytestmark = pytest.mark.slow
 
 MOST = {
     "Launches and copies on the device, an update of one chunk": 1600,
@@ -29,10 +30,3 @@ def test_the_base_models_steps_stay_on_the_device(tmp_path):
     assert counts["Launches, a decoded token"] > 16 * 7  # It does count: that many are products.
     peak = counts["The allocator's peak at 32 streams, GB"]
     assert counts["The run's own estimate of it, GB"] == pytest.approx(peak, rel=0.15)
-
-
-def test_a_driver_without_cudas_libraries_is_reported(tiny_corpus, tiny_run):
-    command = [sys.executable, MAIN, *tiny.eval_flags(tiny_corpus, tiny_run.folder)]
-    log = on_stand_in(*command, FAKE_DRIVER_ONLY="1")
-    assert "has 1 CUDA GPU, but TensorFlow cannot load" in log and "tensorflow[and-cuda]" in log
-    assert "; CPU, float32" in log

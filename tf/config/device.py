@@ -14,6 +14,7 @@ class DeviceConfig(Settings):
         None,
         "The 16-bit type. Unset, it is float16 on a GPU, and on a CPU whatever is fast there.",
         choices=("float16", "bfloat16"),
+        needs="amp",
     )
     tf32: bool = setting(True, "Let GPUs since Ampere multiply float32 on tensor cores.")
     execution: str = setting(

@@ -1,30 +1,122 @@
-"""Gives this process its GPU and the engine that its launcher calls for."""
+"""What training needs from its ranks, and which engine its launcher calls for."""
 
+import contextlib
+import json
 import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
 
 from ..config.cluster import ClusterConfig
 from ..errors import UserError
 from ..runtime import pin_gpu
-from .cluster import Placement, placement
-from .interface import Engine
+from .cluster import placement, workers_of
+from .supervisor import LOST_PEER
+
+_HOST = "/CPU:0"
+
+
+class Engine:
+    """Every rank must make the same calls in the same order, and gets the same results.
+
+    This one serves one process. Horovod and tf.distribute each replace the last five methods.
+    """
+
+    name = "single process"
+
+    def __init__(self, rank: int = 0, size: int = 1, *, fp16_allreduce: bool = False) -> None:
+        self.rank, self.size = rank, size
+        self._wire_type = tf.float16 if fp16_allreduce else tf.float32
+
+    def sum_gradients(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Sums dense float32 tensors over the ranks. For use in a tf.function, outside XLA."""
+        sums = self._all_reduce([tf.cast(tensor, self._wire_type) for tensor in tensors])
+        return [tf.cast(total, tf.float32) for total in sums]
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        """Stacks the ranks' arrays, of 32- or 64-bit numbers, on the host: [size, ...]."""
+        with tf.device(_HOST):
+            return np.asarray(self._all_gather(np.asarray(array)[None]))
+
+    def sum(self, array: np.ndarray) -> np.ndarray:
+        """Sums a few numbers over the ranks, on the host, as float64."""
+        return self.gather(np.asarray(array, np.float64)).sum(axis=0)
+
+    def broadcast(self, variables: Sequence[tf.Variable]) -> None:
+        """Gives `variables` rank 0's values, through the host, so no GPU holds a second copy."""
+        for variable in variables if self.size > 1 else ():
+            with tf.device(_HOST):
+                value = self._broadcast(tf.identity(variable))
+            variable.assign(value)
+
+    def broadcast_bytes(self, message: bytes) -> bytes:
+        """Returns rank 0's `message`."""
+        with tf.device(_HOST):
+            length = int(self._broadcast(tf.constant([len(message)], tf.int64)).numpy()[0])
+            # TensorFlow's collectives carry no type as narrow as a byte, so eight go together.
+            words = np.frombuffer(message[:length].ljust(length // 8 * 8 + 8), np.int64)
+            return self._broadcast(tf.constant(words)).numpy().tobytes()[:length]
+
+    def close(self) -> None:
+        # Launchers end a run when one rank leaves with a status, so all wait for rank 0's last
+        # save. A rank that is failing must not wait: the others will never come.
+        try:
+            if sys.exc_info()[0] is None:
+                with self.failures():
+                    self.sum(np.zeros(1))
+        finally:
+            self._disconnect()
+
+    @contextlib.contextmanager
+    def failures(self) -> Iterator[None]:
+        """Turns the loss of another rank into one line and an exit status."""
+        try:
+            yield
+        except tf.errors.OpError as error:
+            if not self._is_lost_peer(error):
+                raise
+            self._report_lost_peer(error.message)
+            raise SystemExit(LOST_PEER) from None
+
+    def _report_lost_peer(self, details: str = "") -> None:
+        advice = "To resume from the last checkpoint, run the command again without --restart."
+        # To us, a fault in NCCL's set-up looks like a death. Its own words tell them apart.
+        if nccl := re.search(r"nccl.*", details, re.IGNORECASE):
+            advice = f"{nccl[0]} (NCCL_DEBUG=INFO shows more.)"
+        print(f"Error: rank {self.rank} lost contact with another rank. {advice}", file=sys.stderr)
+
+    def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        return tensors
+
+    def _all_gather(self, array: np.ndarray) -> Any:
+        return array
+
+    def _broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tensor
+
+    def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
+        return False
+
+    def _disconnect(self) -> None:
+        pass
 
 
 def start(config: ClusterConfig) -> Engine:
-    """Joins the run. Call it before any TensorFlow operation."""
+    """Takes this rank's GPU and joins the run. Call it before any TensorFlow operation."""
     place = placement()
-    pin_gpu(place.local_rank)
+    pin_gpu(place.local_rank, one_of_many=place.size > 1)
     if place.size == 1:
         return Engine()
     # Under srun, Horovod's ranks find each other through MPI: `srun --mpi=pmix` or pmi2.
     has_mpi = place.launcher == "srun" and {"PMIX_RANK", "PMI_RANK"} & os.environ.keys()
-    if place.launcher in ("horovodrun", "mpirun") or (has_mpi and config.horovod):
-        return _start_horovod(place, config)
-    from .strategy_engine import StrategyEngine
+    if place.launcher not in ("horovodrun", "mpirun") and not (has_mpi and config.horovod):
+        from .strategy_engine import StrategyEngine
 
-    return StrategyEngine(place, fp16_allreduce=config.fp16_allreduce)
-
-
-def _start_horovod(place: Placement, config: ClusterConfig) -> Engine:
+        return StrategyEngine(workers_of(place), config)
     problem = f"{place.launcher} started {place.size} ranks, which need Horovod to train together"
     without = "--nohorovod" if place.launcher == "srun" else f"--ranks, without {place.launcher}"
     if not config.horovod:
@@ -37,4 +129,17 @@ def _start_horovod(place: Placement, config: ClusterConfig) -> Engine:
             f"{problem}, and it does not load ({reason})."
             f" Run tf/scripts/install_horovod.sh, or use {without}."
         ) from None
-    return HorovodEngine(place, fp16_allreduce=config.fp16_allreduce)
+    return HorovodEngine(place, config)
+
+
+def on_first_rank(engine: Engine, work: Callable[[], Any]) -> Any:
+    """Runs `work` on rank 0 and returns its result, which must suit JSON, on every rank."""
+    message, failure = b"", None
+    if engine.rank == 0:
+        try:
+            message = json.dumps(work()).encode()
+        except (UserError, OSError) as error:
+            failure = error
+    if message := engine.broadcast_bytes(message):
+        return json.loads(message)
+    raise failure or SystemExit(1)  # Rank 0 shows the error. The other ranks only leave.

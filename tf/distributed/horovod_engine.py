@@ -5,6 +5,7 @@ import sys
 import types
 
 from .. import runtime
+from ..config.cluster import ClusterConfig
 from ..console import log
 from ..errors import UserError
 from .cluster import Placement
@@ -17,21 +18,22 @@ if "keras" not in sys.modules:
     sys.modules.setdefault(_unused.__name__, _unused)
 
 import horovod.tensorflow as hvd  # noqa: E402
+import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
-from .interface import ManyRanks  # noqa: E402
+from .engine import Engine  # noqa: E402
 
 
 def main() -> None:
     """Answers the launcher, which asks in a process of its own since the import may crash."""
-    print(bool(hvd.gloo_built()), bool(hvd.nccl_built()))
+    print("Gloo" * bool(hvd.gloo_built()), "NCCL" * bool(hvd.nccl_built()))
 
 
-class HorovodEngine(ManyRanks):
+class HorovodEngine(Engine):
     name = "Horovod"
 
-    def __init__(self, place: Placement, *, fp16_allreduce: bool) -> None:
-        super().__init__(place.rank, place.size, fp16_allreduce=fp16_allreduce)
+    def __init__(self, place: Placement, config: ClusterConfig) -> None:
+        super().__init__(place.rank, place.size, fp16_allreduce=config.fp16_allreduce)
         if place.launcher != "horovodrun" and not hvd.mpi_built():
             raise UserError(
                 f"{place.launcher} needs a Horovod built with MPI. Use horovodrun, or install MPI"
@@ -56,8 +58,8 @@ class HorovodEngine(ManyRanks):
                 " tf/scripts/install_horovod.sh."
             )
 
-    def _all_gather(self, tensor: tf.Tensor) -> tf.Tensor:
-        return hvd.allgather(tensor, name="gather")
+    def _all_gather(self, array: np.ndarray) -> tf.Tensor:
+        return hvd.allgather(tf.constant(array), name="gather")
 
     def _broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
         return hvd.broadcast(tensor, 0, name="broadcast")

@@ -1,30 +1,30 @@
 """Turns --ranks=N into N processes on this machine. Nothing here loads TensorFlow."""
 
 import contextlib
+import http.server
 import importlib.util
-import os
-import shutil
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 
+import psutil
+
 from ..config.cluster import ClusterConfig
+from ..config.training import divisors, nearest_divisors
 from ..console import log
 from ..errors import UserError
-from ..runtime import count_gpus
-from . import rendezvous
-from .cluster import Workers, placement
-from .rank_count import check_batch, check_gpus, check_memory
+from ..gpus import count_gpus
+from .cluster import Workers, placement, workers_of
 from .supervisor import run_ranks
-
-__all__ = ["launch_if_asked", "placement"]
 
 _MAIN = Path(__file__).resolve().parent.parent / "main.py"
 _ASK_HOROVOD = [sys.executable, str(_MAIN.with_name("_bootstrap.py")), "distributed.horovod_engine"]
-# Left alone, NCCL listens on the machine's outside address.
-_NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo"}
+_BYTES_PER_RANK = 0.25e9  # About what TensorFlow takes in each process, before any model.
+_NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo"}  # Or it listens on the outside address.
 
 
 def launch_if_asked(
@@ -32,99 +32,131 @@ def launch_if_asked(
 ) -> int | None:
     """Returns the exit status of the ranks that it started, or None if this process is to train."""
     place, gpus = placement(), count_gpus()
-    # A TF_CONFIG that names this host once leaves the host's ranks for us to start.
-    hosts = Workers.from_environment() if place.launcher == "TF_CONFIG" else None
-    is_rank = place.size > 1 and not (hosts and hosts.one_per_host)
-    local_ranks = place.local_size if is_rank else config.ranks or max(gpus, 1)
-    size = place.size if is_rank else place.size * local_ranks
+    # A TF_CONFIG that names each host once leaves the host's ranks for us to start.
+    hosts = workers_of(place) if place.launcher == "TF_CONFIG" else None
+    is_rank = place.size > 1 and not (hosts and len(set(hosts.hosts)) == place.size)
+    count = place.local_size if is_rank else config.ranks or max(gpus, 1)
 
     if is_rank and config.ranks not in (0, 1, place.local_size, place.size):
         raise UserError(
             f"{place.launcher} gives this machine {place.local_size} of {place.size} ranks, but"
             f" {config.ranks} were asked for. Leave the number of ranks to {place.launcher}."
         )
-    # A scheduler may show each rank only its own GPU.
-    if not (place.launcher == "srun" and gpus == 1):
-        check_gpus(local_ranks, gpus, train_batch_size // batch_chunk)
-    check_batch(size, train_batch_size, batch_chunk, gpus if place.size == 1 else 0)
-    if is_rank or local_ranks == 1:
+    # Without a GPU any number of ranks share the CPU, and Slurm may show each only its own.
+    if 0 < gpus < count and not (place.launcher == "srun" and gpus == 1):
+        fits = max(n for n in divisors(train_batch_size // batch_chunk) if n <= gpus)
+        raise UserError(
+            f"{count} ranks on this machine need a GPU each, and it shows {gpus}."
+            f" Start {fits}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    size = place.size if is_rank else place.size * count
+    _check_batch(size, train_batch_size, batch_chunk, gpus if place.size == 1 else 0)
+    if is_rank or count == 1:
         return None
+    if count * _BYTES_PER_RANK > (free := psutil.virtual_memory().available):
+        raise UserError(
+            f"{count} ranks need {count * _BYTES_PER_RANK / 1e9:.1f} GB just to start,"
+            f" and this machine has {free / 1e9:.1f} GB free. Lower --ranks."
+        )
 
-    check_memory(local_ranks)
     command = [sys.executable, str(_MAIN), *argv]
     if hosts:
-        return _run_workers(command, hosts.each_host_times(local_ranks), {})
-    controller = _horovod_controller(gpus) if config.horovod else None
-    if controller == "gloo":
-        return _run_gloo(command, local_ranks)
-    if controller == "mpi":
-        return _run_mpi(command, local_ranks)
-    addresses = tuple(("127.0.0.1", port) for port in _free_ports(local_ranks))
-    return _run_workers(
-        command, [Workers(addresses, rank) for rank in range(local_ranks)], _NCCL_ON_LOOPBACK
-    )
-
-
-def _horovod_controller(gpus: int) -> str | None:
-    """How the installed Horovod's ranks can meet: gloo, mpi, or None if it is of no use."""
-    if not importlib.util.find_spec("horovod"):
-        return None
-    answer = subprocess.run(_ASK_HOROVOD, capture_output=True, text=True)
-    gloo, nccl = (word == "True" for word in ["", "", *answer.stdout.split()][-2:])
-    controller = os.environ.get("HOROVOD_CONTROLLER", "").lower() or ("gloo" if gloo else "mpi")
-    if answer.returncode or (controller == "mpi" and not shutil.which("mpirun")):
-        fault = "does not work"
-    elif gpus and not nccl:
-        fault = "was built without NCCL, which GPUs need to exchange gradients quickly"
+        addresses = tuple((host, port + i) for host, port in hosts.addresses for i in range(count))
+        first, shared = hosts.index * count, {}
+    elif config.horovod and _horovod_serves(gpus):
+        return _run_on_gloo(command, count)
     else:
-        return controller
-    log.warning(
-        f"Horovod is installed but {fault}, so this run uses tf.distribute."
-        " tf/scripts/install_horovod.sh rebuilds it."
+        with contextlib.ExitStack() as stack:
+            held = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+            addresses = tuple(stack.enter_context(free_port).getsockname() for free_port in held)
+        first, shared = 0, _NCCL_ON_LOOPBACK
+    configs = {rank: Workers(addresses, rank).as_json() for rank in range(first, first + count)}
+    return run_ranks(command, {rank: shared | {"TF_CONFIG": configs[rank]} for rank in configs})
+
+
+def _check_batch(ranks: int, train_batch_size: int, batch_chunk: int, max_ranks: int) -> None:
+    streams = train_batch_size // batch_chunk
+    if streams % ranks == 0:
+        return
+    unit = ranks * batch_chunk
+    below = train_batch_size // unit * unit
+    per_rank = 0 if train_batch_size % ranks else train_batch_size // ranks
+    counts = nearest_divisors(streams, ranks)
+    options = {
+        "--train_batch_size={}": [size for size in (below, below + unit) if size],
+        "--batch_chunk={}": nearest_divisors(per_rank, batch_chunk),
+        "a rank count of {}": [count for count in counts if count <= (max_ranks or streams)],
+    }
+    fixes = [text.format(" or ".join(map(str, fit))) for text, fit in options.items() if fit]
+    raise UserError(
+        f"--train_batch_size={train_batch_size} with --batch_chunk={batch_chunk} gives {streams}"
+        f" streams of text, which {ranks} ranks cannot share equally. Use {', or '.join(fixes)}."
     )
-    return None
 
 
-def _run_gloo(command: Sequence[str], size: int) -> int:
-    """Stands in for horovodrun, which kills its ranks 5 s after a signal: too soon to save."""
-    with rendezvous.serve() as port:
-        shared = {
-            **_NCCL_ON_LOOPBACK,
+def _horovod_serves(gpus: int) -> bool:
+    """Without Gloo it would need mpirun, which listens on every interface. GPUs need NCCL."""
+    if not importlib.util.find_spec("horovod"):
+        return False
+    answer = subprocess.run(_ASK_HOROVOD, capture_output=True, text=True)
+    lacks = [part for part in ["Gloo", "NCCL"][: 1 + bool(gpus)] if part not in answer.stdout]
+    if lacks:
+        fault = "does not work" if answer.returncode else f"was built without {' and '.join(lacks)}"
+        log.info(
+            f"Horovod is installed but {fault}, so this run uses tf.distribute."
+            " tf/scripts/install_horovod.sh rebuilds it."
+        )
+    return not lacks
+
+
+def _run_on_gloo(command: Sequence[str], size: int) -> int:
+    """Stands in for horovodrun, which listens on every interface, and gives no time to save."""
+    with _Store(("127.0.0.1", 0), _StoreRequest) as store:
+        store.values = {}
+        threading.Thread(target=store.serve_forever, daemon=True).start()
+        shared = _NCCL_ON_LOOPBACK | {
             "HOROVOD_CONTROLLER": "gloo",
             "HOROVOD_CPU_OPERATIONS": "gloo",
             "HOROVOD_GLOO_IFACE": "lo",
             "HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1",
-            "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
+            "HOROVOD_GLOO_RENDEZVOUS_PORT": str(store.server_port),
             # The ranks may load TensorFlow far apart, and we see a death without its help.
             "HOROVOD_GLOO_TIMEOUT_SECONDS": "300",
             "HOROVOD_SIZE": str(size),
             "HOROVOD_LOCAL_SIZE": str(size),
         }
-        environments = {
-            rank: {**shared, "HOROVOD_RANK": str(rank), "HOROVOD_LOCAL_RANK": str(rank)}
-            for rank in range(size)
-        }
-        return run_ranks(command, environments)
+        own = [{"HOROVOD_RANK": str(rank), "HOROVOD_LOCAL_RANK": str(rank)} for rank in range(size)]
+        try:
+            return run_ranks(command, {rank: shared | own[rank] for rank in range(size)})
+        finally:
+            store.shutdown()
 
 
-def _run_mpi(command: Sequence[str], size: int) -> int:
-    log.warning(
-        "This Horovod runs through mpirun, which listens on every network interface."
-        " On a network that you do not trust, use --nohorovod."
-    )
-    options = "--allow-run-as-root --oversubscribe --bind-to none"
-    options += " --mca pml ob1 --mca btl self,vader"  # Shared memory: the ranks open no port.
-    mpirun = ["mpirun", "-np", str(size), *options.split(), *command]
-    return run_ranks(mpirun, {0: _NCCL_ON_LOOPBACK}, is_mpirun=True)
+class _Store(http.server.ThreadingHTTPServer):
+    """The keys and values through which Gloo's ranks find each other."""
+
+    request_queue_size = socket.SOMAXCONN
+    values: dict[str, bytes]
+
+    def handle_error(self, *_request: object) -> None:
+        """A rank that dies in the middle of a request is the supervisor's to report."""
 
 
-def _run_workers(command: Sequence[str], ranks: Sequence[Workers], shared: dict[str, str]) -> int:
-    return run_ranks(command, {w.index: {**shared, "TF_CONFIG": w.as_json()} for w in ranks})
+class _StoreRequest(http.server.BaseHTTPRequestHandler):
+    server: _Store
 
+    def do_PUT(self) -> None:
+        self.server.values[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
+        self._reply(b"")
 
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [held.getsockname()[1] for held in sockets]
+    def do_GET(self) -> None:
+        self._reply(self.server.values.get(self.path))
+
+    def do_DELETE(self) -> None:
+        self._reply(b"")  # The store serves one run, so nothing needs clearing.
+
+    def _reply(self, body: bytes | None) -> None:
+        self.send_response_only(HTTPStatus.NOT_FOUND if body is None else HTTPStatus.OK)
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        self.wfile.write(body or b"")

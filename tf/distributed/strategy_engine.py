@@ -6,15 +6,17 @@ import socket
 import threading
 import time
 
+import numpy as np
 import psutil
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
 from tensorflow.python.eager import context
 
+from ..config.cluster import ClusterConfig
 from ..console import log
 from ..errors import UserError
-from .cluster import Placement, Workers, launcher_number
-from .interface import ManyRanks
+from .cluster import Workers
+from .engine import Engine
 from .supervisor import LOST_PEER
 
 _BYTES_PER_PACK = 32 << 20
@@ -24,14 +26,12 @@ _JOIN_SECONDS = 600
 _SILENCE_SECONDS = 30
 
 
-class StrategyEngine(ManyRanks):
+class StrategyEngine(Engine):
     name = "tf.distribute"
 
-    def __init__(self, place: Placement, *, fp16_allreduce: bool) -> None:
-        super().__init__(place.rank, place.size, fp16_allreduce=fp16_allreduce)
-        workers = Workers.from_environment() if place.launcher == "TF_CONFIG" else None
-        workers = workers or _slurm_workers(place)
-        self._strategy = _start_worker(workers)
+    def __init__(self, workers: Workers, config: ClusterConfig) -> None:
+        super().__init__(workers.index, len(workers.hosts), fp16_allreduce=config.fp16_allreduce)
+        self._strategy = _start_worker(workers, open_ports=config.open_ports)
         self._instance_keys: dict[object, int] = {}
         self._closed = threading.Event()
         _wait_for(workers)
@@ -45,8 +45,8 @@ class StrategyEngine(ManyRanks):
 
         return self._strategy.run(on_replica)
 
-    def _all_gather(self, tensor: tf.Tensor) -> tf.Tensor:
-        group = self._group("gather", tensor)
+    def _all_gather(self, array: np.ndarray) -> tf.Tensor:
+        group = self._group("gather", tensor := tf.constant(array))
         return tf.raw_ops.CollectiveGatherV2(input=tensor, ordering_token=[], **group)
 
     def _broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -83,23 +83,8 @@ class StrategyEngine(ManyRanks):
         return all(_answers(peer, _SILENCE_SECONDS) for peer in peers)
 
 
-def _slurm_workers(place: Placement) -> Workers:
-    # Jobs that share a node get different ports, below the kernel's ephemeral range.
-    first_port = 12000 + launcher_number("SLURM_JOB_ID", 0, 2**32) % 1000 * 16
-    # The resolver insists on counting GPUs, which are pinned already.
-    try:
-        resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-            port_base=first_port, gpus_per_node=place.size, gpus_per_task=1, auto_set_gpu=False
-        )
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"srun's variables do not name the hosts: {error}") from None
-    pairs = [address.rsplit(":", 1) for address in resolver.cluster_spec().job_tasks("worker")]
-    one_node = place.local_size == place.size
-    return Workers(tuple(("127.0.0.1" if one_node else h, int(p)) for h, p in pairs), place.rank)
-
-
-def _start_worker(workers: Workers) -> tf.distribute.Strategy:
-    hosts = {host for host, _ in workers.addresses}
+def _start_worker(workers: Workers, *, open_ports: bool) -> tf.distribute.Strategy:
+    hosts = set(workers.hosts)
     _, port = workers.addresses[workers.index]
     os.environ["TF_CONFIG"] = workers.as_json()
     os.environ.setdefault("no_grpc_proxy", ",".join(hosts))  # gRPC would obey http_proxy.
@@ -117,10 +102,11 @@ def _start_worker(workers: Workers) -> tf.distribute.Strategy:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     except tf.errors.UnknownError:
         raise UserError(f"Cannot listen on port {port}. Name a free one in TF_CONFIG.") from None
-    if hosts <= {"localhost", "127.0.0.1"} and not _confine_to_loopback(port):
-        log.warning(
+    if hosts <= {"localhost", "127.0.0.1"} and not (_confine_to_loopback(port) or open_ports):
+        raise UserError(
             "tf.distribute listens on every network interface, without authentication, and this"
-            " system does not let us close its ports. Use a firewall, or Horovod."
+            " system does not let us close its ports. Install Horovod with"
+            " tf/scripts/install_horovod.sh, or on a network that you trust add --open_ports."
         )
     return strategy
 

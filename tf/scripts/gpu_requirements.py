@@ -4,6 +4,7 @@ It runs before anything is installed, so it asks the driver, through the standar
 """
 
 import ctypes
+import platform
 import shlex
 
 MAJOR, MINOR = 75, 76  # The driver's numbers for the two parts of a compute capability.
@@ -26,7 +27,8 @@ def compute_capabilities() -> list[tuple[int, ...]]:
 
 
 def main() -> None:
-    capabilities = compute_capabilities()
+    # TensorFlow's wheel for Arm has no CUDA, so the libraries would be gigabytes for nothing.
+    capabilities = [] if platform.machine() == "aarch64" else compute_capabilities()
     requirements = ["tensorflow[and-cuda]"] if capabilities else []
     if any(capability < (7, 5) for capability in capabilities):
         requirements.append("nvidia-cudnn-cu12<9.11")  # 9.11 dropped the V100 and all before it.

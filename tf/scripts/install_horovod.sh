@@ -87,9 +87,12 @@ check_gpu_tools() {
   release=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\)\..*/\1/p')
   [[ $release == "$cuda" ]] || fail "TensorFlow $tensorflow uses CUDA $cuda, and $nvcc is from" \
     "CUDA $release. Install the CUDA $cuda toolkit, and set HOROVOD_CUDA_HOME to its folder. $without"
+  # Horovod compiles with the toolkit's nvcc, but asks the PATH's which architectures there are.
+  toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
+  PYTHON=$(command -v "$PYTHON")
+  export PATH=${nvcc%/*}:$PATH
   [[ $HOROVOD_GPU_OPERATIONS == NCCL ]] || return 0
   need_compiler
-  toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
   c++ -E -x c++ -I "$toolkit/include" ${HOROVOD_NCCL_HOME:+-I "$HOROVOD_NCCL_HOME/include"} \
     ${HOROVOD_NCCL_INCLUDE:+-I "$HOROVOD_NCCL_INCLUDE"} - &>/dev/null \
     <<<$'#if !__has_include(<nccl.h>)\n#error\n#endif' ||
