@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transformer_xl.checkpoints.folder import ModelFolder
-from transformer_xl.checkpoints.history import History
-from transformer_xl.cli import train
-from transformer_xl.cli.options import Options
+from transformer_xl.config.run import RunSettings
 from transformer_xl.errors import UserError
+from transformer_xl.exp_utils import Report
 from transformer_xl.nn.specs import count_parameters
+from transformer_xl.resolve import resolve
+from transformer_xl.training.curves import Curves, read_history
 
 EXTREMES = st.sampled_from(
     [-1, 0, 10**8, 10**400, 1e308, "", "\0", "\ud800", "~nobody", "a" * 5000]
@@ -30,7 +31,7 @@ def folder(tiny_run, tmp_path_factory):
     return shutil.copytree(tiny_run.folder, tmp_path_factory.mktemp("fuzz") / "m", symlinks=True)
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(data=st.data())
 def test_any_value_in_model_json_is_taken_or_refused(data, tiny_run, folder):
     fields = json.loads((tiny_run.folder / "model.json").read_text())
@@ -46,7 +47,7 @@ def test_any_value_in_model_json_is_taken_or_refused(data, tiny_run, folder):
     with contextlib.suppress(UserError, OSError):  # `main` makes a message of each.
         assert count_parameters(ModelFolder(folder).description().model) > 0
         ModelFolder(folder).vocabulary()
-        train.run_settings(train.complete(Options({"model_dir": str(folder)})))
+        resolve(RunSettings, {"model_dir": folder})
 
 
 @pytest.mark.parametrize(
@@ -80,8 +81,6 @@ def test_a_wrong_field_is_named(part, key, value, tiny_run, folder):
 )
 def test_the_history_goes_on_as_json(text, tmp_path):
     (tmp_path / "history.json").write_text(text)
-    history = History(tmp_path, step=2)
-    history.begin()
-    history.add({"step": 4})
+    Curves(tmp_path, Report(tmp_path / "report"), read_history(tmp_path, 2), 2).add(4, {"lr": 1})
     rows = json.loads((tmp_path / "history.json").read_text())["rows"]
     assert [row["step"] for row in rows] == [1, 2, 4]

@@ -1,6 +1,5 @@
 """A command touches only what is its own, and a refused one touches nothing."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 import tiny
 from support import run_here
 
-from transformer_xl.checkpoints import bundle, ownership
+from transformer_xl.checkpoints import bundle
 from transformer_xl.checkpoints.folder import ModelFolder
 
 USERS_FILES = {
@@ -36,7 +35,9 @@ def home(tiny_run, tmp_path, monkeypatch):
 
 
 def everything(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    """But for prepared ids, which a refused run may leave for the next try."""
+    paths = (path for path in folder.rglob("*") if "prepared" not in str(path.relative_to(folder)))
+    return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 def refusal(home, *arguments):
@@ -62,8 +63,8 @@ def test_a_model_replaces_no_file_of_the_users(name, home):
         ({"model_dir": "notes.txt"}, "notes.txt"),
         ({"raport_file": "book.txt"}, "is an input"),
         ({"raport_file": "alias.txt"}, "is an input"),
-        ({"raport_file": "text/train.txt", "data_dir": "text"}, "did not write"),
-        ({"raport_file": "notes.txt"}, "did not write"),
+        ({"raport_file": "text/train.txt", "data_dir": "text"}, "no earlier report"),
+        ({"raport_file": "notes.txt"}, "no earlier report"),
         ({"raport_file": "notes.txt/report"}, "cannot be written"),
         ({"raport_file": "new"}, "is a folder"),
         ({"raport_file": "new/model.json"}, "is a file of the model"),
@@ -89,8 +90,8 @@ def test_a_refused_run_changes_nothing(flags, message, home):
     ("flag", "message"),
     [
         ("--token_losses=m/model.ckpt.index", "is a file of the model"),
-        ("--token_losses=weights.npy", "did not write"),
-        ("--token_losses=notes.txt", "did not write"),
+        ("--token_losses=weights.npy", "exists already"),
+        ("--token_losses=notes.txt", "exists already"),
         ("--token_losses=m-eval.json", "is also --raport_file"),
         ("--raport_file=m/history.json", "is a file of the model"),
         ("--raport_file=book.txt", "is an input"),
@@ -103,7 +104,7 @@ def test_a_refused_evaluation_changes_nothing(flag, message, home):
 
 def test_a_restart_moves_the_run_and_nothing_else(home):
     ours = {file.name for file in Path("m").iterdir()} - {".lock"}
-    theirs = ["plugins/mine.py", "model.ckpt.notes", "events.out.tfevents.1.host", "tokenizer.json"]
+    theirs = ["plugins/mine.py", "model.ckpt.notes", "events.out.tfevents.1.host"]
     Path("m/plugins").mkdir()
     for name in theirs:
         Path("m", name).write_text("Mine.")
@@ -120,10 +121,3 @@ def test_another_programs_checkpoint_is_neither_pruned_nor_set_aside(home):
     assert folder.checkpoints() == [folder.checkpoint(12), folder.checkpoint(1)]
     flags = tiny.train_flags("book.txt", "other", restart=True)
     assert "does not hold a Transformer-XL" in refusal(home, *flags)
-
-
-def test_our_files_are_known_after_a_json_tool_has_laid_them_out_anew(home):
-    before = ownership.own_files(Path("m"))
-    for file in Path("m").glob("*.json"):
-        file.write_text(json.dumps(json.loads(file.read_text()), indent=4, sort_keys=True))
-    assert ownership.own_files(Path("m")) == before

@@ -9,9 +9,8 @@ import tiny
 from support import MAIN, ROOT, as_flags, report_rows, run_here
 
 from transformer_xl import main
-from transformer_xl.cli import original
-from transformer_xl.cli.options import parse
-from transformer_xl.config.fields import flag_fields
+from transformer_xl.cli.commands import OriginalSettings
+from transformer_xl.cli.flags import parse
 
 ORIGINAL_DEFAULTS = """
     do_train=True do_eval=False horovod=True amp=False jit_optimizer=True num_core_per_host=8
@@ -27,7 +26,7 @@ ORIGINAL_DEFAULTS = """
 
 
 def test_the_originals_flags_keep_their_defaults():
-    fields = (field for group in original.GROUPS for field in flag_fields(group))
+    fields = OriginalSettings.flags().values()
     ours = {f"{field.name}={field.default}".replace(" ", "") for field in fields}
     assert set(ORIGINAL_DEFAULTS.split()) - ours == set()
 
@@ -35,13 +34,14 @@ def test_the_originals_flags_keep_their_defaults():
 def test_absl_syntax_and_the_last_mention_wins(tmp_path):
     (tmp_path / "flags").write_text("--n_layer=3\n--untie_r\n--d_head=5\n")
     argv = f"--n_layer 9 --flagfile={tmp_path}/flags --d_head 7 --nohorovod --amp --amp=False"
-    wanted = {"n_layer": 3, "untie_r": True, "d_head": 7, "horovod": False, "amp": False}
-    assert parse(original.GROUPS, argv.split()).given == wanted
+    wanted = {"n_layer": "3", "untie_r": True, "d_head": "7", "horovod": False, "amp": False}
+    assert parse(OriginalSettings, argv.split()) == (wanted, [])
 
 
-@pytest.mark.parametrize("command", ["", *(n for n, c in main.COMMANDS.items() if not c.forwards)])
-def test_help_does_not_load_tensorflow(command):
-    argv = [sys.executable, "-X", "importtime", MAIN, *command.split(), "--help"]
+def test_help_does_not_load_tensorflow():
+    for command in main.COMMANDS.keys() - {"harness"}:
+        assert run_here(command, "--help").stdout.startswith(f"Usage: transformer-xl {command} ")
+    argv = [sys.executable, "-X", "importtime", MAIN, "--help"]
     result = subprocess.run(argv, capture_output=True, text=True, check=True)
     assert result.stdout.startswith("Usage: ") and "  --" in result.stdout
     assert "absl.flags" in result.stderr and "tensorflow" not in result.stderr
@@ -52,6 +52,10 @@ def test_help_does_not_load_tensorflow(command):
     ("argv", "message"),
     [
         ("--n_layers=2", "Did you mean --n_layer?"),
+        ("--lr=1", "Did you mean --learning_rate?"),
+        ("train --fp16", "Did you mean --amp?"),
+        ("train --batch-size=2", "Did you mean --train_batch_size?"),
+        ("generate --max_new_tokens=2", "Did you mean --max_tokens?"),
         ("evl", "Did you mean eval?"),
         ("--n_layer=two", "--n_layer must be a whole number"),
         ("--dropout=1.5", "--dropout must be below 1"),
@@ -62,7 +66,10 @@ def test_help_does_not_load_tensorflow(command):
         ("--amp false", "Unexpected argument 'false'"),
         ("--flagfile=/no/flags", "/no/flags"),
         ("--data_dir=/no/corpus", "/no/corpus"),
-        ("--data_dir=CORPUS --do_eval --eval_batch_size=999", "valid split is too short"),
+        (
+            "--data_dir=CORPUS --n_layer=1 --do_eval --eval_batch_size=999",
+            "valid split is too short",
+        ),
         ("--nodo_train", "nothing to do"),
         ("eval --data_dir=CORPUS --model_dir=/no/model", "no checkpoint at /no/model"),
         ("--data_dir=CORPUS --warm_start_path=/no/ckpt --train_batch_size=4", "at /no/ckpt"),
@@ -74,6 +81,7 @@ def test_bad_input_is_named(argv, message, tiny_corpus, tmp_path, monkeypatch):
     assert log.splitlines()[-1].startswith("Error: ") and message in log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_train_then_evaluate_in_one_command(tiny_corpus, tmp_path):
     run_here(
         *tiny.train_flags(tiny_corpus, tmp_path / "m", init="uniform")[1:],
@@ -96,6 +104,7 @@ def checkout(tmp_path):
     return copy
 
 
+@pytest.mark.slow
 def test_the_scripts_from_the_top_and_from_tf(checkout, monkeypatch):
     monkeypatch.setenv("PYTHON", sys.executable)
     monkeypatch.setenv("BATCH_SIZES", "2")
@@ -122,6 +131,7 @@ def test_the_scripts_from_the_top_and_from_tf(checkout, monkeypatch):
     assert "tgt_len 64, mem_len 640, same_length True, clamp_len 400" in log
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(checkout, tiny_corpus, tiny_run, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
     subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, checkout], check=True)

@@ -10,9 +10,7 @@ import tiny
 from support import MAIN, run_here
 
 from transformer_xl import main
-from transformer_xl.cli import original
-from transformer_xl.cli.options import parse
-from transformer_xl.config.fields import flag_fields
+from transformer_xl.cli.commands import OriginalSettings
 
 PATHS = "data_dir record_info_dir corpus_info_path model_dir eval_ckpt_path raport_file"
 PATHS += " token_losses warm_start_path vocabulary input"
@@ -21,10 +19,10 @@ PATHS += " token_losses warm_start_path vocabulary input"
 def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.chdir(tmp_path)
-    options = parse(original.GROUPS, [*(f"--{name}=~/x" for name in PATHS.split()), "~/x", "~$x"])
-    assert set(options.given.values()) == {"/home/me/x"}
-    assert options.arguments == ["/home/me/x", f"{tmp_path}/~$x"]
-    assert parse(original.GROUPS, ["--text_field=~"]).given == {"text_field": "~"}
+    flags = OriginalSettings.flags()
+    assert {flags[name].read("~/x") for name in PATHS.split()} == {"/home/me/x"}
+    assert flags["input"].read("~$x") == f"{tmp_path}/~$x"
+    assert flags["text_field"].read("~") == ("~",)
 
 
 def test_control_characters_are_escaped_in_errors_and_log_lines(tiny_run, tmp_path):
@@ -58,27 +56,34 @@ def test_closed_and_full_streams(command, status, message, tiny_run, tmp_path):
     assert (tmp_path / "text/corpus-info.json").exists() == (status == 0)
 
 
-def test_a_bug_is_one_line_with_its_own_status(monkeypatch, capsys):
-    monkeypatch.setattr(main, "run", lambda argv: {}["key"])
+def test_only_a_failure_of_ours_is_called_our_bug(monkeypatch, capsys):
+    monkeypatch.setattr(main, "run", lambda argv: main._usage("train", None))
     assert main.main() == 70
-    assert capsys.readouterr().err.startswith("Error: transformer-xl has a bug: KeyError: 'key'.")
+    assert capsys.readouterr().err.startswith("Error: transformer-xl has a bug: AttributeError")
+    monkeypatch.setattr(main, "run", lambda argv: json.loads(""))
+    assert main.main() == 70
+    assert capsys.readouterr().err.startswith("Error: json failed: ")
 
 
+@pytest.mark.slow
 def test_no_number_is_large_enough_for_a_traceback(tiny_run, tiny_corpus, tmp_path):
     """Each is refused, or sizes nothing."""
     folder = shutil.copytree(tiny_run.folder, tmp_path / "m", symlinks=True)
-    fields = {f.name: f for group in original.GROUPS for f in flag_fields(group)}
+    fields = OriginalSettings.flags()
     unbounded = {
         name
         for name, field in fields.items()
-        if type(field.default) is int and field.metadata["bounds"]["at most"] is None
+        if type(field.default) is int and field.bounds["at most"] is None
     }
     assert not unbounded & {"n_layer", "d_model", "tgt_len", "mem_len", "train_batch_size"}
     for name in {name for name in fields if type(fields[name].default) is int} - unbounded:
-        assert f"--{name} must be at most" in run_here(f"--{name}={10**400}", status=1).stderr
-    huge = [f"--{name}={10**400}" for name in unbounded - {"seed", "batch_chunk"}]
+        log = run_here(f"--{name}={10**400}", "--do_eval", status=1).stderr
+        assert f"--{name} must be at most" in log
+    huge = [
+        f"--{name}={10**400}" for name in unbounded - {"seed", "batch_chunk", "dynamic_batches"}
+    ]
     flags = tiny.train_flags(tiny_corpus, folder, train_steps=13)[1:]
-    log = run_here(*flags, *huge, "--do_eval", "--eval_batch_size=4").stderr
+    log = run_here(*flags, *huge, "--do_eval", "--eval_batch_size=4", "--eval_interval=13").stderr
     assert "step 13 " in log and "| loss" in log
 
 

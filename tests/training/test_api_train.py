@@ -10,6 +10,7 @@ from support import read_checkpoint
 import transformer_xl
 
 
+@pytest.mark.slow
 def test_it_trains_as_the_command_does_twice_and_off_the_main_thread(
     tiny_corpus, tiny_run, tmp_path, monkeypatch
 ):
@@ -29,7 +30,7 @@ def test_it_trains_as_the_command_does_twice_and_off_the_main_thread(
         (3, {}, "must be a path"),
         ("no such text", {}, "does not exist"),
         ("a" * 5000, {}, "too long"),
-        ("a\0b", {}, "No file can be named"),
+        ("a\0b", {}, "a name that a file can have"),
         ("text", {"n_layers": 2}, "Did you mean --n_layer"),
         ("text", {"n_layer": 2.5}, "whole number"),
         ("text", {"amp": "perhaps"}, "amp"),

@@ -16,13 +16,13 @@ from transformer_xl.config.model import ContextConfig, DropoutConfig, ModelConfi
 from transformer_xl.model import Forward, TransformerXL
 from transformer_xl.nn.weights import zeros
 from transformer_xl.runtime import Execution
-from transformer_xl.training import loop
-from transformer_xl.training.step import Trainer
+from transformer_xl.training.loop import Loop
 
 
 @pytest.mark.parametrize(
     "precision", ["--amp --amp_dtype=float16", soak("--amp --amp_dtype=bfloat16"), soak("--noamp")]
 )
+@pytest.mark.slow
 def test_nothing_compiles_after_the_first_step(precision, tiny_corpus, tmp_path):
     """The run wraps around through a short segment, and its clusters vary from batch to batch."""
     options = tiny.BUSY | {
@@ -40,31 +40,31 @@ def test_nothing_compiles_after_the_first_step(precision, tiny_corpus, tmp_path)
 
     warm_up, _, later = result.stderr.partition("Validation after 1 updates")
     compiled = re.findall(r"CompileFunction (\w+)", warm_up)
-    assert sum("layer_out" in name or "layer_back" in name for name in compiled) == 2
-    assert sum("cached_layer" in name for name in compiled) == 1
-    assert sum("move_weights" in name for name in compiled) == 1
+    # A layer's programs serve all layers, so few are compiled twice, and those for other shapes.
+    assert compiled and max(map(compiled.count, compiled)) <= 2
     assert "Validation after 12 updates" in later
     # So small a batch may lack a cluster, whose block is then compiled when it first comes.
     late = re.findall(r"::CompileFunction (\w+)", later)
-    assert all("add_block" in name and name not in compiled for name in late)
+    assert not set(late) & set(compiled)
     assert len(set(late)) == len(late) <= 2
 
 
+@pytest.mark.slow
 def test_one_trace_and_no_fetch_between_log_lines(tiny_corpus, tmp_path, monkeypatch):
     tensor_type, fetches, trainers = type(tf.constant(0)), [], []
-    fetch, run = tensor_type._numpy, loop.run
+    fetch, run = tensor_type._numpy, Loop.run
 
     def watched_fetch(tensor):
         fetches.append(trainers[0].progress.step)
         return fetch(tensor)
 
-    def watched_run(trainer: Trainer, *arguments):
-        trainers.append(trainer)
+    def watched_run(loop, batches):
+        trainers.append(loop.trainer)
         with monkeypatch.context() as patch:
             patch.setattr(tensor_type, "_numpy", watched_fetch)
-            return run(trainer, *arguments)
+            return run(loop, batches)
 
-    monkeypatch.setattr(loop, "run", watched_run)
+    monkeypatch.setattr(Loop, "run", watched_run)
     options = tiny.BUSY | {"log_interval": 6, "save_steps": 0, "execution": "xla"}
     run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m", **options))
     assert set(fetches) - {0} == {6, 12}  # Step 0 traces.

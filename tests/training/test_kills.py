@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import tiny
+from running import soak
 from support import MAIN, read_checkpoint, run_process
 
 
@@ -24,44 +25,44 @@ def start(flags, steps=1):
     raise AssertionError("".join(lines))
 
 
-def kill_during_run(flags, folder, chance):
+def kill_during_run(flags, folder, chance, *, in_a_save):
     """Returns whether the kill fell into a save."""
     with start(flags, chance.randint(3, 6)) as process:  # Past a save, so each restart resumes.
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
         time.sleep(chance.uniform(0, 0.05))
-        if chance.random() < 0.5:
-            while not (folder / ".saving").exists() and process.poll() is None:
-                pass
-            time.sleep(chance.uniform(0, 0.003))
+        while in_a_save and process.poll() is None:
+            if (folder / ".saving").exists():
+                # Held still, a lone process cannot finish the save before the kill arrives.
+                process.send_signal(signal.SIGSTOP)
+                while family[0].status() not in ("stopped", "zombie"):
+                    pass
+                if (folder / ".saving").exists():
+                    break
+                process.send_signal(signal.SIGCONT)
         # Of several ranks, any one may die, or their launcher.
         chance.choice(family).kill()
+        process.send_signal(signal.SIGCONT)
         assert process.wait(90) != 0
         assert not [p for p in psutil.wait_procs(family[1:], 60)[1] if p.status() != "zombie"]
     return (folder / ".saving").exists()
 
 
-@pytest.mark.parametrize(
-    ("kills", "ranks"),
-    [
-        (1, 1),
-        pytest.param(50, 1, marks=pytest.mark.soak),
-        pytest.param(50, 2, marks=pytest.mark.soak),
-    ],
-)
-def test_sigkill_at_random_moments(kills, ranks, tiny_corpus, tmp_path):
-    steps = (40 + 20 * kills) // ranks
+@pytest.mark.parametrize(("kills", "ranks"), [(1, 1), soak(50, 1), soak(50, 2)])
+def test_sigkill_within_saves_and_at_random_moments(kills, ranks, tiny_corpus, tmp_path):
+    steps = (100 + 20 * kills) // ranks
     options = tiny.BUSY | {"train_steps": steps, "save_steps": 2, "log_interval": 1, "ranks": ranks}
-    options["jit_optimizer"] = True
     calm, killed = tmp_path / "calm", tmp_path / "killed"
     run_process(*tiny.train_flags(tiny_corpus, calm, **options))
     flags, chance = tiny.train_flags(tiny_corpus, killed, **options), random.Random(kills)
-    in_saves = sum(kill_during_run(flags, killed, chance) for _ in range(kills))
+    in_saves = sum(
+        kill_during_run(flags, killed, chance, in_a_save=i % 2 == 0) for i in range(kills)
+    )
+    assert in_saves
     assert "Resuming from" in run_process(*flags).stderr
     np.testing.assert_equal(read_checkpoint(killed), read_checkpoint(calm))
-    print(f"{in_saves} of {kills} kills on {ranks} ranks left a save unfinished")
-    assert in_saves or kills < 10
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_the_update_and_saves(tiny_corpus, tmp_path):
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", train_steps=10**6, log_interval=1)
     with start(flags) as process:
@@ -71,6 +72,7 @@ def test_sigterm_finishes_the_update_and_saves(tiny_corpus, tmp_path):
     assert f"Stopped at step {read_checkpoint(tmp_path / 'm')['global_step']}." in log
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_even_when_it_also_ends_the_logs_reader(tiny_corpus, tmp_path):
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", train_steps=10**6, log_interval=1)
     with start(flags) as process:

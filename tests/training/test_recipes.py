@@ -8,12 +8,11 @@ from miniatures import STANDARD_DATASETS, write_miniature
 from running import soak
 from support import ROOT, as_flags, report_rows, run_here, run_process, shared
 
-from transformer_xl.config.fields import flag_fields
 from transformer_xl.config.model import ModelConfig
 from transformer_xl.config.presets import PRESETS
 from transformer_xl.nn.specs import count_parameters
 
-LIKE_ANOTHER = ("ptb", "text8", "wt2")  # Once they are prepared.
+LIKE_ANOTHER = ("ptb", "text8", "wt2", "wt103")  # Once they are prepared.
 WT103 = (0, 19997, 39997, 199997, 267735)
 CORPORA = {
     "wt103_base": (267_735, WT103),
@@ -41,6 +40,7 @@ def assert_learns(text, tmp_path, **flags):
 @pytest.mark.parametrize(
     "dataset", [soak(d) if d in LIKE_ANOTHER else d for d in STANDARD_DATASETS]
 )
+@pytest.mark.slow
 def test_each_data_set_in_miniature(dataset, tmp_path):
     assert_learns(write_miniature(dataset, tmp_path / "text"), tmp_path, dataset=dataset)
 
@@ -55,6 +55,7 @@ def test_each_data_set_in_miniature(dataset, tmp_path):
         soak("text8-head.txt", {"tokenizer": "word"}),
     ],
 )
+@pytest.mark.slow
 def test_real_text_trains_with_one_command(name, flags, tmp_path):
     (tmp_path / name).write_bytes(shared(f"corpora/other/{name}").read_bytes())
     summary = assert_learns(tmp_path / name, tmp_path, **flags)
@@ -65,8 +66,7 @@ def test_real_text_trains_with_one_command(name, flags, tmp_path):
 
 def parameters(preset):
     flags, (vocab_size, cutoffs) = PRESETS[preset].flags, CORPORA[preset]
-    names = [field.name for field in flag_fields(ModelConfig) if field.name in flags]
-    config = ModelConfig(**{n: flags[n] for n in names}, vocab_size=vocab_size, cutoffs=cutoffs)
+    config = ModelConfig(**ModelConfig.among(flags), vocab_size=vocab_size, cutoffs=cutoffs)
     return count_parameters(config)
 
 
@@ -78,6 +78,7 @@ def test_the_presets_have_the_published_and_documented_sizes():
         assert re.search(rf"^\| `{preset}` .*\| {parameters(preset):,} \|", manual, re.M), preset
 
 
+@pytest.mark.slow
 def test_flags_override_a_preset_in_prepare_and_train(tiny_corpus, tmp_path):
     corpus = tiny.write_corpus(tmp_path / "text", lines=100)
     run_here(

@@ -15,6 +15,7 @@ import tiny
 from running import soak
 from support import MAIN, read_checkpoint, read_weights, report_rows, run_here, shared
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_models import write_model
 
 from transformer_xl.checkpoints.folder import ModelFolder
 
@@ -61,6 +62,7 @@ def test_resume_is_exact_and_its_curves_continue(train, folder, tiny_run):
         assert [event.step for event in curves.Scalars(tag)] == steps
 
 
+@pytest.mark.slow
 def test_float16_resumes_with_its_loss_scale(tiny_corpus, tmp_path):
     options = {"amp": True, "amp_dtype": "float16", "init_std": 1, "save_steps": 8}
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", **options)
@@ -73,7 +75,8 @@ def test_float16_resumes_with_its_loss_scale(tiny_corpus, tmp_path):
     np.testing.assert_equal(read_checkpoint(tmp_path / "m"), undisturbed)
 
 
-@pytest.mark.parametrize("damage", ["cut data", soak("cut index"), "flipped bit"])
+@pytest.mark.parametrize("damage", ["cut data", soak("cut index"), soak("flipped bit")])
+@pytest.mark.slow
 def test_a_damaged_newest_checkpoint_gives_way(damage, train, folder, tiny_run, tiny_corpus):
     [file] = folder.glob("model.ckpt-12.index" if damage == "cut index" else "model.ckpt-12.data*")
     content = bytearray(file.read_bytes())
@@ -97,6 +100,7 @@ def test_only_damaged_checkpoints_are_refused_and_kept(train, folder):
     assert files(folder) == before
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_so_and_can_be_extended_or_restarted(train, folder, tiny_run):
     before = files(folder)
     log = train()
@@ -118,6 +122,7 @@ def test_a_finished_run_says_so_and_can_be_extended_or_restarted(train, folder, 
     np.testing.assert_equal(read_checkpoint(folder), read_checkpoint(tiny_run.folder))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_the_original_resumes_with_its_step_and_moments(tmp_path):
     original = shared("reference/base_like")
     for file in (*original.glob("model.ckpt.*"), original / "checkpoint"):
@@ -153,9 +158,19 @@ def test_a_copy_that_followed_the_links_has_no_extra_checkpoint(folder, tmp_path
     assert (copy.path / "model.ckpt.index").is_symlink()
 
 
+@pytest.mark.slow
 def test_weights_that_the_last_update_ruined_are_not_saved(train, folder, tiny_run):
     assert "diverged" in train(status=1, train_steps=13, learning_rate=1000, keep_checkpoints=1)
     np.testing.assert_equal(read_checkpoint(folder), read_checkpoint(tiny_run.folder))
+
+
+def test_a_checkpoint_is_understood_without_its_folder(tmp_path):
+    folder = write_model(tmp_path / "m", pre_lnorm=True, activation="gelu")
+    (tmp_path / "alone").mkdir()
+    for file in folder.glob("model.ckpt-*"):
+        shutil.copy(file, tmp_path / "alone")
+    info = run_here("info", f"--model_dir={tmp_path}/alone").stdout
+    assert "--pre_lnorm" in info and "--activation=gelu" in info
 
 
 def test_contradictions_are_named(train, folder, tmp_path):
@@ -176,13 +191,13 @@ def test_newer_formats_are_refused(train, folder):
         prefix=str(folder / "model.ckpt-16"),
         tensor_names=["run/format_version"],
         shape_and_slices=[""],
-        tensors=[2],
+        tensors=[3],
     )
-    assert "checkpoint format 2" in train(status=1, train_steps=20)
-    description = json.loads((folder / "model.json").read_text())
-    (folder / "model.json").write_text(json.dumps(description | {"format_version": 3}))
-    before = files(folder)
     assert "format version 3" in train(status=1, train_steps=20)
+    description = json.loads((folder / "model.json").read_text())
+    (folder / "model.json").write_text(json.dumps(description | {"format_version": 4}))
+    before = files(folder)
+    assert "format version 4" in train(status=1, train_steps=20)
     assert files(folder) == before
 
 
@@ -202,6 +217,7 @@ def test_two_runs_cannot_share_a_folder(train, folder):
     ],
     ids=["full", "read-only"],
 )
+@pytest.mark.slow
 def test_a_bad_disk_loses_nothing(trouble, message, folder, tiny_corpus, tiny_run, tmp_path):
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:

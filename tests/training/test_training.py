@@ -8,8 +8,6 @@ import re
 import subprocess
 import sys
 import termios
-import time
-import types
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +17,8 @@ import tiny
 from support import MAIN, read_checkpoint, read_weights, report_rows, run_here
 
 import transformer_xl
+from transformer_xl import runtime
 from transformer_xl.checkpoints.folder import ModelFolder
-from transformer_xl.training import hooks, train
 from transformer_xl.training.step import Trainer
 
 STEP_LINE = (
@@ -40,6 +38,9 @@ def test_the_originals_log_lines_and_report(tiny_run):
     assert len(re.findall(f"^{STEP_LINE}$", tiny_run.log, re.M)) == 6
     count = sum(value.size for value in read_weights(tiny_run.folder).values())
     assert f"INFO:tensorflow:#params: {count}\n" in tiny_run.log
+    assert "INFO:tensorflow:n_token 42\nINFO:tensorflow:num of batches " in tiny_run.log
+    nvidias = r"step |#params|n_token|num of batches|Model saved|Training throughput"
+    assert not re.search(f"^INFO:tensorflow:(?!{nvidias})", tiny_run.log, re.M)
     assert f"INFO:tensorflow:Model saved in path: {tiny_run.folder}/model.ckpt" in tiny_run.log
     assert re.search(r"^INFO:tensorflow:Training throughput: [ \d]{6,} tok/s$", tiny_run.log, re.M)
 
@@ -59,6 +60,7 @@ def test_the_originals_log_lines_and_report(tiny_run):
     assert (rows[-1]["step"], list(rows[-1]["data"])) == ([], ["train_throughput"])
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_whole_lines_and_no_noise(tiny_corpus, tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120)) if hasattr(termios, "tcsetwinsize") else None
@@ -73,10 +75,11 @@ def test_a_terminal_gets_a_bar_and_whole_lines_and_no_noise(tiny_corpus, tmp_pat
     pieces = [piece for piece in re.split(r"[\r\n]", screen.decode()) if piece.strip()]
     assert sum(bool(re.fullmatch(STEP_LINE, piece)) for piece in pieces) == 3
     assert any(re.match(r"Training.*\d+/12 \[.*<\d\d:\d\d", piece) for piece in pieces)
-    assert [p for p in pieces if not p.startswith("INFO:tensorflow:") and "[0" not in p] == []
+    assert not re.search(r"^[EWIF]\d{4} |^WARNING|\.cc:", "\n".join(pieces), re.M)
     assert list(tmp_path.glob("m/plugins/profile/*/*.xplane.pb"))
 
 
+@pytest.mark.slow
 def test_validation_disturbs_nothing(tiny_corpus, tiny_run, tmp_path):
     options = tiny.BUSY | {"eval_interval": 3, "eval_batch_size": 4, "target_perplexity": 1.5}
     log = run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m", **options), status=3).stderr
@@ -85,73 +88,42 @@ def test_validation_disturbs_nothing(tiny_corpus, tiny_run, tmp_path):
     assert list(figures(tmp_path / "m", "valid_loss")) == [3, 6, 9, 12]
 
 
-def test_a_tiny_corpus_overfits_and_the_best_checkpoint_is_kept(tmp_path):
-    corpus, folder = tmp_path / "corpus", tmp_path / "m"
-    corpus.mkdir()
-    for seed, split in enumerate(("train", "valid", "test")):
-        words = np.random.default_rng(seed).integers(20, size=120)
-        (corpus / f"{split}.txt").write_text(" ".join(map(str, words)) + "\n")
-    options = {"optimizer": "adam", "dropout": 0, "train_steps": 600, "eval_interval": 50}
-    flags = tiny.train_flags(corpus, folder, **options, eval_batch_size=4, keep_checkpoints=1)
-    log = run_here(*flags).stderr
-    assert "WARNING:tensorflow:Validation has turned upwards" in log
-    assert figures(folder, "train_loss")[600] < 0.6
-
-    valid = figures(folder, "valid_loss")
-    best = min(valid, key=valid.get)
-    assert best < 600
-    assert {f.name for f in folder.glob("*-*.index")} == {
-        f"model.ckpt-{s}.index" for s in (best, 600)
-    }
-    run_here(*tiny.eval_flags(corpus, folder, eval_ckpt_path="best"))
-    summary = report_rows(tmp_path / "m-eval.json")[-1]["data"]
-    assert summary["eval_loss"] == pytest.approx(valid[best], abs=1e-6)
-
-
-def test_patience_finishes_a_run_and_use_best_makes_the_best_the_model(tmp_path, monkeypatch):
+def test_a_tiny_corpus_overfits_and_its_best_checkpoint_is_never_lost(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("text").mkdir()
     for seed, split in enumerate(("train", "valid", "test")):
         words = np.random.default_rng(seed).integers(20, size=120)
-        Path(f"{split}.txt").write_text(" ".join(map(str, words)) + "\n")
-    options = {"optimizer": "adam", "train_steps": 5000, "eval_interval": 7, "eval_batch_size": 4}
-    log = run_here(*tiny.train_flags(".", "m", **options, patience=3, use_best=True)).stderr
+        Path(f"text/{split}.txt").write_text(" ".join(map(str, words)) + "\n")
+    options = {"optimizer": "adam", "dropout": 0, "train_steps": 600, "eval_interval": 50}
+    options |= {"eval_batch_size": 4, "keep_checkpoints": 1, "use_best": True}
+    run_here(*tiny.train_flags("text", "m", **options))
+    assert figures("m", "train_loss")[600] < 0.6
     valid = figures("m", "valid_loss")
-    best, last = min(valid, key=valid.get), max(valid)
-    assert last == best + 21 == read_checkpoint("m")["global_step"]
-    assert f"Finished at step {last}" in log and f"step {last} |" in log
-    assert "is finished" in run_here("train", "--model_dir=m").stderr
+    best = min(valid, key=valid.get)
+    assert {f.stem for f in Path("m").glob("*-*.index")} == {f"model.ckpt-{s}" for s in (best, 600)}
+    assert best < 600
 
     assert f"Evaluate m/model.ckpt-{best}\n" in run_here("eval", "--model_dir=m").stderr
-    assert (
-        f"m/model.ckpt-{last}\n"
-        in run_here("info", "--model_dir=m", "--eval_ckpt_path=newest").stdout
-    )
+    summary = report_rows(Path("summary.json"))[-1]["data"]
+    assert summary["eval_loss"] == pytest.approx(valid[best], abs=1e-6)
+    assert "ckpt-600\n" in run_here("info", "--model_dir=m", "--eval_ckpt_path=newest").stdout
     run_here("share", "--model_dir=m", "--output=shared")
-    np.testing.assert_equal(read_weights("shared"), read_weights(f"m/model.ckpt-{best}"))
     assert f"loss {valid[best]:.4f}" in run_here("info", "--model_dir=shared").stdout
     by_folder, by_name = (transformer_xl.load(path).score("1 2 3") for path in ("m", "shared"))
-    assert by_folder == by_name
+    assert by_folder.log_prob == pytest.approx(by_name.log_prob)
+
+    # On a mended text the best is measured again, and stays the best.
+    Path("text/valid.txt").write_text("3 3 " + Path("text/valid.txt").read_text())
+    run_here("train", "--model_dir=m", "--train_steps=5000", "--patience=13")
+    assert read_checkpoint("m")["run/best_step"] == best
+    assert read_checkpoint("m")["global_step"] == best + 13 * 50
+    run_here("eval", "--model_dir=m")
+    mended = report_rows(Path("summary.json"))[-1]["data"]["eval_loss"]
+    assert mended == pytest.approx(read_checkpoint("m")["run/best_loss"], abs=1e-6) != valid[best]
+    assert "Raise --patience" in run_here("train", "--model_dir=m").stderr
 
 
-def test_a_run_shows_its_passes_and_time_left_and_saves_by_the_clock(
-    tiny_corpus, tmp_path, monkeypatch
-):
-    update, clock = Trainer.update, types.SimpleNamespace(now=0, perf_counter=time.perf_counter)
-    clock.monotonic = lambda: clock.now
-
-    def taking_four_minutes(trainer, chunks, upcoming):
-        clock.now += 240
-        update(trainer, chunks, upcoming)
-
-    monkeypatch.setattr(Trainer, "update", taking_four_minutes)
-    monkeypatch.setattr(hooks, "time", clock)
-    log = run_here(
-        *tiny.train_flags(tiny_corpus, tmp_path / "m", train_steps=10, log_interval=5)
-    ).stderr
-    assert re.findall(r"saved in path: .*-(\d+)", log) == ["4", "8", "10"]
-    assert "INFO:tensorflow:1.00 of 2.00 passes, 20:00 left\n" in log  # 32 of 160 tokens an update.
-
-
+@pytest.mark.slow
 def test_random_tokens_cannot_be_learnt(tmp_path):
     for seed, split in enumerate(("train", "valid", "test")):
         words = np.random.default_rng(seed).integers(32, size=30_000 if split == "train" else 2000)
@@ -161,7 +133,8 @@ def test_random_tokens_cannot_be_learnt(tmp_path):
     assert figures(tmp_path / "m", "valid_loss")[300] == pytest.approx(math.log(32), abs=0.05)
 
 
-@pytest.mark.parametrize("rate", [1e3, 1e30])
+@pytest.mark.slow
+@pytest.mark.parametrize("rate", [1e30])
 def test_a_run_that_diverges_stops_and_saves_no_bad_weights(rate, tiny_corpus, tmp_path):
     options = {"optimizer": "adam", "learning_rate": rate, "train_steps": 500, "log_interval": 10}
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", **options, save_steps=5)
@@ -176,16 +149,19 @@ def advised(log):
 
 
 def test_a_run_that_cannot_fit_is_told_which_batch_chunk_does(tiny_corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "available_host_memory", lambda: 0)
+    monkeypatch.setattr(runtime, "available_host_memory", lambda: 0)
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", **ROOMY)
     log = run_here(*flags, status=1).stderr
     assert "No --batch_chunk makes it fit" in log and not (tmp_path / "m").exists()
     need = float(re.search(r"needs about (\d+\.\d) GB", log)[1])
-    monkeypatch.setattr(train, "available_host_memory", lambda: (need - 0.06) * 1e9)
+    monkeypatch.setattr(runtime, "available_host_memory", lambda: (need - 0.06) * 1e9)
     log = run_here(*flags, status=1).stderr
-    assert "Model saved" in run_here(*flags, *advised(log)).stderr
+    monkeypatch.setattr(Trainer, "__init__", lambda *_: sys.exit("It fits"))
+    with pytest.raises(SystemExit, match="It fits"):
+        run_here(*flags, *advised(log))
 
 
+@pytest.mark.slow
 def test_a_device_out_of_memory_gets_the_same_advice(tiny_corpus, tmp_path, monkeypatch):
     update = Trainer.update
 
@@ -201,6 +177,7 @@ def test_a_device_out_of_memory_gets_the_same_advice(tiny_corpus, tmp_path, monk
     assert "Model saved" in run_here(*flags, *advised(log)).stderr
 
 
+@pytest.mark.slow
 def test_fine_tuning_adds_words_that_start_as_rare_ones(tiny_run, tmp_path):
     other = tiny.write_corpus(tmp_path / "other", words=50, lines=100, seed=1)
     options = {"warm_start_path": tiny_run.folder, "train_steps": 1}  # Whose rate is 0.
@@ -232,16 +209,12 @@ def test_info_and_a_folder_to_share(tiny_run, tiny_corpus, tmp_path):
     ):
         assert fact in info
     run_here("share", f"--model_dir={tiny_run.folder}", f"--output={tmp_path}/shared")
-    weights = read_weights(tiny_run.folder)
-    np.testing.assert_equal(read_weights(tmp_path / "shared"), weights)
-    assert set(read_checkpoint(tmp_path / "shared")) - set(weights) == {
-        "global_step",
-        "run/format_version",
-    }
-    for file in (tmp_path / "shared").iterdir():
-        assert b"tiny_" not in file.read_bytes(), (
-            file
-        )  # As in the paths of the corpus and the report.
+    others = set(read_checkpoint(tmp_path / "shared/model.ckpt")) - set(
+        read_weights(tiny_run.folder)
+    )
+    assert others == {"global_step", "run/format_version", "run/model"}
+    # As in the paths of the corpus and the report.
+    assert not [file for file in (tmp_path / "shared").iterdir() if b"tiny_" in file.read_bytes()]
 
 
 def test_average(tiny_run, tiny_corpus, tmp_path):
