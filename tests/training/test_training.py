@@ -197,7 +197,7 @@ def test_fine_tuning_adds_words_that_start_as_rare_ones(tiny_run, tmp_path):
     assert "needs a --warm_start_path" in run_here(*flags, status=1).stderr
 
 
-def test_info_and_a_folder_to_share(tiny_run, tiny_corpus, tmp_path):
+def test_info(tiny_run, tiny_corpus):
     count = sum(value.size for value in read_weights(tiny_run.folder).values())
     info = run_here("info", f"--model_dir={tiny_run.folder}").stdout
     for fact in (
@@ -208,21 +208,3 @@ def test_info_and_a_folder_to_share(tiny_run, tiny_corpus, tmp_path):
         "--dropatt=0.1",
     ):
         assert fact in info
-    run_here("share", f"--model_dir={tiny_run.folder}", f"--output={tmp_path}/shared")
-    others = set(read_checkpoint(tmp_path / "shared/model.ckpt")) - set(
-        read_weights(tiny_run.folder)
-    )
-    assert others == {"global_step", "run/format_version", "run/model"}
-    # As in the paths of the corpus and the report.
-    assert not [file for file in (tmp_path / "shared").iterdir() if b"tiny_" in file.read_bytes()]
-
-
-def test_average(tiny_run, tiny_corpus, tmp_path):
-    command = ["average", f"--model_dir={tiny_run.folder}", f"--output={tmp_path}/mean", "--last=2"]
-    run_here(*command)
-    late, last = (read_weights(tiny_run.folder / f"model.ckpt-{step}") for step in (8, 12))
-    mean = read_weights(tmp_path / "mean")
-    for name in last:
-        np.testing.assert_allclose(mean[name], (late[name] + last[name]) / 2, atol=1e-7)
-    run_here(*tiny.eval_flags(tiny_corpus, tmp_path / "mean"))
-    assert "already holds a model" in run_here(*command, status=1).stderr

@@ -87,8 +87,7 @@ def open_checkpoint(path: Path, use: Callable[[SavedCheckpoint], T], which: str 
     in_line = candidates(path)
     described = ModelFolder(path).description() if path.is_dir() else None
     if which == "best" or (not which and described and described.training.get("use_best")):
-        step = _first_sound(in_line, lambda saved: saved.checkpoint.number(BEST_STEP_KEY, 0))
-        best = [ModelFolder(in_line[0].parent).checkpoint(step)] if step else []
+        best = _first_sound(in_line, _best_known_to)
         in_line = best if which else [*best, *(other for other in in_line if other not in best)]
     if not in_line:
         raise UserError(
@@ -96,6 +95,13 @@ def open_checkpoint(path: Path, use: Callable[[SavedCheckpoint], T], which: str 
             " Leave --eval_ckpt_path out to use the newest."
         )
     return _first_sound(in_line, use)
+
+
+def _best_known_to(saved: SavedCheckpoint) -> list[Path]:
+    if not (step := saved.checkpoint.number(BEST_STEP_KEY, 0)):
+        return []
+    is_best = step == saved.checkpoint.step
+    return [saved.checkpoint.prefix if is_best else ModelFolder(saved.folder).checkpoint(step)]
 
 
 def _first_sound(prefixes: list[Path], use: Callable[[SavedCheckpoint], T]) -> T:
