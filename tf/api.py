@@ -1,4 +1,4 @@
-"""The Python API. TensorFlow is imported when the first model is loaded."""
+"""The Python API. TensorFlow is imported when the first model that needs it is loaded."""
 
 import contextlib
 import dataclasses
@@ -6,52 +6,35 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import numpy as np
 
 from . import runtime
 from .config.device import DeviceConfig
 from .config.inference import GenerateConfig, SamplingConfig, ScoreConfig, TextModelConfig
+from .config.outputs import ModelPaths
 from .errors import UserError, explain
 from .inference import generation, scoring
-from .inference.prefix import Prefix
+from .inference.loading import load_text_model
 from .inference.scoring import Score
-from .text.records import MAX_SCORED_LENGTH
-
-if TYPE_CHECKING:
-    from .inference.text_model import TextModel
+from .inference.text_model import Prefix, TextModel
+from .text.files import MAX_SCORED_LENGTH
 
 
 class Model:
     """A trained model, from `load`. Calls share no memory, and threads take turns."""
 
-    def __init__(self, model: "TextModel") -> None:
+    def __init__(self, model: TextModel) -> None:
         self._model = model
         self._lock = threading.Lock()
 
     # A str is an Iterable[str] too, so mypy finds that the two signatures overlap.
     @overload
-    def score(  # type: ignore[overload-overlap]
-        self,
-        text: str,
-        *,
-        context: str = ...,
-        end_of_line: bool = ...,
-        per_word: bool = ...,
-        batch_size: int | None = ...,
-    ) -> Score: ...
+    def score(self, text: str, **options: Any) -> Score: ...  # type: ignore[overload-overlap]
     @overload
-    def score(
-        self,
-        text: Iterable[str],
-        *,
-        context: str | Iterable[str] = ...,
-        end_of_line: bool = ...,
-        per_word: bool = ...,
-        batch_size: int | None = ...,
-    ) -> list[Score]: ...
-    def score(
+    def score(self, text: Iterable[str], **options: Any) -> list[Score]: ...
+    def score(  # type: ignore[misc]
         self,
         text: str | Iterable[str],
         *,
@@ -73,9 +56,8 @@ class Model:
                 f"There are {len(texts)} texts and {len(contexts)} contexts. Give one context for"
                 " each text, or one string for all."
             )
-        prefixes = {own: Prefix(self._model, own) for own in set(contexts)}
         options = {"end_of_line": end_of_line, "per_word": per_word, "batch_size": batch_size}
-        scores = self._score(texts, [prefixes[own] for own in contexts], options)
+        scores = self._score(texts, contexts, options)
         return scores[0] if isinstance(text, str) else scores
 
     @overload
@@ -144,14 +126,13 @@ class Model:
         return generation.add_prompt(Prefix(self._model), _text(prompt, "prompt"))
 
     def _score(
-        self, texts: list[str], prefixes: list[Prefix], options: Mapping[str, Any]
+        self, texts: list[str], contexts: Iterable[str | Prefix], options: Mapping[str, Any]
     ) -> list[Score]:
         _require_known(options, "end_of_line", "per_word", "batch_size")
         config = ScoreConfig(per_token=True, **options)
         with self._lock:
-            return scoring.score_texts(
-                self._model, list(map(scoring.Text, texts, prefixes)), config
-            )
+            group = list(map(scoring.Text, texts, contexts))
+            return next(scoring.score_groups(self._model, [group], config))
 
     def _next_tokens(self, prefix: Prefix, k: int) -> list[tuple[str, float]]:
         if not isinstance(k, int | np.integer) or k < 1:
@@ -167,7 +148,7 @@ class Model:
         sampling = SamplingConfig(**{name: options[name] for name in cuts if name in options})
         given = {name: options[name] for name in others if name in options}
         given["stop"] = () if given.get("stop") is None else tuple(_listed(given["stop"], "stop"))
-        [steps] = generation.generate_groups(
+        [([sample], steps)] = generation.generate_groups(
             self._model, [prefix], GenerateConfig(**given), sampling
         )
 
@@ -177,8 +158,8 @@ class Model:
                     step = next(steps, None)
                 if step is None:
                     return
-                if step[0]:
-                    yield step[0]
+                if step[sample]:
+                    yield step[sample]
 
         return pieces()
 
@@ -189,11 +170,13 @@ class Reader:
 
     def __init__(self, model: Model) -> None:
         self._model, self._prefix = model, Prefix(model._model, lasting=True)
+        self._taken: list[str] = []  # Pieces of a stream. They are cut into tokens as one text.
 
     def read(self, text: str) -> None:
         """Adds `text` to the end, as it is: no space or line end is put before or after it."""
+        prefix = self._so_far()
         with self._model._lock:
-            self._prefix.extend(_text(text, "text"))
+            prefix.extend(_text(text, "text"))
 
     @overload
     def score(self, text: str, **options: Any) -> Score: ...
@@ -202,28 +185,31 @@ class Reader:
     def score(self, text: str | Iterable[str], **options: Any) -> Score | list[Score]:
         """Scores what might come next, and adds none of it."""
         texts = _listed(text, "text")
-        scores = self._model._score(texts, [self._prefix] * len(texts), options)
+        scores = self._model._score(texts, [self._so_far()] * len(texts), options)
         return scores[0] if isinstance(text, str) else scores
 
     def next_tokens(self, k: int = 10) -> list[tuple[str, float]]:
-        return self._model._next_tokens(self._prefix, k)
+        return self._model._next_tokens(self._so_far(), k)
 
     def generate(self, **options: Any) -> str:
         """Continues the text, and adds the continuation to it."""
         return "".join(self.stream(**options))
 
     def stream(self, **options: Any) -> Iterator[str]:
-        """As `generate`, piece by piece. If you stop early, the pieces that you took are added."""
-        return self._remembered(self._model._stream(self._prefix, options))
+        """As `generate`, piece by piece. Each piece is added as you take it."""
+        return self._remembered(self._model._stream(self._so_far(), options))
 
     def _remembered(self, pieces: Iterator[str]) -> Iterator[str]:
-        taken = []
-        try:
-            for piece in pieces:
-                taken.append(piece)
-                yield piece
-        finally:
-            self._prefix.extend("".join(taken))
+        for piece in pieces:
+            self._taken.append(piece)
+            yield piece
+
+    def _so_far(self) -> Prefix:
+        with self._model._lock:
+            if self._taken:
+                self._prefix.extend("".join(self._taken))
+                self._taken.clear()
+        return self._prefix
 
 
 def load(
@@ -234,26 +220,27 @@ def load(
     data_dir: str | os.PathLike[str] | None = None,
     amp: bool | str = False,
 ) -> Model:
-    """Loads a model folder, or a checkpoint. Bad input raises `UserError`.
+    """Loads a model folder, a checkpoint or an ONNX export. Bad input raises `UserError`.
 
     `mem_len` replaces the model's own memory length, and `hide_empty` masks the memory of zeros
     that a text starts on. `data_dir` is the corpus, for a checkpoint without a vocabulary. `amp`
     computes in 16 bits: True, or the type's name, "bfloat16" or "float16".
     """
-    folder = Path(_path(path, "path"))
+    paths = ModelPaths(_path(path, "path"))
     config = TextModelConfig(hide_empty, "" if data_dir is None else _path(data_dir, "data_dir"))
     device = (
         DeviceConfig(amp=True, amp_dtype=amp) if isinstance(amp, str) else DeviceConfig(amp=amp)
     )
     context = {} if mem_len is None else {"mem_len": mem_len}
-    runtime.start_tensorflow(as_library=True)
-    from .inference.text_model import TextModel
-
-    execution = runtime.choose_execution(device, frozen=True)
     try:
-        return Model(TextModel.load(folder, config, context, execution))
+        return Model(load_text_model(paths, config, context, device, _start_as_library))
     except (OSError, MemoryError) as error:
         raise UserError(explain(error)) from None
+
+
+def _start_as_library(device: DeviceConfig) -> runtime.Execution:
+    runtime.start_tensorflow(as_library=True)
+    return runtime.choose_execution(device, frozen=True)
 
 
 def _path(value: Any, name: str) -> str:

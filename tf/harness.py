@@ -15,10 +15,10 @@ from . import api
 from .config.inference import GenerateConfig, SamplingConfig, ScoreConfig
 from .console import log, progress_bar
 from .errors import UserError
-from .inference.batching import Continuation, read_apart
-from .inference.generation import generate_groups
-from .inference.prefix import Prefix
-from .inference.scoring import Text, score_texts, tokenize
+from .inference.generation import generate_groups, texts_of
+from .inference.runner import PADDING, Scorer
+from .inference.scoring import Text, read_apart, score_groups, tokenize
+from .inference.text_model import Prefix
 
 try:
     import lm_eval.models  # noqa: F401  Or the harness would find none of its own models.
@@ -61,9 +61,6 @@ class HarnessModel(LM):
         fitting = self._model.streams_that_fit(chosen, self._model.stepping)
         self._batch_size = min(fitting, max_batch_size or fitting)
         self._config = ScoreConfig(end_of_line=False, batch_size=self._batch_size)
-        from .inference.greedy import GreedyCheck
-
-        self._check = GreedyCheck(self._model)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy generation would write it."""
@@ -97,26 +94,34 @@ class HarnessModel(LM):
         return [answers[i] for i in range(len(requests))]
 
     def _continuations(self, pairs: list[tuple[str, str]]) -> list[tuple[float, bool]]:
-        model, texts, known = self._model, [], []
-        prefix_of = functools.cache(functools.partial(Prefix, model))
-        for context, continuation in pairs:
-            # As in the harness's own models, spaces at the border belong to the continuation.
-            prefix = prefix_of(kept := context.rstrip())
-            tokens = tokenize(
-                model, Text(context[len(kept) :] + continuation, prefix), self._config
-            )
-            texts.append(Continuation(prefix, tokens.ids))
-            known.append(not tokens.unknown)
-        read = read_apart(model, texts, self._batch_size, self._check)
-        pairs_read = (found.reshape(-1, 2).T for found in read)
+        # As in the harness's own models, spaces at the border belong to the continuation.
+        texts = [Text(c[len(c.rstrip()) :] + rest, c.rstrip()) for c, rest in pairs]
+        cut = tokenize(self._model, texts, self._config)
+        read = read_apart(self._model, cut, self._batch_size, self._with_greedy_choice)
         return [
-            (math.fsum(log_probs), whole and bool(greedy.all()))
-            for (log_probs, greedy), whole in zip(pairs_read, known, strict=True)
+            (math.fsum(found[:, 0]), not own.unknown and bool(found[:, 1].all()))
+            for own, found in zip(cut, read, strict=True)
         ]
+
+    def _with_greedy_choice(
+        self, runner: Scorer, ids: np.ndarray, labels: np.ndarray
+    ) -> np.ndarray:
+        """Each label's log-probability, and 1 if it is the likeliest, up to a stream's first 0."""
+        losses, hidden = runner.read(ids, labels, hidden=True)
+        greedy, unknown = np.ones(labels.shape, bool), self._model.vocabulary.unk_id
+        # A token that has more than half of the probability is surely the likeliest.
+        doubtful = (labels != PADDING) & ~(losses < math.log(2))
+        while len(streams := np.flatnonzero(doubtful.any(1) & greedy.all(1))):
+            first, likeliest = (streams, doubtful[streams].argmax(1)), []
+            for block in self._model.runtime.distributions(hidden[first]):
+                block[:, [] if unknown is None else unknown] = -np.inf
+                likeliest += block.argmax(1).tolist()
+            greedy[first], doubtful[first] = labels[first] == likeliest, False
+        return np.stack([0 - losses, greedy], -1)
 
     def _texts(self, texts: list[tuple[str]]) -> list[float]:
         start = Prefix(self._model)
-        scores = score_texts(self._model, [Text(text, start) for (text,) in texts], self._config)
+        [scores] = score_groups(self._model, [[Text(t, start) for (t,) in texts]], self._config)
         return [score.log_prob for score in scores]
 
     def _generated(self, pairs: list[tuple[str, dict[str, Any]]]) -> list[str]:
@@ -129,13 +134,9 @@ class HarnessModel(LM):
             # A power of two, so that few shapes are compiled.
             streams = min(self._batch_size, 2 ** math.ceil(math.log2(len(members))))
             seeded = dataclasses.replace(config, seed=int(np.random.randint(2**31)))  # By --seed.
-            for steps in generate_groups(self._model, prompts, seeded, sampling, streams):
-                pieces = collections.defaultdict(list)
-                for sample, piece in (pair for step in steps for pair in step.items()):
-                    pieces[sample].append(piece)
-                for sample, own in pieces.items():
-                    texts[members[sample]] = "".join(own)
-                members = members[len(pieces) :]
+            groups = generate_groups(self._model, prompts, seeded, sampling, streams)
+            for i, (_, text) in zip(members, texts_of(groups), strict=True):
+                texts[i] = text
         return texts
 
 

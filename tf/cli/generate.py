@@ -3,7 +3,8 @@
 import dataclasses
 
 from ..config.device import DeviceConfig
-from ..config.inference import GenerateConfig, InputConfig, PromptConfig, SamplingConfig
+from ..config.inference import GenerateConfig, PromptConfig, SamplingConfig
+from ..config.score_files import InputConfig
 from ..inference.prompting import continue_prompts
 from .trained import ModelSettings, load_model
 

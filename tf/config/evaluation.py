@@ -5,21 +5,28 @@ import dataclasses
 from .fields import Settings, setting
 from .training import MAX_BATCH, MAX_FACTOR
 
+STATISTICS_ROWS = 8  # The batch size at which dynamic evaluation measures a typical gradient.
+
 
 @dataclasses.dataclass(frozen=True)
 class EvalConfig(Settings):
     """Evaluation."""
 
     eval_batch_size: int = setting(
-        16, "Rows of text that are read side by side.", minimum=1, maximum=MAX_BATCH
+        16, "Rows of text that are read side by side.", minimum=1, maximum=MAX_BATCH, kept="eval"
     )
-    eval_split: str = setting("valid", "The text to score.", choices=("train", "valid", "test"))
+    eval_split: str = setting(
+        "valid", "The text to score.", choices=("train", "valid", "test"), kept="eval"
+    )
     max_eval_batch: int = setting(-1, "If above 0, stop after this many batches.", minimum=-1)
     percentiles: tuple[float, ...] = setting(
-        (90, 95, 99), "Latency percentiles to report.", minimum=0, maximum=100
+        (90, 95, 99), "Latency percentiles to report.", minimum=0, maximum=100, kept="eval"
     )
     token_losses: str | None = setting(
-        None, "Write each token's loss to this .npy file, as [row, position]."
+        None,
+        "Write each token's loss to this .npy file, as [row, position].",
+        path=True,
+        kept="never",
     )
 
 
@@ -27,7 +34,7 @@ class EvalConfig(Settings):
 class EvalInput(Settings):
     """A file in place of a split."""
 
-    input: str | None = setting(None, "Evaluate all of this file, with the model's vocabulary.")
+    input: str | None = setting(None, "Evaluate all of this file or folder.", path=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,27 +44,43 @@ class DynamicConfig(Settings):
     dynamic_eval: bool = setting(
         False, "Learn from each segment after scoring it. The batch size then defaults to 1."
     )
-    dynamic_lr: float = setting(4e-5, "The size of each step.", minimum=0, maximum=MAX_FACTOR)
+    dynamic_lr: float = setting(
+        4e-5, "The size of each step.", needs="dynamic_eval", minimum=0, maximum=MAX_FACTOR
+    )
     dynamic_decay: float = setting(
-        5e-3, "The pull back towards the checkpoint.", minimum=0, maximum=MAX_FACTOR
+        5e-3,
+        "The pull back towards the checkpoint.",
+        needs="dynamic_eval",
+        minimum=0,
+        maximum=MAX_FACTOR,
     )
     dynamic_epsilon: float = setting(
-        1e-4, "Added to a gradient's typical size.", above=0, maximum=MAX_FACTOR
+        1e-4,
+        "Added to a gradient's typical size.",
+        needs="dynamic_eval",
+        above=0,
+        maximum=MAX_FACTOR,
     )
-    dynamic_batches: int = setting(100, "Training batches that measure that size.", minimum=1)
+    dynamic_batches: int = setting(
+        100, "Training batches that measure that size.", needs="dynamic_eval", minimum=1
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheConfig(Settings):
-    """The continuous cache. Theta and lambda are fitted on the valid split if they are unset."""
+    """The continuous cache. Unless they are set, theta and lambda are fitted on other text."""
 
     cache: bool = setting(
         False, "Also predict from what followed like passages in the text so far."
     )
-    cache_size: int = setting(4096, "How many tokens it remembers.", minimum=1, maximum=2**18)
-    cache_theta: float | None = setting(None, "How much likeness counts.", minimum=0, maximum=1000)
+    cache_size: int = setting(
+        4096, "How many tokens it remembers.", needs="cache", minimum=1, maximum=2**18
+    )
+    cache_theta: float | None = setting(
+        None, "How much likeness counts.", needs="cache", minimum=0, maximum=1000
+    )
     cache_lambda: float | None = setting(
-        None, "Its usual share of a prediction.", minimum=0, below=1
+        None, "Its usual share of a prediction.", needs="cache", minimum=0, below=1
     )
 
     @property

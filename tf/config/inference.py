@@ -1,9 +1,8 @@
-"""The settings of `score`, `generate`, `export` and `import`. Nothing here imports TensorFlow."""
+"""The settings of `score` and `generate`."""
 
 import dataclasses
 
 from ..errors import UserError
-from .data import codec_name
 from .fields import Settings, setting
 
 MAX_STREAMS = 256  # More side by side are no faster.
@@ -14,32 +13,16 @@ class TextModelConfig(Settings):
     """Reading text."""
 
     hide_empty: bool = setting(False, "Mask the memory of zeros that a text starts on.")
-    data_dir: str = setting("", "The model's corpus, if the model folder holds no vocabulary.")
-
-
-@dataclasses.dataclass(frozen=True)
-class InputConfig(Settings):
-    """Input files."""
-
-    encoding: str | None = setting(None, "Encoding of text that is not UTF-8.")
-    text_field: str | None = setting(
-        None, 'The column or field that holds the text, if not "text".'
+    data_dir: str = setting(
+        "", "The model's corpus, if the model folder holds no vocabulary.", path=True
     )
-    plain_text: bool = setting(False, "Read the input as lines, even if it looks like a table.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        codec_name(self.encoding)
 
 
 @dataclasses.dataclass(frozen=True)
 class ScoreConfig(Settings):
     """Scoring."""
 
-    input: str = setting("-", "The lines or the table to score; - is standard input.")
-    output: str | None = setting(None, "A new file for the input's table, with the scores added.")
     context: str = setting("", "Score each text after this one.")
-    context_field: str | None = setting(None, "The column or field that holds each text's context.")
     document: bool = setting(False, "Score each text after all those before it.")
     end_of_line: bool = setting(True, "Score the end of each line too.")
     per_token: bool = setting(False, "Also give each token and its log-probability.")
@@ -50,26 +33,22 @@ class ScoreConfig(Settings):
         minimum=1,
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.context_field and (self.context or self.document):
-            raise UserError("--context_field goes with neither --context nor --document.")
-
 
 @dataclasses.dataclass(frozen=True)
 class PromptConfig(Settings):
     """Prompt."""
 
     prompt: str = setting("", "The text to continue.")
-    prompt_file: str | None = setting(None, "Continue this file's text; - is standard input.")
+    prompt_file: str | None = setting(
+        None, "Continue this file's text; - is standard input.", path=True
+    )
     interactive: bool = setting(False, "Continue each line of standard input in turn.")
-    remember: bool = setting(False, "With --interactive, also remember all the earlier turns.")
+    remember: bool = setting(False, "Also remember all the earlier turns.", needs="interactive")
     echo: bool = setting(True, "Print the prompt before its continuation.")
+    json: bool = setting(False, "Print each sample as one line of JSON.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.remember and not self.interactive:
-            raise UserError("--remember needs --interactive.")
         if bool(self.prompt) + bool(self.prompt_file) + self.interactive > 1:
             raise UserError("Give only one of --prompt, --prompt_file and --interactive.")
 
@@ -118,3 +97,4 @@ class ImportConfig(Settings):
 
     model_dir: str = setting("", "The new model folder.")
     revision: str | None = setting(None, "The branch or commit on the hub, if not main.")
+from .score_files import InputConfig  # noqa  TEMPORARY

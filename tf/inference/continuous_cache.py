@@ -5,35 +5,68 @@ like the present state, the likelier its token is to follow again. That guess is
 model's: theta says how much likeness counts, and lambda is the guess's share.
 
 Two things are not in the paper. A state counts more if the same tokens led up to it, and the share
-grows with the total weight of the states. docs/recipes.md gives what they are worth.
+grows with the total weight of the states.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..config.evaluation import CacheConfig
 from ..console import log
 from ..data_utils import Batch, Corpus
-from ..nn.adaptive import PADDING
+from .runner import PADDING, Reading, Scorer, total_loss
 
 _THETAS, _LAMBDAS = (2, 4, 6, 8, 11, 15, 20, 27), np.arange(0, 0.61, 0.01)
-_UNFITTED = {"cache_theta": 11.0, "cache_lambda": 0.1}
+_USUAL = {"cache_theta": 11.0, "cache_lambda": 0.1}
 _LONGEST_MATCH = 8
 _FITTING_TOKENS = 16_384
 _QUERIES_AT_ONCE = 128
+_PASSAGE = 32  # Tokens. Texts that share most runs of this length are the same text.
+
+Scored = str | Callable[[], Iterable[np.ndarray]]  # A split's name, or what yields a text's ids.
 
 
-class StateScorer(Protocol):
-    segments_at_once: int
+class ContinuousCache:
+    """`runner` with a cache for each stream. `endings` [V] marks the tokens that end a word."""
 
-    def __call__(self, batch: Batch) -> np.ndarray: ...
+    def __init__(
+        self,
+        runner: Scorer,
+        config: CacheConfig,
+        endings: np.ndarray,
+        thetas: Sequence[float] = (),
+    ) -> None:
+        self._runner, self._config, self._endings = runner, config, endings
+        self._thetas = thetas or [config.cache_theta or 0.0]
+        self.segments_at_once = runner.segments_at_once
+        self._recent: list[_Recent] = []
+        self.guesses = np.zeros(0)  # Of the last reading: [thetas, 3, streams, tokens].
 
-    def losses_and_hidden(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]: ...
+    def restore(self) -> None:
+        self._runner.restore()
+        self._recent = []
 
-    def reset(self) -> None: ...
+    def read(
+        self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
+    ) -> Reading:
+        assert labels is not None
+        losses, states = self._runner.read(ids, labels, hidden=True)
+        size = self._config.cache_size
+        self._recent = self._recent or [_Recent(size, own.shape[1]) for own in states]
+        streams = zip(self._recent, states, labels, strict=True)
+        guesses = [recent.guess(h, y, self._thetas, self._endings) for recent, h, y in streams]
+        self.guesses = np.stack(guesses, axis=2)
+        return Reading(np.where(labels == PADDING, 0, self.mixed(losses)), states)
+
+    def mixed(self, losses: np.ndarray, *, of_endings: bool = False) -> np.ndarray:
+        """The model's `losses` in the last reading, for its labels or for a word's ending."""
+        label, ending, log_weight = self.guesses[0]
+        share = self._config.cache_lambda or 0.0
+        return _mixed(losses, ending if of_endings else label, log_weight, share)
 
 
 class _Recent:
@@ -44,11 +77,11 @@ class _Recent:
         self._states = np.zeros((0, width), np.float32)
         self._tokens = np.full(_LONGEST_MATCH, PADDING)
 
-    def guess(self, hidden: np.ndarray, labels: np.ndarray, thetas: Sequence[float]) -> np.ndarray:
-        """[thetas, 2, tokens]: each label's probability, and the log of the states' total weight.
-
-        A text's first label has NaN for a probability.
-        """
+    def guess(
+        self, hidden: np.ndarray, labels: np.ndarray, thetas: Sequence[float], endings: np.ndarray
+    ) -> np.ndarray:
+        """[thetas, 3, tokens]: the probability of each label and of all `endings`, and the log of
+        the states' total weight. A text's first label has NaN for them."""
         found = []
         for start in range(0, len(labels), _QUERIES_AT_ONCE):
             new, wanted = (array[start : start + _QUERIES_AT_ONCE] for array in (hidden, labels))
@@ -61,12 +94,13 @@ class _Recent:
             equal = tokens[len(self._states) :, None] == tokens
             same = equal[_LONGEST_MATCH:, _LONGEST_MATCH:].astype(np.float32)
             boost = visible * np.square(1 + _matched(equal), dtype=np.float32)
-            guesses = []
+            guesses, ends = [], endings[tokens[_LONGEST_MATCH:]].astype(np.float32)
             for theta in thetas:
                 weights = np.exp(np.float32(theta) * likeness) * boost
                 total, right = weights.sum(axis=1), np.einsum("qk,qk->q", weights, same)
                 with np.errstate(divide="ignore", invalid="ignore"):
-                    guesses.append([right / total, np.log(total) + theta * (best - 1)])
+                    log_weight = np.log(total) + theta * (best - 1)
+                    guesses.append([right / total, weights @ ends / total, log_weight])
             found.append(guesses)
             self._states = states[-self._size :]
             self._tokens = tokens[-self._size - _LONGEST_MATCH :]
@@ -83,87 +117,87 @@ def _matched(equal: np.ndarray) -> np.ndarray:
     return count
 
 
-class CachingScorer:
-    """`scorer` with a cache for each stream. `config` must have a theta and a lambda."""
-
-    def __init__(self, scorer: StateScorer, config: CacheConfig) -> None:
-        self._scorer, self._config = scorer, config
-        self.segments_at_once = scorer.segments_at_once
-        self._recent: list[_Recent] = []
-
-    def __call__(self, batch: Batch) -> np.ndarray:
-        theta, share = self._config.cache_theta, self._config.cache_lambda
-        assert theta is not None and share is not None
-        losses, [guessed] = self.losses_and_guesses(batch, [theta])
-        return np.where(batch.labels == PADDING, 0, _mixed(losses, guessed, share))
-
-    def losses_and_guesses(
-        self, batch: Batch, thetas: Sequence[float]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        losses, hidden = self._scorer.losses_and_hidden(batch)
-        self._recent = self._recent or [
-            _Recent(self._config.cache_size, h.shape[1]) for h in hidden
-        ]
-        streams = zip(self._recent, hidden, batch.labels, strict=True)
-        return losses, np.stack([recent.guess(h, y, thetas) for recent, h, y in streams], axis=2)
-
-
-def _mixed(losses: np.ndarray, guessed: np.ndarray, share: float) -> np.ndarray:
+def _mixed(
+    losses: np.ndarray, guess: np.ndarray, log_weight: np.ndarray, share: float
+) -> np.ndarray:
     """`share` holds at a total weight of 1. Its odds grow with the weight's cube root."""
-    probability, log_weight = guessed
     with np.errstate(divide="ignore", invalid="ignore"):
-        log_odds = np.log(share / (1 - share)) + log_weight / 3
-        mixed = np.logaddexp(0, log_odds) - np.logaddexp(-losses, log_odds + np.log(probability))
-    return np.where(np.isnan(probability), losses, mixed).astype(np.float32)
+        log_odds = np.log(np.divide(share, 1 - share)) + log_weight / 3
+        mixed = np.logaddexp(0, log_odds) - np.logaddexp(-losses, log_odds + np.log(guess))
+    return np.where(np.isnan(guess), losses, mixed).astype(np.float32)
 
 
-def with_cache(
-    make: Callable[[int], StateScorer],
-    streams: int,
-    config: CacheConfig,
-    corpus: Corpus | None,
-    tgt_len: int,
-) -> CachingScorer:
-    """`make(streams)` with a cache. What `config` leaves unset is fitted on the valid split."""
-    scorer = make(1 if config.needs_fitting else streams)
-    if config.needs_fitting:  # On one stream, which is long enough to fill its cache.
-        config = _fitted(config, scorer, corpus, tgt_len)
-        scorer = scorer if streams == 1 else make(streams)
-    return CachingScorer(scorer, config)
-
-
-def _fitted(
-    config: CacheConfig, scorer: StateScorer, corpus: Corpus | None, tgt_len: int
-) -> CacheConfig:
-    if corpus is None:
-        unset = {name: value for name, value in _UNFITTED.items() if getattr(config, name) is None}
-        log.warning(
-            "The model's corpus is not at hand, so the cache is not fitted. Name it with"
-            " --data_dir, or set --cache_theta and --cache_lambda"
-        )
-        return dataclasses.replace(config, **unset)  # type: ignore[arg-type]
+def fit(runner: Scorer, batches: Iterable[Batch], config: CacheConfig) -> dict[str, float]:
+    """The best theta and lambda for the start of one stream, of those that `config` leaves open."""
+    batches, read = _first_tokens(batches), []
     thetas = _THETAS if config.cache_theta is None else [config.cache_theta]
     shares = _LAMBDAS if config.cache_lambda is None else [config.cache_lambda]
-    caching = CachingScorer(scorer, config)
-    batches = _first_tokens(corpus.records("valid", 1, tgt_len).batches())
-    read = [caching.losses_and_guesses(batch, thetas) for batch in batches]
+    endings = np.zeros(max(batch.labels.max() for batch in batches) + 1, bool)
+    cache = ContinuousCache(runner, CacheConfig(cache_size=config.cache_size), endings, thetas)
+    total_loss(cache, batches, lambda *watched: read.append((watched[2], cache.guesses)))
     losses, guesses = (np.concatenate(parts, axis=-1) for parts in zip(*read, strict=True))
-    scorer.reset()
     _, share, theta = min(
-        (_mixed(losses, guessed, share).mean(), round(float(share), 6), float(theta))
-        for theta, guessed in zip(thetas, guesses, strict=True)
+        (_mixed(losses, guess, log_weight, share).mean(), round(float(share), 6), float(theta))
+        for theta, (guess, _, log_weight) in zip(thetas, guesses, strict=True)
         for share in shares
     )
-    log.info(
-        "Fitted on %d tokens of the valid split: --cache_theta=%g --cache_lambda=%g",
-        *(losses.size, theta, share),
-    )
-    return dataclasses.replace(config, cache_theta=theta, cache_lambda=share)
+    return {"cache_theta": theta, "cache_lambda": share}
 
 
-def _first_tokens(batches: Iterable[Batch]) -> Iterable[Batch]:
-    tokens = 0
-    for batch in batches:
-        yield batch
-        if (tokens := tokens + batch.labels.size) >= _FITTING_TOKENS:
-            return
+def settled(
+    config: CacheConfig,
+    one_stream: Callable[[], Scorer],
+    tgt_len: int,
+    corpus: Corpus | None,
+    scored: Scored,
+    kept: Mapping[str, Any],
+    keep: Callable[..., None] | None,
+) -> CacheConfig:
+    """`config` with a theta and a lambda, never fitted on the text that is `scored`.
+
+    `kept` are the folder's, from the valid split. `keep` stores new ones there, and is None where
+    the model does not read as its folder says, so that other values may suit it better.
+    """
+    if not config.needs_fitting:
+        return config
+    given = {name: value for name in _USUAL if (value := getattr(config, name)) is not None}
+    keep = keep if config == CacheConfig(cache=True) else None
+    values, source = _USUAL, "The usual values, as no other held-out text is at hand"
+    split, batches = "", []
+    for name in ("valid", "test"):
+        if corpus and corpus.has(name) and name != scored:
+            batches = _first_tokens(corpus.records(name, 1, tgt_len).batches())
+            if isinstance(scored, str) or not _is_among(batches, scored()):
+                split = name
+                break
+    if _USUAL.keys() <= kept.keys() and (not corpus or (keep and split == "valid")):
+        values, source = {name: kept[name] for name in _USUAL}, "From the model folder"
+    elif split:
+        values = fit(one_stream(), batches, config)
+        source = f"Fitted on {sum(b.labels.size for b in batches)} tokens of the {split} split"
+        if keep and split == "valid":
+            keep(fitted=values)
+    values = values | given
+    log.info("%s: --cache_theta=%g --cache_lambda=%g", source, *values.values())
+    return dataclasses.replace(config, **values)  # type: ignore[arg-type]
+
+
+def _first_tokens(batches: Iterable[Batch]) -> list[Batch]:
+    first = next(rest := iter(batches))
+    return [first, *itertools.islice(rest, (_FITTING_TOKENS - 1) // first.labels.size)]
+
+
+def _is_among(batches: Sequence[Batch], pieces: Iterable[np.ndarray]) -> bool:
+    """Whether most of the shorter of two texts is in the other."""
+    own, found, count = _passages(np.hstack([b.labels[0] for b in batches])), 0, 0
+    for passages in map(_passages, pieces):
+        found, count = found + int(np.isin(passages, own).sum()), count + len(passages)
+    return 2 * found > min(len(own), count)
+
+
+def _passages(ids: np.ndarray) -> np.ndarray:
+    """A hash of each run."""
+    hashes = np.zeros(max(0, len(ids) - _PASSAGE + 1), np.int64)
+    for start in range(_PASSAGE):
+        hashes = hashes * 1_000_003 + ids[start : start + len(hashes)]
+    return hashes

@@ -13,17 +13,18 @@ from ..backward import Backward, Outcome
 from ..config.evaluation import DynamicConfig
 from ..config.model import ContextConfig, DropoutConfig
 from ..console import progress_bar
-from ..data_utils import Batch, Records
+from ..data_utils import Records
 from ..model import Forward, TransformerXL
 from ..nn.kernels import compiled
 from ..nn.weights import Weights, zeros
-from .passes import padded
+from .runner import Reading, padded, spans
 
-STATISTICS_ROWS = 8  # The batch size at which a gradient's typical size is measured.
 _NO_DROPOUT = DropoutConfig(dropout=0.0, dropatt=0.0)
 
 
-class DynamicScorer:
+class DynamicRunner:
+    """`training` has the batches on which a gradient's typical size is measured."""
+
     segments_at_once = 1
 
     def __init__(
@@ -42,24 +43,27 @@ class DynamicScorer:
         self._backward = self._backward_pass(streams)
         self._step = tf.function(self._score_then_learn, autograph=False)
 
-    def __call__(self, batch: Batch) -> np.ndarray:
-        return self.losses_and_hidden(batch)[0]
+    def read(
+        self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
+    ) -> Reading:
+        assert labels is not None
+        (streams, length), whole = ids.shape, self.context.tgt_len
+        steps = (self._step(*self._padded(ids[at], labels[at])) for at in spans(length, whole))
+        losses, states = (
+            np.hstack([np.reshape(part, (streams, whole, -1)) for part in parts])[:, :length]
+            for parts in zip(*steps, strict=True)
+        )
+        return Reading(losses[..., 0], states.astype(np.float32))
 
-    def losses_and_hidden(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        streams, length = batch.labels.shape
-        losses, hidden = (t.numpy().astype(np.float32) for t in self._step(*self._padded(batch)))
-        hidden = hidden.reshape(streams, -1, hidden.shape[-1])
-        return losses.reshape(streams, -1)[:, :length], hidden[:, :length]
-
-    def reset(self) -> None:
+    def restore(self) -> None:
         """Forgets the text, and what it has learnt from it."""
         for weight, trained in zip(self.model.weights.parts, self.trained.parts, strict=True):
             weight.assign(trained)
         self.model.working.follow(self.model.weights)
-        for layer in self._backward.memory:
+        for layer in self._backward.state.values():
             layer.assign(tf.zeros_like(layer))
 
-    def _padded(self, batch: Batch) -> list[np.ndarray]:
+    def _padded(self, *batch: np.ndarray) -> list[np.ndarray]:
         return [padded(ids, self.context.tgt_len) for ids in batch]
 
     def _backward_pass(self, streams: int) -> Backward:
@@ -85,7 +89,7 @@ class DynamicScorer:
 
         with progress_bar("Measuring gradients", count, unit="batch") as bar:
             for batch in itertools.islice(training.batches(), count):
-                add_squares(*self._padded(batch))
+                add_squares(*self._padded(*batch))
                 bar.update()
         for total in self.typical.parts:
             total.assign(tf.sqrt(total))

@@ -2,23 +2,78 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from ..config.inference import GenerateConfig, SamplingConfig
 from ..console import log
 from ..errors import UserError
-from .prefix import Prefix
+from .runner import Clusters, Runner, whole_distribution
 from .sampling import choose
+from .text_model import Prefix, TextModel, unfinished
 
-if TYPE_CHECKING:
-    from .passes import Stepper
-    from .text_model import TextModel
-
-Steps = Iterator[dict[int, str]]  # For each token, the text that each sample of a group gains.
 _LONG_PROMPT = 256  # From here on, one stream reads it for all.
+
+
+class Sample:
+    """One continuation: which tokens may come next, its text, and why it has `ended`, if it has.
+
+    A character that the last token leaves unfinished is no part of the text.
+    """
+
+    def __init__(self, model: TextModel, opening: "_Opening", config: GenerateConfig) -> None:
+        vocabulary = model.vocabulary
+        self.tokens, self.ended = 0, ""
+        self._model, self._config, self._opening = model, config, opening
+        self._decoder, self._begun, self._held = vocabulary.decoder(), b"", ""
+        for id in opening.last_line:  # Spacing depends on what came before.
+            self._decoder.push(id)
+        self._spaced = opening.spaced
+        self._endings = {vocabulary.document_end_id: "document_end"}
+        if config.stop_at_line_end:
+            self._endings[vocabulary.eos_id] = "line_end"
+        self._ngrams = _NGrams(config.no_repeat_ngram, opening.ngrams)
+
+    def banned(self) -> np.ndarray:
+        """Ids, in rising order."""
+        model, banned = self._model, self._model.unwritable(self._begun)
+        if not self._config.allow_unknown and model.vocabulary.unk_id is not None:
+            banned = _with(banned, [model.vocabulary.unk_id])
+        if self._opening.needs_space and not self.tokens:
+            banned = _with(banned, model.unspaced)
+        return _with(banned, self._ngrams.repeats()) if self._ngrams.size else banned
+
+    def push(self, id: int) -> str:
+        """The text that is now sure to be part of the sample."""
+        text, self.tokens = self._decoder.push(id), self.tokens + 1
+        if self._spaced and text:  # The prompt has written this space.
+            text, self._spaced = text.removeprefix(" "), False
+        if spellings := self._model.vocabulary.spellings:
+            self._begun = unfinished(self._begun + spellings[id])
+        if self._ngrams.size:
+            self._ngrams.push(id)
+        limit = "max_tokens" if self.tokens == self._config.max_tokens else ""
+        return self.release(text, self._endings.get(id, limit))
+
+    def release(self, text: str, ended: str) -> str:
+        """Cuts the text before a stop string, and holds back an end that may grow into one."""
+        self.ended, stops = ended, self._config.stop
+        if not stops:
+            return text
+        text = self._held + text
+        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
+            self.ended = "stop"
+            return text[: min(found)]
+        starts = range(0 if ended else len(text))
+        begun = (at for at in starts if any(stop.startswith(text[at:]) for stop in stops))
+        cut = next(begun, len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+Steps = Iterator[dict[Sample, str]]  # For each token, the text that each sample of a group gains.
+Group = tuple[list[Sample], Steps]
 
 
 def add_prompt(prefix: Prefix, prompt: str) -> Prefix:
@@ -31,87 +86,101 @@ def add_prompt(prefix: Prefix, prompt: str) -> Prefix:
 
 
 def generate_groups(
-    model: "TextModel",
+    model: TextModel,
     prompts: Iterable[Prefix],
     config: GenerateConfig,
     sampling: SamplingConfig,
     streams: int = 1,
-) -> Iterator[Steps]:
+) -> Iterator[Group]:
     """A sample for each prompt, in groups of up to `streams` that are generated side by side."""
     if config.stop_at_line_end and model.vocabulary.eos_id is None:
         raise UserError("This model has no end-of-line token. Leave --stop_at_line_end out.")
-    streams, waiting = model.streams_that_fit(streams, model.stepping), iter(prompts)
+    streams, waiting = model.streams_that_fit(max(1, streams), model.stepping), iter(prompts)
     # Random numbers for each sample, so that it is the same however many are drawn beside it.
     seeds = np.random.default_rng(config.seed)
     while group := list(itertools.islice(waiting, streams)):
-        yield _generate(model, group, seeds.spawn(len(group)), config, sampling, streams)
+        openings = {prompt: _Opening(model, prompt, config) for prompt in dict.fromkeys(group)}
+        samples = [Sample(model, openings[prompt], config) for prompt in group]
+        yield samples, _steps(model, group, samples, seeds.spawn(len(group)), sampling, streams)
 
 
-def next_tokens(model: "TextModel", prompt: Prefix, count: int) -> list[tuple[str, float]]:
-    """The likeliest tokens, as they are spelt, with their log-probabilities."""
-    ids, edges = prompt.all_ids(), model.model.config.edges
-    with model.stepper(1) as stepper:
-        _start(model, stepper, [prompt], [ids])
-        head, *tails = map(
-            functools.partial(_stream_of, stepper(ids[-1:]), 0), range(len(edges) - 1)
-        )
-    ways = head[edges[1] :]
-    log_probs = np.concatenate([head[: edges[1]], *map(np.add, ways, tails)])
-    best = np.argsort(-log_probs, kind="stable")[:count].tolist()
-    return [(model.vocabulary.spelling(id), float(log_probs[id])) for id in best]
+def texts_of(groups: Iterable[Group]) -> Iterator[tuple[Sample, str]]:
+    """Each sample with its whole text, in order."""
+    for samples, steps in groups:
+        pieces: dict[Sample, list[str]] = {own: [] for own in samples}
+        for own, piece in (pair for step in steps for pair in step.items()):
+            pieces[own].append(piece)
+        yield from ((own, "".join(pieces[own])) for own in samples)
 
 
-def _generate(
-    model: "TextModel",
+def sample(model: TextModel, config: GenerateConfig, sampling: SamplingConfig) -> str:
+    """One text, from the start of a document."""
+    return next(texts_of(generate_groups(model, [Prefix(model)], config, sampling)))[1]
+
+
+def next_tokens(model: TextModel, prompt: Prefix, count: int) -> list[tuple[str, float]]:
+    """The likeliest tokens, spelt to follow the prompt, with their log-probabilities."""
+    with model.stepper(1) as runner:
+        _start(model, runner, [prompt])
+        [log_probs] = whole_distribution(runner.step(prompt.ids[-1:]), model.runtime.config)
+    ids = np.arange(len(_numbers(log_probs)))
+    if prompt.space:
+        ids = np.setdiff1d(ids, model.unspaced)
+        log_probs -= np.logaddexp.reduce(log_probs[ids])
+    best = ids[np.argsort(-log_probs[ids], kind="stable")[:count]].tolist()
+    spelling = model.vocabulary.spelling
+    return [(spelling(id).removeprefix(prompt.space), float(log_probs[id])) for id in best]
+
+
+def _steps(
+    model: TextModel,
     prompts: Sequence[Prefix],
+    samples: Sequence[Sample],
     randoms: Sequence[np.random.Generator],
-    config: GenerateConfig,
     sampling: SamplingConfig,
     streams: int,
 ) -> Steps:
-    edges = model.model.config.edges
-    openings = {prompt: _Opening(model, prompt, config) for prompt in dict.fromkeys(prompts)}
-    going = {stream: _Sample(model, openings[p], config) for stream, p in enumerate(prompts)}
+    edges, going = model.runtime.config.edges, dict(enumerate(samples))
     # Spare streams repeat the last prompt, which is cheaper than compiling for fewer.
-    texts = [openings[prompt].ids for prompt in [*prompts, *[prompts[-1]] * streams][:streams]]
-    with model.stepper(streams) as stepper:
-        place = _start(model, stepper, prompts, texts)
+    prompts = [*prompts, *[prompts[-1]] * streams][:streams]
+    texts = [prompt.ids for prompt in prompts]
+    with model.stepper(streams) as runner:
+        place = _start(model, runner, prompts)
         last = np.array([ids[place] for ids in texts], np.int32)
         while going:
-            cluster, place, pieces = stepper(last), place + 1, {}
-            for stream, sample in list(going.items()):
+            clusters, place, pieces = runner.step(last), place + 1, {}
+            for stream, own in list(going.items()):
                 if place < len(texts[stream]):  # A longer prompt is still being read.
                     last[stream] = texts[stream][place]
                     continue
-                if len(banned := sample.banned()) < edges[-1]:
-                    own = functools.partial(_stream_of, cluster, stream)
-                    last[stream] = id = choose(own, edges, sampling, banned, randoms[stream])
-                    pieces[stream] = sample.push(id)
+                if len(banned := own.banned()) < edges[-1]:
+                    cluster = functools.partial(_stream_of, clusters, stream)
+                    last[stream] = id = choose(cluster, edges, sampling, banned, randoms[stream])
+                    pieces[own] = own.push(id)
                 else:
-                    pieces[stream] = sample.end()
-                if sample.ended:
+                    pieces[own] = own.release("", "no_token_left")
+                if own.ended:
                     del going[stream]
             yield pieces
 
 
-def _start(
-    model: "TextModel", stepper: "Stepper", prompts: Sequence[Prefix], texts: Sequence[np.ndarray]
-) -> int:
-    """Has each stream read its text, up to the last id of the shortest. Returns that place."""
-    first, place = prompts[0], min(map(len, texts)) - 1
-    stepper.cache.reset()
-    if any(prompt is not first for prompt in prompts):
-        stepper.read(np.stack([ids[:place] for ids in texts]))
-    elif first.lasting or (len(texts) > 1 and place > _LONG_PROMPT):
-        stepper.cache.restore(first.memory(model.stepping))
-        stepper.read(texts[0][first.shareable(model.stepping) : place])
+def _start(model: TextModel, runner: Runner, prompts: Sequence[Prefix]) -> int:
+    """Has each stream read its prompt, up to the last id of the shortest. Returns that place."""
+    first, place = prompts[0], min(len(prompt.ids) for prompt in prompts) - 1
+    shared = first.lasting or (len(prompts) > 1 and place > _LONG_PROMPT)
+    if shared and all(prompt is first for prompt in prompts):
+        runner.restore(first.state(model.stepping))
     else:
-        stepper.read(texts[0][:place])
+        runner.restore()
+        runner.prefill(np.stack([prompt.ids[:place] for prompt in prompts]))
     return place
 
 
-def _stream_of(cluster: Callable[[int], np.ndarray], stream: int, number: int) -> np.ndarray:
-    log_probs: np.ndarray = cluster(number)[stream]
+def _stream_of(clusters: Clusters, stream: int, number: int) -> np.ndarray:
+    return _numbers(clusters(number)[stream])
+
+
+def _numbers(log_probs: np.ndarray) -> np.ndarray:
     if not log_probs.max() > -np.inf:
         raise UserError(
             "The model's probabilities are not numbers. Use an earlier checkpoint if training"
@@ -120,65 +189,23 @@ def _stream_of(cluster: Callable[[int], np.ndarray], stream: int, number: int) -
     return log_probs
 
 
+def _with(banned: np.ndarray, more: Sequence[int] | np.ndarray) -> np.ndarray:
+    added = np.asarray(more, np.int64)
+    return np.union1d(banned, added) if len(banned) else added
+
+
 class _Opening:
     """What the samples of one prompt share."""
 
-    def __init__(self, model: "TextModel", prompt: Prefix, config: GenerateConfig) -> None:
-        vocabulary, self.ids = model.vocabulary, prompt.all_ids()
-        own = self.ids[len(model.opening) :]
+    def __init__(self, model: TextModel, prompt: Prefix, config: GenerateConfig) -> None:
+        vocabulary, own = model.vocabulary, prompt.ids[prompt.opened :]
         line_ends = np.flatnonzero(own == vocabulary.eos_id)
         self.last_line = own[max(0, line_ends.max(initial=0) - 1) :].tolist()
-        self.spaced = vocabulary.kind == "word" and prompt.tail[-1:].isspace()
+        self.needs_space = bool(prompt.space)
+        self.spaced = self.needs_space or (vocabulary.kind == "word" and prompt.tail[-1:].isspace())
         self.ngrams = _NGrams(config.no_repeat_ngram)
         for id in own.tolist() if config.no_repeat_ngram else ():
             self.ngrams.push(id)
-
-
-class _Sample:
-    """One continuation: which tokens may come next, its text, and whether it has ended."""
-
-    def __init__(self, model: "TextModel", opening: _Opening, config: GenerateConfig) -> None:
-        vocabulary, self.ended = model.vocabulary, False
-        self._decoder = vocabulary.decoder()
-        for id in opening.last_line:  # Spacing depends on what came before.
-            self._decoder.push(id)
-        self._spaced, self._left = opening.spaced, config.max_tokens
-        self._last_id = vocabulary.eos_id if config.stop_at_line_end else None
-        unknown = None if config.allow_unknown else vocabulary.unk_id
-        self._never = frozenset(() if unknown is None else [unknown])
-        self._ngrams = _NGrams(config.no_repeat_ngram, opening.ngrams)
-        self._stops, self._held = config.stop, ""
-
-    def banned(self) -> Collection[int]:
-        return self._never | self._ngrams.repeats() if self._ngrams.size else self._never
-
-    def push(self, id: int) -> str:
-        """The text that is now sure to be part of the sample."""
-        text = self._decoder.push(id)
-        if self._spaced:
-            text, self._spaced = text.removeprefix(" "), False
-        if self._ngrams.size:
-            self._ngrams.push(id)
-        self._left -= 1
-        return self.end(text) if not self._left or id == self._last_id else self._release(text)
-
-    def end(self, text: str = "") -> str:
-        self.ended = True
-        return self._release(text + self._decoder.flush())
-
-    def _release(self, text: str) -> str:
-        """Cuts the text before a stop string, and holds back an end that may grow into one."""
-        if not self._stops:
-            return text
-        text = self._held + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.ended = True
-            return text[: min(found)]
-        starts = range(0 if self.ended else len(text))
-        begun = (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops))
-        cut = next(begun, len(text))
-        self._held = text[cut:]
-        return text[:cut]
 
 
 class _NGrams:
@@ -195,6 +222,8 @@ class _NGrams:
             self._followers.setdefault(self._recent, set()).add(id)
         self._recent = (*self._recent, id)[full:]
 
-    def repeats(self) -> set[int]:
-        """The tokens that would repeat a run if they came next."""
-        return {*self._earlier.get(self._recent, ()), *self._followers.get(self._recent, ())}
+    def repeats(self) -> list[int]:
+        """The tokens that would repeat a run if they came next, in rising order."""
+        return sorted(
+            {*self._earlier.get(self._recent, ()), *self._followers.get(self._recent, ())}
+        )

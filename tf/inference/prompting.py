@@ -2,29 +2,27 @@
 
 import io
 import itertools
+import json
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
-from ..config.inference import GenerateConfig, InputConfig, PromptConfig, SamplingConfig
+from ..config.inference import GenerateConfig, PromptConfig, SamplingConfig
+from ..config.score_files import InputConfig
 from ..console import log
 from ..errors import UserError
-from ..text.records import Record, open_records
-from .generation import Steps, add_prompt, generate_groups
-from .prefix import Prefix
-
-if TYPE_CHECKING:
-    from .text_model import TextModel
+from ..text.tables import Reading, Record
+from .generation import Group, add_prompt, generate_groups
+from .text_model import Prefix, TextModel
 
 MAX_PROMPT_LENGTH = 2**24  # Characters.
 _HELD_TOKENS = 2**24  # Of the samples that wait for the first of their group to be printed.
-_BETWEEN_SAMPLES = "---"
+_BETWEEN_SAMPLES = "---\n"
 
 
 def continue_prompts(
-    load: Callable[[], "TextModel"],
+    load: Callable[[], TextModel],
     source: PromptConfig,
     reading: InputConfig,
     config: GenerateConfig,
@@ -45,12 +43,13 @@ def continue_prompts(
         prefix = add_prompt(remembered or Prefix(model), prompt)
         samples = (prefix for _ in range(config.samples))
         groups = generate_groups(model, samples, config, sampling, streams)
-        _print_samples(prompt if source.echo else "", groups, remembered)
+        _print_samples(prompt, groups, source, remembered)
 
 
 def _lines(name: str, reading: InputConfig) -> Iterator[Record]:
     plain = reading.plain_text or not (reading.text_field or ".jsonl" in name.lower())
-    with open_records(name, reading.encoding, reading.text_field, plain) as records:
+    chosen = Reading(reading.encoding, reading.text_field, plain)
+    with chosen.records(name, MAX_PROMPT_LENGTH) as records:
         yield from records
 
 
@@ -77,29 +76,48 @@ def _asked_for(lines: Iterator[Record]) -> Iterator[str]:
         yield line.text or ""
 
 
-def _print_samples(prompt: str, groups: Iterable[Steps], remembered: Prefix | None) -> None:
-    """Streams the first sample of each group, and prints the others after it."""
-    started, warm, tokens, cold_tokens = time.perf_counter(), 0.0, 0, 0
-    for steps in groups:
-        first = next(steps)
-        if tokens:
-            print(_BETWEEN_SAMPLES)
-        else:  # That step read the prompt and compiled, so it is no part of the speed.
+def _print_samples(
+    prompt: str, groups: Iterable[Group], source: PromptConfig, remembered: Prefix | None
+) -> None:
+    """Without --json, streams the first sample of each group, and prints the others after it."""
+    shown, numbers, tokens = prompt * source.echo, itertools.count(), 0
+    started, warm, cold_tokens = time.perf_counter(), 0.0, 0
+    for samples, steps in groups:
+        first, streamed = next(steps), None if source.json else samples[0]
+        if not tokens:  # That step read the prompt and compiled, so it is no part of the speed.
             warm, cold_tokens = time.perf_counter(), len(first)
-        held = {sample: io.StringIO() for sample in first if sample or remembered}
-        print(last := prompt, end="")
+        if streamed:
+            print(_BETWEEN_SAMPLES * bool(tokens) + (last := shown), end="")
+        held = {own: io.StringIO() for own in samples if own is not streamed or remembered}
         for pieces in itertools.chain([first], steps):
-            tokens += len(pieces)
-            if piece := pieces.get(0):
-                print(last := piece, end="", flush=True)
-            for sample in pieces.keys() & held.keys():
-                held[sample].write(pieces[sample])
-        print(end="" if last.endswith("\n") else "\n", flush=True)
-        if remembered:  # The next turn starts on a new line, as it does on the screen.
-            remembered.extend(held.pop(0).getvalue().removesuffix("\n") + "\n")
-        for text in held.values():
-            print(_BETWEEN_SAMPLES, (prompt + text.getvalue()).removesuffix("\n"), sep="\n")
-    sys.stdout.flush()
+            for own, piece in pieces.items():
+                if own in held:
+                    held[own].write(piece)
+                if own is streamed and piece:
+                    print(last := piece, end="", flush=True)
+        if streamed and not last.endswith("\n"):
+            print()
+        for own, text in ((own, written.getvalue()) for own, written in held.items()):
+            if remembered:  # The next turn starts on a new line, as it does on the screen.
+                remembered.extend(text.removesuffix("\n") + "\n")
+            if source.json:
+                row = {
+                    "sample": next(numbers),
+                    "text": text,
+                    "tokens": own.tokens,
+                    "end": own.ended,
+                }
+                print(json_line(({"prompt": prompt} if source.echo else {}) | row))
+            elif own is not streamed:
+                print(_BETWEEN_SAMPLES + (shown + text).removesuffix("\n"))
+        sys.stdout.flush()
+        tokens += sum(own.tokens for own in samples)
     later = tokens - cold_tokens
-    speed = later / (time.perf_counter() - warm) if later else tokens / (warm - started)
+    speed = later / (time.perf_counter() - warm) if later > 0 else tokens / (warm - started)
     log.info("Generated %d tokens, %.1f tok/s", tokens, speed)
+
+
+def json_line(row: dict[str, object]) -> str:
+    """Some readers take these three for line ends."""
+    text = json.dumps(row, ensure_ascii=False)
+    return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -7,6 +7,7 @@ and holds what those texts leave behind. Arrays are NumPy's: ids are int32 and a
 import abc
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -15,8 +16,7 @@ import numpy as np
 from ..config.model import ContextConfig, ModelConfig
 
 PADDING = -1  # A label without a loss, or an id that fills a short segment.
-SOFTMAX_TOKENS = 1024
-_MAX_LOGITS = 2**24
+_SOFTMAX_TOKENS = 1024
 
 # The log-probabilities [rows, words] within a cluster, which are computed when it is asked for.
 # Those of the head, cluster 0, end with one for each tail.
@@ -48,6 +48,9 @@ class Runtime(abc.ABC):
 
     config: ModelConfig
     description: str
+    is_amp = False
+    max_logits = 2**24  # In one block of rows.
+    memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
     @abc.abstractmethod
     def runner(self, layout: Layout) -> "Runner":
@@ -58,22 +61,26 @@ class Runtime(abc.ABC):
         """[rows, D] to [rows, words], as in `Clusters`, for any number of rows."""
 
     def losses(self, hidden: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """[rows, D] and [rows] to [rows]. A tail is computed only for the rows with a word in it."""
+        """[rows, D] and [rows] to [rows]. A tail is computed only for the rows that need it."""
         edges, found = self.config.edges, np.zeros(len(labels), np.float32)
         numbers = np.searchsorted(edges, labels, side="right") - 1
         in_head = np.where(numbers > 0, edges[1] + numbers - 1, labels)
         for number, (first, end) in enumerate(itertools.pairwise(edges)):
             targets = labels - first if number else in_head
             wanted = np.flatnonzero(numbers == number if number else labels != PADDING)
-            for rows in _blocks(wanted, end - first):
+            for rows in self._blocks(wanted, end - first):
                 log_probs = self.cluster(number, hidden[rows])
                 found[rows] -= log_probs[np.arange(len(rows)), targets[rows]]
         return found
 
     def distributions(self, hidden: np.ndarray) -> Iterator[np.ndarray]:
         """[rows, D] to the log-probabilities of the whole vocabulary, a block of rows at a time."""
-        for rows in _blocks(hidden, self.config.vocab_size):
+        for rows in self._blocks(hidden, self.config.vocab_size):
             yield whole_distribution(functools.partial(self.cluster, hidden=rows), self.config)
+
+    def _blocks(self, rows: np.ndarray, words: int) -> Iterator[np.ndarray]:
+        size = max(1, self.max_logits // words)
+        return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 class Runner(abc.ABC):
@@ -83,7 +90,7 @@ class Runner(abc.ABC):
         self.runtime, self.layout = runtime, layout
         # A CPU reads a long table more slowly than it multiplies by it, so rare words wait for
         # those of the next segments.
-        self.segments_at_once = max(1, SOFTMAX_TOKENS // (layout.streams * layout.context.tgt_len))
+        self.segments_at_once = max(1, _SOFTMAX_TOKENS // (layout.streams * layout.context.tgt_len))
 
     @abc.abstractmethod
     def advance(self, ids: np.ndarray) -> np.ndarray:
@@ -91,7 +98,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def snapshot(self) -> Any:
-        """The texts' state: a nest that later reading leaves alone, and only `restore` looks into."""
+        """The texts' state: a nest, which later reading leaves alone and only `restore` opens."""
 
     @abc.abstractmethod
     def restore(self, state: Any = None) -> None:
@@ -156,22 +163,23 @@ class Scorer(Protocol):
 def total_loss(
     runner: Scorer,
     batches: Iterable[tuple[np.ndarray, np.ndarray]],
-    watch: Callable[[int, np.ndarray, np.ndarray], None] | None = None,
+    watch: Callable[[int, np.ndarray, np.ndarray, float], None] | None = None,
 ) -> tuple[float, int]:
     """The summed loss and the number of labels, from a text's start and with today's weights.
 
     A batch is the ids and labels of one segment. After each reading, `watch` gets its number of
-    batches, its labels and their losses. Some batches are read alone, so that it can time them.
+    batches, its labels, their losses and its seconds. Some are read alone, for their latency.
     """
     runner.restore()
     total, tokens = 0.0, 0
     for group in _grouped(iter(batches), runner.segments_at_once, timed=watch is not None):
         ids, labels = map(np.hstack, zip(*group, strict=True))
+        started = time.perf_counter()
         losses = runner.read(ids, labels).losses
+        if watch:
+            watch(len(group), labels, losses, time.perf_counter() - started)
         total += float(losses.sum(dtype=np.float64))
         tokens += int(np.count_nonzero(labels != PADDING))
-        if watch:
-            watch(len(group), labels, losses)
     return total, tokens
 
 
@@ -202,8 +210,3 @@ def padded(ids: np.ndarray, length: int) -> np.ndarray:
     whole = np.full((len(ids), length), PADDING, np.int32)
     whole[:, : ids.shape[1]] = ids
     return whole
-
-
-def _blocks(rows: np.ndarray, words: int) -> Iterator[np.ndarray]:
-    size = max(1, _MAX_LOGITS // words)
-    return (rows[start : start + size] for start in range(0, len(rows), size))

@@ -11,9 +11,8 @@ if it wins. A drawn word is kept if it survives top-k and top-p, which the bound
 If it does not survive, no word as unlikely can, and the next draw leaves them all out.
 """
 
-import bisect
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -24,7 +23,7 @@ def choose(
     cluster: Callable[[int], np.ndarray],
     edges: Sequence[int],
     config: SamplingConfig,
-    banned: Collection[int],
+    banned: np.ndarray,
     random: np.random.Generator,
 ) -> int:
     """The next token, which is none of `banned`. The other arguments are those of `NextToken`."""
@@ -32,8 +31,7 @@ def choose(
         return NextToken(cluster, edges, config, banned).choose(random)
     # Without tails the whole distribution is at hand, and needs no bounds.
     log_probs = cluster(0).astype(np.float64)
-    if banned:
-        log_probs[list(banned)] = -np.inf
+    log_probs[banned] = -np.inf
     if not config.temperature:
         return int(log_probs.argmax())
     weights = log_probs - log_probs.max()
@@ -57,7 +55,7 @@ class NextToken:
     """One distribution over the next token, of which only the head is known at first.
 
     `cluster(i)` computes the log-probabilities within the words from `edges[i]` to `edges[i + 1]`.
-    Those of the head, cluster 0, end with one for each tail. Some word must not be `banned`.
+    Those of the head, cluster 0, end with one for each tail. `banned` ids rise, and leave some.
     """
 
     def __init__(
@@ -65,13 +63,13 @@ class NextToken:
         cluster: Callable[[int], np.ndarray],
         edges: Sequence[int],
         config: SamplingConfig,
-        banned: Collection[int] = (),
+        banned: np.ndarray,
     ) -> None:
         self._cluster, self._edges, self._config = cluster, edges, config
-        self._banned: dict[int, list[int]] = {}  # By cluster, counted from its first word.
-        for word in banned:
-            number = bisect.bisect(edges, word) - 1
-            self._banned.setdefault(number, []).append(word - edges[number])
+        # By cluster, counted from its first word.
+        self._banned = list(
+            map(np.subtract, np.split(banned, banned.searchsorted(edges[1:-1])), edges)
+        )
         self._known = np.zeros(0)  # Log-probabilities of the words in `_opened`, end to end.
         self._opened: list[range] = []
         head = cluster(0).astype(np.float64)
@@ -143,7 +141,7 @@ class NextToken:
             places = np.argpartition(self._known, -top_k)[-top_k:]
             self._kth, kept = self._known[places[0]], self._weights[places]
         # Top-k may keep nothing of a tail, and banned words may be all of one.
-        sure = [not top_k and i + 1 not in self._banned for i in range(len(lumped))]
+        sure = [not top_k and not len(banned) for banned in self._banned[1:]]
         self._total_at_least = kept.sum() + (lumped * np.minimum(spread, 1) * sure).sum()
         self._total_at_most = kept.sum() + self._most[self._tails > self._kth].sum()
 
@@ -158,8 +156,7 @@ class NextToken:
         return within
 
     def _add(self, cluster: int, log_probs: np.ndarray) -> None:
-        if cluster in self._banned:
-            log_probs[self._banned[cluster]] = -np.inf
+        log_probs[self._banned[cluster]] = -np.inf
         self._known = np.append(self._known, log_probs)
         self._opened.append(self._words(cluster))
 

@@ -1,52 +1,57 @@
-"""A trained model with its vocabulary and its context, ready to read text."""
+"""A trained model with its vocabulary and its context, ready to read text on either runtime."""
 
+import codecs
 import contextlib
 import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checkpoints.loading import SavedCheckpoint, load_preferred
-from ..config.data import CorpusConfig, DataPaths
-from ..config.evaluation import CacheConfig
-from ..config.inference import MAX_STREAMS, TextModelConfig
+from .. import memory
+from ..config.inference import MAX_STREAMS
 from ..config.model import ContextConfig
-from ..data_utils import Corpus
-from ..errors import UserError
-from ..model import TransformerXL
-from ..runtime import Execution, available_host_memory
+from ..runtime import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
-from .cache import CachedModel
-from .continuous_cache import with_cache
-from .evaluation import CachedScorer, Scorer
-from .passes import Reader, Stepper
+from .runner import Layout, Runner, Runtime
 
 _SMALL_CACHE = 2**27  # Bytes.
 _PROMPT_SEGMENT = 32  # The cache has this many slots beyond the memory, which every step reads.
+_TAIL = 32  # Characters that can decide how the text after them is cut.
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\t]")
 
 
 class Cut(NamedTuple):
-    """A text's ids, with UNKNOWN among them, and for each the number of its word, if asked for."""
+    """A text's ids, with UNKNOWN among them, and if asked for where each starts in it."""
 
     ids: np.ndarray
-    words: np.ndarray | None = None
+    starts: np.ndarray | None = None
 
 
 class TextModel:
+    """A text starts after `opening`: the mark between documents, or else `line_opening`."""
+
     def __init__(
-        self, model: TransformerXL, vocabulary: Vocabulary, context: ContextConfig, hide_empty: bool
+        self,
+        runtime: Runtime,
+        vocabulary: Vocabulary,
+        context: ContextConfig,
+        hide_empty: bool = False,
     ) -> None:
-        self.model, self.vocabulary = model, vocabulary
+        self.runtime, self.vocabulary = runtime, vocabulary
         self.context, self.hide_empty = context, hide_empty
-        self.opening = opening_ids(vocabulary)
-        # Each holds a cache of keys and values, so only the last few are kept.
-        self.reader = functools.lru_cache(4)(self._reader)
-        self._spare_steppers: dict[int, Stepper] = {}
+        self.opening, self.line_opening = (
+            opening_ids(vocabulary),
+            opening_ids(vocabulary, line=True),
+        )
+        self.knows_line_ends = UNKNOWN not in vocabulary.lookup("\n")
+        # Each holds keys and values, so only the last few are kept.
+        self.runner = functools.lru_cache(4)(self.new_runner)
+        self._spare_steppers: dict[int, Runner] = {}
+        self._unwritable: dict[tuple[bytes, int], np.ndarray] = {}
         self._free_memory = available_host_memory()
         # Single tokens have no segment to look back into, so the prompt gets the same window, and
         # a model without memory gets a segment's worth.
@@ -54,35 +59,52 @@ class TextModel:
         self.stepping = ContextConfig(_PROMPT_SEGMENT, window, True, context.clamp_len)
         self.streams_that_fit(1, context)
 
-    @classmethod
-    def load(
-        cls, path: Path, config: TextModelConfig, context: Mapping[str, Any], execution: Execution
-    ) -> "TextModel":
-        """`context` holds the settings that are to differ from the model's own."""
+    def new_runner(
+        self, streams: int, context: ContextConfig, longest: int | None = None
+    ) -> Runner:
+        return self.runtime.runner(Layout(streams, context, self.hide_empty, longest))
 
-        def load(saved: SavedCheckpoint) -> "TextModel":
-            vocabulary = _vocabulary(saved, config.data_dir)
-            chosen = dataclasses.replace(saved.description.context, **context)
-            return cls(saved.model(execution), vocabulary, chosen, config.hide_empty)
+    @contextlib.contextmanager
+    def stepper(self, streams: int) -> Iterator[Runner]:
+        """Lends a runner out, since other calls may come between the tokens of a streamed text."""
+        runner = self._spare_steppers.pop(streams, None) or self.new_runner(streams, self.stepping)
+        try:
+            yield runner
+        finally:
+            self._spare_steppers = {streams: runner}
 
-        return load_preferred(path, load)
+    def streams_that_fit(self, wanted: int | None, context: ContextConfig) -> int:
+        """At most `wanted`, and so few that they take a quarter of the free memory.
 
-    @functools.cached_property
-    def knows_line_ends(self) -> bool:
-        return UNKNOWN not in self.vocabulary.lookup("\n")
-
-    def cut(self, text: str, before: str = "", *, words: bool = False) -> Cut:
-        """The tokens of `text`, which follows `before`. Words are what lies between spaces.
-
-        Loose accents join their letters, if that finds more tokens in the vocabulary.
+        Unless a number is wanted it is 16, or more for a small model, which needs more to be fast.
         """
-        found = self._cut(text, before, words)
-        if unicodedata.is_normalized("NFC", text) or UNKNOWN not in found.ids:
-            return found
-        joined = self._cut(unicodedata.normalize("NFC", text), before, words)
-        return min(joined, found, key=lambda cut: np.count_nonzero(cut.ids == UNKNOWN))
+        config, free = self.runtime.config, self._free_memory
+        one = memory.for_reading(config, context, 1)
+        job = f"--mem_len={context.mem_len} with --tgt_len={context.tgt_len}"
+        memory.require(2 * one, job, "Lower them.", free)
+        stepping = dataclasses.replace(context, tgt_len=1)
+        small = (n for n in (64, 32) if memory.for_reading(config, stepping, n) <= _SMALL_CACHE)
+        fitting = int(free / 4 / (one + 4 * config.vocab_size))
+        return max(1, min(wanted or next(small, 16), MAX_STREAMS, fitting))
 
-    def _cut(self, text: str, before: str, words: bool) -> Cut:
+    def cut(self, text: str, before: str = "", *, starts: bool = False, row: bool = False) -> Cut:
+        """The tokens of `text`, which follows `before`.
+
+        Loose accents join their letters, if that finds more tokens in the vocabulary. Where lines
+        are documents each gets its mark, unless the text is a table's `row`.
+        """
+        found, vocabulary = self._cut(text, before, starts), self.vocabulary
+        if UNKNOWN in found.ids and not unicodedata.is_normalized("NFC", text):
+            joined = self._cut(unicodedata.normalize("NFC", text), before, starts)
+            if np.count_nonzero(joined.ids == UNKNOWN) <= np.count_nonzero(found.ids == UNKNOWN):
+                found = Cut(
+                    joined.ids, joined.starts if not starts else _loose(text)[joined.starts]
+                )
+        if row or not vocabulary.lines_are_documents:
+            return found
+        return with_marks(found, np.flatnonzero(found.ids == vocabulary.eos_id) + 1, vocabulary)
+
+    def _cut(self, text: str, before: str, starts: bool) -> Cut:
         vocabulary, skipped = self.vocabulary, 0
         ids = vocabulary.lookup(before + text)
         if before:
@@ -90,80 +112,126 @@ class TextModel:
             skipped = len(earlier)
             merged = vocabulary.kind == "word" and UNKNOWN in earlier[-1:] and text[:1].strip()
             if merged or not np.array_equal(ids[:skipped], earlier):
-                return self._cut(text, "", words)  # No token may lie across the border.
-        if not words:
+                return self._cut(text, "", starts)  # No token may lie across the border.
+        if not starts:
             return Cut(ids[skipped:])
-        starts = vocabulary.spans(before + text)[skipped:, 0] - len(before)
-        ends = [word.end() for word in re.finditer(r"\S+", text)]
-        # A space counts towards the next word, and whatever follows the last word towards that.
-        return Cut(ids[skipped:], np.searchsorted(ends[:-1], starts, side="right"))
+        return Cut(ids[skipped:], vocabulary.spans(before + text)[skipped:, 0] - len(before))
 
-    def streams_that_fit(self, wanted: int | None, context: ContextConfig) -> int:
-        """At most `wanted`, and so few that their caches take a quarter of the free memory.
+    @functools.cached_property
+    def ends_a_word(self) -> np.ndarray:
+        """[V]: whether a token starts with white space, or is the mark. No word's does."""
+        found = np.zeros(len(self.vocabulary), bool)
+        if spellings := self.vocabulary.spellings:
+            found[:] = [spelling[:1].isspace() for spelling in spellings]
+            if self.vocabulary.document_end_id is not None:
+                found[self.vocabulary.document_end_id] = True
+        return found
 
-        Unless a number is wanted it is 16, or more for a small model, which needs more to be fast.
-        """
-        config, keys = self.model.config, context.mem_len + context.tgt_len
-        cache = 2 * config.n_layer * keys * config.n_head * config.d_head
-        scores = 4 * config.n_head * context.tgt_len * keys
-        size = 4 * (cache + scores + context.tgt_len * config.d_inner + config.vocab_size)
-        if 2 * size > self._free_memory:
-            raise UserError(
-                f"--mem_len={context.mem_len} with --tgt_len={context.tgt_len} needs about"
-                f" {2 * size / 1e9:.1f} GB, and {self._free_memory / 1e9:.1f} GB are free."
-                " Lower them."
-            )
-        wanted = wanted or next((n for n in (64, 32) if 4 * cache * n <= _SMALL_CACHE), 16)
-        return max(1, min(wanted, MAX_STREAMS, int(self._free_memory / 4 / size)))
+    @functools.cached_property
+    def unspaced(self) -> np.ndarray:
+        """The ids that do not start with a space."""
+        spellings = self.vocabulary.spellings or ()
+        return np.flatnonzero([not spelling.startswith(b" ") for spelling in spellings])
 
-    @contextlib.contextmanager
-    def stepper(self, streams: int) -> Iterator[Stepper]:
-        """Lends one out, since other calls may come between the tokens of a streamed text."""
-        stepper = self._spare_steppers.pop(streams, None)
-        stepper = stepper or Stepper(self._cache(streams, self.stepping))
-        try:
-            yield stepper
-        finally:
-            self._spare_steppers = {streams: stepper}
-
-    def caching_scorer(self, config: CacheConfig, corpus: Corpus | None) -> Scorer:
-        """Reads one text with the continuous cache, fitted on `corpus` as far as it must be."""
-        make = functools.partial(
-            CachedScorer, self.model, context=self.context, hide_empty=self.hide_empty
-        )
-        return with_cache(make, 1, config, corpus, self.context.tgt_len)
-
-    def _reader(self, streams: int, context: ContextConfig, longest: int | None = None) -> Reader:
-        return Reader(self._cache(streams, context, longest))
-
-    def _cache(
-        self, streams: int, context: ContextConfig, longest: int | None = None
-    ) -> CachedModel:
-        hidden = self.hide_empty
-        return CachedModel(self.model, streams, context, hide_empty=hidden, longest=longest)
+    def unwritable(self, begun: bytes) -> np.ndarray:
+        """The ids that, after these first bytes of a character, would break it, or would write a
+        control character that the corpus lacks. Words and characters all come from the corpus."""
+        if (key := (begun[:1], len(begun))) not in self._unwritable:
+            vocabulary = self.vocabulary
+            spellings = vocabulary.spellings if vocabulary.kind in ("byte", "bpe") else ()
+            allowed = vocabulary.controls
+            if allowed is None:
+                allowed = "\t" + vocabulary.line_end("\r\n")
+            bad = [not _is_text(begun, spelling, allowed) for spelling in spellings or ()]
+            self._unwritable[key] = np.flatnonzero(bad)
+        return self._unwritable[key]
 
 
-def opening_ids(vocabulary: Vocabulary) -> np.ndarray:
-    """The ids that a text starts after: a line end, or a space for a model that has none."""
+def unfinished(data: bytes) -> bytes:
+    """The first bytes of a character, if UTF-8 ends in such."""
+    return data[codecs.utf_8_decode(data, "replace", False)[1] :]
+
+
+def _is_text(begun: bytes, spelling: bytes, controls: str) -> bool:
+    try:
+        text, used = codecs.utf_8_decode(data := begun + spelling, "strict", False)
+    except UnicodeDecodeError:
+        return False
+    surrogate = b"\xed\xa0" <= data[used:] < b"\xee"  # Python refuses these a byte later.
+    lacking = any(found not in controls for found in _CONTROL.findall(text))
+    return not (surrogate or lacking or (begun and not spelling))
+
+
+def _loose(text: str) -> np.ndarray:
+    """For each place in the NFC form of `text`, one in the same word or space of `text`."""
+    parts = re.finditer(r"\S+|\s", text)
+    places = [p.start() for p in parts for _ in unicodedata.normalize("NFC", p[0])]
+    return np.array([*places, len(text)])
+
+
+def with_marks(cut: Cut, places: Any, vocabulary: Vocabulary) -> Cut:
+    """Puts the mark that ends a document before each of `places`. It is part of its line end."""
+    ids = np.insert(cut.ids, places, vocabulary.document_end_id or 0)
+    if cut.starts is None:
+        return Cut(ids)
+    return Cut(ids, np.insert(cut.starts, places, np.append(0, cut.starts)[places]))
+
+
+def opening_ids(vocabulary: Vocabulary, *, line: bool = False) -> np.ndarray:
+    """What a text starts after: the mark, a line end, or a space for a model that has neither."""
+    if vocabulary.document_end_id is not None and (not line or vocabulary.lines_are_documents):
+        return np.array([vocabulary.document_end_id], np.int32)
     found = (vocabulary.lookup(text) for text in "\n ")
     known = (ids for ids in found if len(ids) and UNKNOWN not in ids)
     return next(known, np.zeros(1, np.int32))
 
 
-def _vocabulary(saved: SavedCheckpoint, data_dir: str) -> Vocabulary:
-    vocabulary = saved.vocabulary()
-    if vocabulary is None and data_dir:
-        corpus = Corpus.open(DataPaths(data_dir), CorpusConfig(), read_only=True)
-        saved.require_agreement({}, corpus)
-        vocabulary = corpus.vocabulary()
-    if vocabulary is None:
-        raise UserError(
-            f"{saved.folder} holds no vocabulary. To rebuild it, give --data_dir the corpus that"
-            " the model was trained on, with its text files."
-        )
-    if len(vocabulary) != saved.description.model.vocab_size:  # With no model.json to tell.
-        raise UserError(
-            f"The vocabulary in {saved.folder} is not the one that the model was trained with."
-            " Restore it, or delete it and name the model's corpus with --data_dir."
-        )
-    return vocabulary
+class Prefix:
+    """A text that others continue, and the state that it leaves, so that it is read only once.
+
+    It starts a document, or else a `line`. A subword holds the space before it, so a last space is
+    kept out of `ids`, in `space`, for what comes next. A `lasting` one is continued in later calls.
+    """
+
+    def __init__(
+        self, model: TextModel, text: str = "", *, line: bool = False, lasting: bool = False
+    ) -> None:
+        self._model, self.lasting = model, lasting
+        self.ids = model.line_opening if line else model.opening
+        self.opened, self.unknown = len(self.ids), 0
+        self.tail = self.space = ""
+        self._states: dict[tuple[int, bool], tuple[int, Any]] = {}
+        if text:
+            self.extend(text)
+
+    def extend(self, text: str) -> None:
+        model, text = self._model, self.space + text
+        subwords = model.vocabulary.kind == "bpe" and text.endswith(" ")
+        self.space = " " * (subwords and len(model.unspaced) < len(model.vocabulary))
+        text = text.removesuffix(self.space)
+        ids = model.cut(text, self.tail).ids
+        self.ids = np.concatenate([self.ids, model.vocabulary.resolve(ids)])
+        self.unknown += int(np.count_nonzero(ids == UNKNOWN))
+        self.tail = (self.tail + text)[-_TAIL:]
+
+    def shareable(self, context: ContextConfig) -> int:
+        """How many ids `state` holds. The last is always left, to predict the next from.
+
+        Without `same_length`, what a token sees depends on its place in a segment. So only whole
+        segments are held, and a text scores the same wherever the prefix ends.
+        """
+        count = len(self.ids) - 1
+        return count if context.same_length else count - count % context.tgt_len
+
+    def state(self, context: ContextConfig) -> Any:
+        """A snapshot of one stream that has read the first `shareable` ids."""
+        key, count = (context.mem_len, context.same_length), self.shareable(context)
+        done, state = self._states.pop(key, (0, None))
+        if state is None or done < count:
+            runner = self._model.runner(1, context)
+            runner.restore(state)
+            runner.read(self.ids[None, done:count])
+            state = runner.snapshot()
+        if self.lasting:  # A state is as large as a runner.
+            self._states[key] = count, state
+        return state

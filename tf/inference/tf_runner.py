@@ -20,10 +20,13 @@ _FEW_LAYERS = 6  # Up to here a whole step compiles quickly, and Python's share 
 
 
 class TensorFlowRuntime(Runtime):
+    memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
+
     def __init__(self, model: TransformerXL) -> None:
         self.model, self.config = model, model.config
         self.description = f"{device_name()}, {model.execution.describe(inference=True)}"
         softmax, dtype = model.softmax, model.execution.dtype
+        self.is_amp = dtype != "float32"
         rows, labels = tf.TensorSpec((None, self.config.d_model)), tf.TensorSpec((None,), tf.int32)
         self._losses = _function(lambda x, y: softmax.losses(tf.cast(x, dtype), y), rows, labels)
         self._clusters = [
