@@ -1,9 +1,9 @@
 """From a corpus to batches. `python data_utils.py FLAGS` is `python main.py prepare FLAGS`.
 
-    find the files -> tokenize them -> write records -> index them -> batches
+    files -> documents -> blocks -> splits -> ids -> batches
 
-Each stage is kept on disk, made when it is missing, and made again when the one before changes.
-A command that only reads, or that is refused, leaves the disk as it was.
+The ids are kept on disk, and made again when the text changes. `prepare` also writes them as the
+original's records, which then serve in their place. A command that only reads writes nothing.
 """
 
 import sys
@@ -14,61 +14,42 @@ if __name__ == "__main__" and not __package__:
     sys.argv.insert(1, "prepare")
     run_as_package_module("main")
 
-import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .config.data import CorpusConfig, DataPaths, codec_name
+from .config.data import CorpusConfig, DataPaths, Recipe
 from .console import log
-from .data import matching, recipe, store
 from .data.batches import Batch, RecordLayout, Records, RecordsOfIds
-from .data.corpus_info import CorpusInfo
-from .data.manifest import TokenizedCorpus, stamp, text_digest
+from .data.corpus_info import CorpusInfo, checked_cutoffs, fit_cutoffs
+from .data.documents import Documents, Ledger
 from .data.paths import CorpusFolders
-from .data.record_index import RecordStore
-from .data.sources import MissingText, Sources, find_sources
-from .data.splitting import SplitText, cut_splits
-from .data.store import Store
-from .data.tokenizing import Measured, ids_of_text
+from .data.records import RecordStore, clear_records, has_foreign_records
+from .data.request import Request
+from .data.sources import MissingText, find_sources
+from .data.split_names import UNSPLIT
+from .data.splitting import SplitText
+from .data.store import Prepared, Store, text_digest
+from .data.tokenizing import Measure, ids_of_text
 from .errors import UserError
-from .text.decoding import TextFile, members
-from .text.reader import Text
-from .text.records import RecordReader
+from .text.pieces import MARK
 from .vocabulary import Vocabulary
 
-__all__ = [
-    "Batch",
-    "Corpus",
-    "CorpusInfo",
-    "Records",
-    "chosen_by_prepare",
-    "file_ids",
-    "sample_text",
-]
+__all__ = ["Batch", "Corpus", "CorpusInfo", "MissingText", "Records"]
+
+_RUN_PASSES = 2  # Of a run's batches where `prepare` wrote none.
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """A corpus that is ready to give batches. `prepared` is None for records without text.
-
-    New ids are a draft until `keep`, which asking for training batches implies. As a context
-    manager, a corpus removes a draft that was not kept.
-    """
+    """A corpus that is ready to give batches. `prepared` is None for records without text."""
 
     info: CorpusInfo
-    folders: CorpusFolders
-    prepared: TokenizedCorpus | None
-    seed: int = 0
-    read_only: bool = False
-    preparing: bool = False
-    sources: Sources | None = None
-    described: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    own_info: CorpusInfo | None = None  # For corpus-info.json, if these are to be the main ids.
+    prepared: Prepared | None
+    stored: RecordStore
 
     @classmethod
     def open(
@@ -80,114 +61,85 @@ class Corpus:
         read_only: bool = False,
         vocabulary: Vocabulary | None = None,
         recorded: Mapping[str, Any] | None = None,
-        preparing: bool = False,
-        processes: int = 1,
+        fine_tuning: bool = False,
     ) -> "Corpus":
         """Tokenizes the text unless its ids are stored. Many processes may call this at once.
 
         `config` holds the flags that were typed. For those left out, a model's `vocabulary` and
-        the `settings()` that it `recorded` stand in. `preparing` is for the `prepare` command.
+        the `settings()` that it `recorded` stand in. Only `fine_tuning` may add to that vocabulary,
+        or train it on another text.
         """
-        folders = CorpusFolders.locate(paths)
-        with contextlib.nullcontext() if read_only else folders.lock():
-            stored = Store.read(folders)
-            request = recipe.choose(stored, config, vocabulary, recorded, preparing)
+        store = Store.read(CorpusFolders.locate(paths))
+        request = Request(store, config, vocabulary, recorded, fine_tuning=fine_tuning)
+        return cls._of(request, config, seed, read_only)
 
-            # Find the files.
-            sources, described = None, {}
-            try:
-                sources = _find(folders, request.recipe)
-            except MissingText as missing:
-                ids = matching.without_text(stored, request, missing, preparing)
-            else:
-                described = stored.describe(sources)
-                ids = matching.stored_ids(stored, request, sources, described)
-
-            # Tokenize them.
-            if sources and not ids:
-                ids = _tokenize(stored, request, sources, described, read_only, processes)
-            elif sources and ids and preparing:
-                sources.report()
-                ids.report()
-
-            # Describe the ids. `records` will lay them out, write them and index them.
-            try:
-                own_info, info = matching.infos(stored, request, ids, config.cutoffs, preparing)
-            except UserError:
-                if ids and not read_only:
-                    store.discard(ids)
-                raise
-        return cls(info, folders, ids, seed, read_only, preparing, sources, described, own_info)
+    @classmethod
+    def _of(
+        cls, request: Request, config: CorpusConfig, seed: int, read_only: bool, processes: int = 1
+    ) -> "Corpus":
+        store, (ids, sources) = request.store, request.ids(read_only=read_only, processes=processes)
+        if ids and sources and ids is not request.trained:
+            if ids.ledger:
+                sources.report(*ids.ledger)
+            ids.report()
+            if not read_only:
+                _require_mostly_known(ids)
+        info = _with_cutoffs(_info(request, ids), config.cutoffs)
+        must_hold = _is_the_originals(store, ids)
+        records = RecordStore(store.folders, ids, info.vocab_size, seed, read_only, must_hold)
+        return cls(info, ids, records)
 
     def __enter__(self) -> "Corpus":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.prepared and not self.read_only and store.is_draft(self.prepared):
-            with self.folders.lock():
-                store.discard(self.prepared)
+        pass
 
-    def keep(self) -> None:
-        """Stores the ids for later commands."""
-        with self.folders.lock():
-            self._keep()
-
-    def _keep(self) -> None:
-        if self.prepared and not self.read_only:
-            store.keep(self.folders, self.prepared, self.described, self.own_info, self.preparing)
+    def cut_from(self, split: str) -> None:
+        pass
 
     def records(self, split: str, batch_size: int, tgt_len: int) -> Records:
         """The split's stored records, or batches straight from its ids.
 
-        Only missing train records are written, and only by a command that may write.
+        Training gets several passes over train. A command that only reads gets one.
         """
-        if self._serving(split) != split:
-            log.warning(f"{self.folders.text} has no test split, so this is its valid split")
-        layout = RecordLayout(self._serving(split), batch_size, tgt_len)
-        if self.read_only or split != "train":
-            return self._records.for_reading(layout)
-        with self.folders.lock():
-            found = self._records.stored_for_training(layout)
-            self._keep()
-            return found or self._records.make_for_training(layout)
+        if not self.has(split):
+            log.info(f"{self.stored.folders.text} has no test split, so this is its valid split")
+        layout, stored = RecordLayout(self._serving(split), batch_size, tgt_len), self.stored
+        if self.prepared and split == "train" and stored.read_only:
+            return RecordsOfIds.as_if_written(stored.text(split), layout, 1, 0)
+        if stored.is_sharded(layout):  # Its sentences are shuffled, which takes a whole shard.
+            with stored.folders.lock():
+                place = stored.aside(stored.folders.output)
+                if not (found := stored.find(layout)):
+                    stored.needs_writing(place, layout, _RUN_PASSES)
+                return found or stored.write(place, layout, _RUN_PASSES, 1, run_seed=stored.seed)
+        if found := stored.find(layout):
+            return found
+        if not self.prepared:
+            folder = stored.folders.home.records
+            there = sorted(path.name for path in folder.glob(f"{split}*"))
+            raise UserError(
+                f"There are no records {layout.name()} in {folder}, and no text in"
+                f" {stored.folders.text} to make them from. Add the text, or use the batch size"
+                f" and length of records that are there: {', '.join(there[:8]) or 'none'}."
+            )
+        passes = _RUN_PASSES if split == "train" else 1
+        return RecordsOfIds.as_if_written(stored.text(layout.split), layout, passes, stored.seed)
 
     def rotations(self, batch_size: int, tgt_len: int) -> Records:
         """Training batches straight from the ids, which each pass rotates afresh."""
-        if not self.prepared or self.prepared.recipe.dataset == "lm1b":
-            return self.records("train", batch_size, tgt_len)  # lm1b's are shuffled anyway.
         layout = RecordLayout("train", batch_size, tgt_len)
-        records = RecordsOfIds.rotating(self.prepared.ids("train")[0], layout)
-        if not self.read_only:
-            self.keep()
-        return records
+        if not self.prepared or self.stored.is_sharded(layout):
+            return self.records("train", batch_size, tgt_len)
+        return RecordsOfIds.rotating(self.stored.text("train"), layout)
 
-    def write_records(
-        self, layouts: Sequence[RecordLayout], *, passes: int, shuffles: int, processes: int
-    ) -> None:
-        """Makes records, in place of any of our own. All are checked before any is written."""
-        assert self.prepared
-        train_copies = shuffles if self.prepared.recipe.dataset == "lm1b" else passes
-        with self.folders.lock():
-            wanted = []
-            for layout in layouts:
-                layout = dataclasses.replace(layout, split=self._serving(layout.split))
-                copies = train_copies if layout.split == "train" else 1
-                self._records.check(layout, copies)
-                if not self.own_info or self._records.check_replaceable(layout, copies):
-                    wanted.append(layout)
-                else:
-                    log.info(f"Keeping the records {layout.name()}, which hold these ids already")
-            self._keep()
-            for layout in wanted:
-                self._records.write(layout, passes, shuffles, processes)
-
-    @property
-    def _records(self) -> RecordStore:
-        return RecordStore(self.folders, self.prepared, self.info.vocab_size, self.seed)
+    def has(self, split: str) -> bool:
+        """A corpus without a test split has valid in its place."""
+        return not self.prepared or split in self.prepared.splits
 
     def _serving(self, split: str) -> str:
-        """A corpus without a test split has valid in its place."""
-        return "valid" if self.prepared and split not in self.prepared.splits else split
+        return split if self.has(split) else "valid"
 
     def vocabulary(self) -> Vocabulary | None:
         if self.prepared is None:
@@ -201,63 +153,150 @@ class Corpus:
         """The bytes of UTF-8 that the split's tokens stand for, if known."""
         return self.prepared.splits[self._serving(split)].text_bytes if self.prepared else None
 
-    def cut_from(self, split: str) -> str | None:
-        """Which part of a larger text the split is. None if it has files of its own."""
-        cut = cut_splits(self.prepared.parts) if self.prepared else ()
-        if split not in cut:
-            return None
-        which = "last" if split == cut[-1] else "second last"
-        return f"the {which} twentieth of {'' if cut[1:] else 'train in '}{self.folders.text}"
-
-    def text_files(self) -> list[Path]:
-        parts = self.sources.parts.values() if self.sources else ()
-        return list(dict.fromkeys(file.path for files in parts for file in files))
-
     def settings(self) -> dict[str, Any]:
         """What a model records in order to find these ids again, as JSON."""
         if not (ids := self.prepared):
             return {}
-        flags = {name: value for name, value in vars(ids.recipe).items() if name != "cutoffs"}
-        return flags | {
-            "path": str(self.folders.text.resolve()),
-            "text": text_digest(ids.sources),
-            "train_ids": matching.train_identity(ids),
-        }
+        flags = {n: list(v) if isinstance(v, tuple) else v for n, v in vars(ids.recipe).items()}
+        place = {"path": str(self.stored.folders.text.resolve()), "text": text_digest(ids.sources)}
+        return flags | place | {f"{split}_ids": ids.identity(split) for split in ("train", "valid")}
 
 
-def _find(folders: CorpusFolders, flags: CorpusConfig) -> Sources:
-    return find_sources(folders.text, flags.dataset or "custom", with_tables=bool(flags.text_field))
-
-
-def _tokenize(
-    stored: Store,
-    request: recipe.Request,
-    sources: Sources,
-    described: dict[str, Any],
-    read_only: bool,
+def prepare(
+    paths: DataPaths,
+    config: CorpusConfig,
+    copies: Mapping[RecordLayout, int],
+    *,
+    shuffles: int,
+    seed: int,
     processes: int,
-) -> TokenizedCorpus:
-    folders, flags = stored.folders, request.recipe
-    earlier = (text_digest(ids.sources) for ids in stored.stored if ids.recipe == flags)
-    changed = any(digest != text_digest(described) for digest in earlier)
-    elsewhere = folders.output != folders.home and not read_only
-    log.info(
-        f"{'Reading' if read_only else 'Preparing'} {folders.text} as {flags.dataset}"
-        + " again, as its text has changed" * changed
-        + f" (read-only, so into {folders.output.root})" * elsewhere
-    )
-    sources.report()
-    with contextlib.ExitStack() as cleanup:
-        if read_only:  # The ids outlive their folder, as their files stay open.
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "ids")
+    chose_tokens: bool,
+) -> None:
+    """Writes so many `copies` of each layout as records, in place of any of our own.
+
+    Its ids become the corpus's default, unless the original's files describe others.
+    """
+    store = Store.read(folders := CorpusFolders.locate(paths))
+    request = Request(store, config, preparing=True)
+    corpus = Corpus._of(request, config, seed, False, processes)
+    ids, stored, place = corpus.prepared, corpus.stored, folders.output
+    assert ids
+    log.info(f"Cutoffs: {list(corpus.info.cutoffs) or 'none'}")
+    with folders.lock():
+        main = (store := Store.read(folders)).main
+        is_default = not store.own or store.own.dataset in ("custom", ids.recipe.dataset)
+        if has_foreign_records(place):
+            is_default = _is_the_originals(store, ids) or bool(main and main.recipe == ids.recipe)
+        target, wanted = place if is_default else stored.aside(place), {}
+        for layout, count in copies.items():  # All are checked before any is written.
+            layout = dataclasses.replace(layout, split=corpus._serving(layout.split))
+            count = shuffles if stored.is_sharded(layout) else count
+            wanted |= {layout: count} if stored.needs_writing(target, layout, count) else {}
+        if not is_default:
+            log.info("These ids lie beside the corpus's own: give later commands the same flags")
         else:
-            folder = stored.new_draft(stamp(flags, described))
-            cleanup.callback(store.remove, folder)
-        ids = TokenizedCorpus.make(folder, sources, described, flags, request.given, processes)
-        if not read_only:
-            cleanup.pop_all()
-    ids.report()
-    return ids
+            if main and main.key != ids.key:  # A model may still need them, unless they are stale.
+                is_stale = main.recipe == ids.recipe
+                clear_records(place, None if is_stale else place.aside(main.folder.name))
+            if (info := _with_cutoffs(_own_info(request, ids), config.cutoffs)) != store.own:
+                info.write(place.info)
+            is_kept = store.chose_tokens and not request.chooses_tokens
+            store.set_default(ids, chose_tokens or is_kept)
+        for layout, count in wanted.items():
+            stored.write(target, layout, count, processes)
+
+
+def _require_mostly_known(ids: Prepared) -> None:
+    train, vocabulary = ids.splits["train"], ids.vocabulary
+    ends = [id for id in (vocabulary.eos_id, vocabulary.document_end_id) if id is not None]
+    known = train.tokens - train.unknown * (vocabulary.unk_id is not None)
+    if 100 * train.unknown > known:  # Only then is it worth leaving the line ends out.
+        blocks = (block for file in ids.ids["train"] for block in file.blocks())
+        known -= sum(int(np.isin(block, ends).sum()) for block in blocks)
+    if train.unknown > known:
+        fix = "Lower --min_count, raise --max_vocab, or use --tokenizer=char or bpe."
+        if ids.recipe.vocabulary:
+            fix = "Give --add_words for a model of words, or a vocabulary that fits the text."
+        share = train.unknown / (train.unknown + known)
+        raise UserError(f"The vocabulary lacks {share:.0%} of the training text. {fix}")
+
+
+def _is_the_originals(store: Store, ids: Prepared | None) -> bool:
+    """Whether corpus-info.json is not from our `prepare`, and so must be meant for `ids`."""
+    if store.main or not (store.own and ids) or ids.recipe.vocabulary:
+        return False
+    return store.own.dataset == ids.recipe.dataset != "custom"
+
+
+def _own_info(request: Request, ids: Prepared) -> CorpusInfo:
+    """Cutoffs in corpus-info.json that we did not choose are kept, as far as they fit."""
+    own, main, cutoffs = request.store.own, request.store.main, ids.cutoffs
+    is_edited = own and main and main.recipe == ids.recipe and own.cutoffs != main.cutoffs
+    if own and (is_edited or _is_the_originals(request.store, ids)):
+        same = own.vocab_size == ids.vocab_size
+        cutoffs = own.cutoffs if same else fit_cutoffs(own.cutoffs[:-1], ids.vocab_size)
+    return CorpusInfo(ids.vocab_size, cutoffs, ids.recipe.dataset or "custom")
+
+
+def _info(request: Request, ids: Prepared | None) -> CorpusInfo:
+    """A given corpus-info.json beats the model's cutoffs, which beat the corpus's own."""
+    store, model = request.store, request.model
+    stated, path = store.given or store.own, store.folders.given_info or store.own_path
+    if not ids:
+        assert stated
+        return stated
+    must_fit = store.given or (_is_the_originals(store, ids) and not request.preparing)
+    if stated and must_fit and stated.vocab_size != ids.vocab_size:
+        raise UserError(
+            f"{path} has a vocabulary of {stated.vocab_size}, but the text in {store.folders.text}"
+            f" gives {ids.vocab_size}. If the text was edited, run `prepare` on it; otherwise"
+            " check --data_dir and --corpus_info_path."
+        )
+    info = _own_info(request, ids)
+    if model and model.cutoffs is not None and len(model) == ids.vocab_size:
+        info = dataclasses.replace(info, cutoffs=model.cutoffs)
+    return store.given or info
+
+
+def _with_cutoffs(info: CorpusInfo, cutoffs: Sequence[int] | None) -> CorpusInfo:
+    if cutoffs is None:
+        return info
+    return dataclasses.replace(info, cutoffs=checked_cutoffs(cutoffs, info.vocab_size, "--cutoffs"))
+
+
+def _recipe(paths: DataPaths, config: CorpusConfig) -> tuple[Path, Recipe]:
+    store = Store.read(CorpusFolders.locate(paths))
+    return store.folders.text, Request(store, dataclasses.replace(config, add_words=None)).recipe
+
+
+def is_own_text(paths: DataPaths, config: CorpusConfig) -> bool:
+    """False for a standard data set, and for records without their text."""
+    text, recipe = _recipe(paths, config)
+    try:
+        return recipe.dataset == "custom" and bool(find_sources(text, recipe))
+    except MissingText:
+        return False
+
+
+def chosen_by_prepare(paths: DataPaths) -> bool:
+    """Whether `prepare` was told which tokens to use."""
+    return Store.read(CorpusFolders.locate(paths)).chose_tokens
+
+
+def has_splits(
+    paths: DataPaths,
+    config: CorpusConfig,
+    vocabulary: Vocabulary | None,
+    recorded: Mapping[str, Any] | None,
+) -> bool:
+    """False for text that is not the model's own and has no named splits. All of it is held out."""
+    request = Request(Store.read(CorpusFolders.locate(paths)), config, vocabulary, recorded)
+    if request.is_own or not vocabulary or request.recipe.dataset != "custom":
+        return True
+    try:
+        return UNSPLIT not in find_sources(request.store.folders.text, request.recipe).parts
+    except MissingText:
+        return True
 
 
 class TextSample(NamedTuple):
@@ -267,26 +306,27 @@ class TextSample(NamedTuple):
 
 def sample_text(paths: DataPaths, config: CorpusConfig, characters: int = 2**20) -> TextSample:
     """Evenly spread pieces of the train split, and its size, before any tokenizer is chosen."""
-    folders = CorpusFolders.locate(paths)
-    flags = recipe.choose(Store.read(folders), dataclasses.replace(config, add_words=None)).recipe
-    text = SplitText.read(_find(folders, flags), flags, characters)
-    return TextSample("".join(text.sample), text.train_bytes or 0)
-
-
-def chosen_by_prepare(paths: DataPaths) -> CorpusConfig | None:
-    """The settings that `prepare` left for this corpus, if it ever ran."""
-    main = Store.read(CorpusFolders.locate(paths)).main
-    return main.recipe if main and main.remembered else None
+    path, recipe = _recipe(paths, config)
+    text = SplitText(find_sources(path, recipe), recipe)
+    return TextSample("".join(text.sample(characters)), text.size("train"))
 
 
 def file_ids(
     path: Path, vocabulary: Vocabulary, config: CorpusConfig
 ) -> Iterator[tuple[np.ndarray, int]]:
-    """All of a file in pieces: ids with UNKNOWN marks, and bytes that add up to its text's."""
-    if not path.is_file():
+    """All of a file or folder in pieces: ids with UNKNOWN marks, and the bytes that they took."""
+    if not (path.is_file() or path.is_dir()):
         raise UserError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
-    reader = RecordReader(codec_name(config.encoding), config.text_field, config.plain_text)
-    text, counted = Measured(Text(members(TextFile(path)) or [TextFile(path)], reader)), 0
+    marked, ledger = vocabulary.document_end_id is not None, Ledger()
+    unit = config.documents or ("lines" if vocabulary.lines_are_documents else "files")
+    flags = dataclasses.replace(config, dataset=None, documents=unit if marked else "files")
+    sources = find_sources(path, flags)
+    files = [file for part in sources.parts.values() for file in part.values()]
+    documents, measure, counted = Documents(files, flags, ledger), Measure(), 0
+    if sources.left_out:
+        sources.report(ledger.read, ledger.left_out)
+    ending = MARK if marked else "" if len(documents) > 1 else None
+    text = measure.of(documents.text(documents.whole(), ending))
     for ids in ids_of_text(vocabulary, text, str(path)):
-        yield ids, text.bytes - counted
-        counted = text.bytes
+        yield ids, measure.bytes - counted
+        counted = measure.bytes

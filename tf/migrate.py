@@ -1,5 +1,7 @@
 """Files of earlier releases are mended here, in memory, and nothing else looks at a version."""
 
+import hashlib
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +40,8 @@ def _model_1(fields: Fields, folder: Path) -> Fields:
     """It recorded neither its corpus nor --keep_checkpoints, and no checkpoint may be lost."""
     kept = max(3, len(list(folder.glob("model.ckpt-*.index"))))
     training = fields["training"] and {"keep_checkpoints": kept} | fields["training"]
-    return fields | {"training": training, "places": {}, "corpus": {}, "written_by": "1.0.0"}
+    corpus = {"settings": {"text_field": None}} if training else {}
+    return fields | {"training": training, "places": {}, "corpus": corpus, "written_by": "1.0.0"}
 
 
 def _model_2(fields: Fields, folder: Path) -> Fields:
@@ -46,11 +49,34 @@ def _model_2(fields: Fields, folder: Path) -> Fields:
     flags, context = fields["training"], fields["context"]
     if any(flags.get(name, value) != value for name, value in context.items()):
         flags |= {f"eval_{name}": value for name, value in context.items()}
+    flags |= {"text_field": [flags["text_field"]]} if flags.get("text_field") else {}
+    if settings := fields.get("corpus", {}).get("settings"):
+        fields["corpus"]["settings"] = _recipe_2(settings)
     return fields
+
+
+def _manifest_1(fields: Fields, folder: Path) -> Fields:
+    """Its ids had no checksum, and their recipe always stood in for flags that were left out."""
+    splits = {name: split | {"checksum": None} for name, split in fields["splits"].items()}
+    return {"remembered": True} | fields | {"splits": splits}
+
+
+def _manifest_2(fields: Fields, folder: Path) -> Fields:
+    digests = [(key.split(":")[0], file["sha256"]) for key, file in fields["sources"].items()]
+    key = hashlib.sha256(json.dumps([fields["recipe"], digests]).encode()).hexdigest()
+    return fields | {"key": key, "recipe": _recipe_2(fields["recipe"]), "ledger": None}
+
+
+def _recipe_2(flags: Fields) -> Fields:
+    """A user's text was held out at its end, and --text_field was one name."""
+    field, is_custom = flags.get("text_field"), flags.get("dataset", "custom") == "custom"
+    return flags | {"text_field": field and [field], "held_out": "end" if is_custom else None}
 
 
 # What turns each version into the next. A version that only adds to the one before needs nothing.
 _STEPS: dict[tuple[str, int], Callable[[Fields, Path], Fields]] = {
     ("model", 1): _model_1,
     ("model", 2): _model_2,
+    ("manifest", 1): _manifest_1,
+    ("manifest", 2): _manifest_2,
 }

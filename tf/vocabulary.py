@@ -15,18 +15,19 @@ from .config.data import MAX_VOCABULARY
 from .config.datasets import EOS, UNK
 from .errors import UserError
 from .files import read_json, write_json, write_text
+from .migrate import VERSIONS
 from .text import wikitext
 from .text.bpe import Subwords
-from .text.decoding import TextFile, decode, split_lines
 from .text.detokenize import ByteDecoder, ContextDecoder, Decoder, WordDecoder
-from .text.reader import MAX_WORD_LENGTH
+from .text.files import TextFile, lines, pieces
+from .text.pieces import MARK, MAX_WORD_LENGTH
 
 UNKNOWN = -1  # What `lookup` gives a token that is outside the vocabulary.
 DOCUMENT_END = "<end of document>"  # With its spaces, no text is ever cut into this token.
 
-_VERSION = 2
 _SETTINGS, _TOKENS, _TOKENIZER = "vocabulary.json", "vocabulary.txt", "tokenizer.json"
 _KINDS, _STYLES = ("word", "char", "byte", "bpe"), ("plain", "wikitext", "lm1b", "text8", "enwik8")
+_HABITS = {"keeps_cr": bool, "controls": str, "lines_are_documents": bool, "public_order": bool}
 _LINE_END = re.compile(r"\r\n?|\n")
 _WORD_OR_LINE_END = re.compile(r"\r\n?|\n|\S+")
 _DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -39,7 +40,10 @@ class Vocabulary:
     `kind` is word, char, byte (each token a decimal value) or bpe. `style` is plain, or names the
     data set whose conventions raw text must follow: wikitext, lm1b, text8 or enwik8. `cutoffs` are
     those of the model that uses these ids, if known; a corpus prepared with them inherits them.
-    `keeps_cr` is whether the lines of the training text ended in CRLF or CR, if known.
+
+    Of the training text, if known: `keeps_cr` is whether its lines ended in CRLF or CR, `controls`
+    are its control characters, and with `lines_are_documents` nearly every line was a document.
+    With `public_order`, no passage of it can be read off the order of the tokens.
     """
 
     tokens: Sequence[str]
@@ -49,6 +53,9 @@ class Vocabulary:
     cutoffs: tuple[int, ...] | None = None
     subwords: Subwords | None = dataclasses.field(default=None, compare=False)
     keeps_cr: bool | None = None
+    controls: str | None = None
+    lines_are_documents: bool = False
+    public_order: bool = False
 
     @classmethod
     def from_words(
@@ -80,7 +87,8 @@ class Vocabulary:
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
-        return {token: id for id, token in enumerate(self.tokens)}
+        ids = {token: id for id, token in enumerate(self.tokens)}
+        return ids | {MARK: ids[DOCUMENT_END]} if DOCUMENT_END in ids else ids
 
     @functools.cached_property
     def eos_id(self) -> int | None:
@@ -127,20 +135,26 @@ class Vocabulary:
 
     def lookup(self, text: str) -> np.ndarray:
         """As `encode`, but with UNKNOWN for each token outside the vocabulary."""
-        text = _without_surrogates(text)
+        text = _as_text(text)
         if self.subwords:
             return self._mark_unknown(np.array(self.subwords.encode(text), np.int32))
+        return self._lookup(text)
+
+    def _lookup(self, text: str) -> np.ndarray:
         if self.kind == "word":
             return self.lookup_tokens(self.words(text))
         if self.kind == "byte":
-            return self._id_of_byte[np.frombuffer(self._characters(text).encode(), np.uint8)]
+            data = (
+                self._characters(text).encode().replace(MARK.encode(), b"\xff")
+            )  # No UTF-8 has it.
+            return self._id_of_byte[np.frombuffer(data, np.uint8)]
         return self.lookup_tokens(self._characters(text))
 
     def lookup_each(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
-        """`lookup` of all the texts, in pieces. For subwords it is many times quicker."""
+        """`lookup` of all the texts, in pieces, and with the id of each MARK. It is quicker too."""
         if self.subwords:
             return map(self._mark_unknown, self.subwords.encode_each(texts))
-        return map(self.lookup, texts)
+        return map(self._lookup, texts)
 
     def _mark_unknown(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.unk_id is None else np.where(ids == self.unk_id, UNKNOWN, ids)
@@ -187,7 +201,7 @@ class Vocabulary:
 
     def spans(self, text: str) -> np.ndarray:
         """[tokens, 2]: the characters of `text` at which each id of `lookup` starts and ends."""
-        text = _without_surrogates(text)
+        text = _as_text(text)
         if self.subwords:
             spans: Iterable[tuple[int, int]] = self.subwords.spans(text)
         else:
@@ -225,48 +239,40 @@ class Vocabulary:
 
     @functools.cached_property
     def _id_of_byte(self) -> np.ndarray:
-        return self.lookup_tokens([str(byte) for byte in range(256)])
+        return self.lookup_tokens([*map(str, range(255)), DOCUMENT_END])
 
     def token(self, id: int) -> str:
         return self.tokens[id]
 
     @functools.cached_property
-    def _spellings(self) -> Sequence[bytes] | None:
-        """The bytes of text that each id stands for, where that is fixed."""
+    def spellings(self) -> Sequence[bytes] | None:
+        """The bytes of text that each id stands for. None for words, whose spacing is lost."""
         if self.subwords:
-            marks = [b""] * (len(self) - len(self.subwords.tokens))
-            return self.subwords.spellings and self.subwords.spellings + marks
+            return self.subwords.spellings() + [b""] * (self.document_end_id is not None)
         if self.kind == "word":
             return None
         bytes_by_name = {str(byte): bytes([byte]) for byte in range(256)}
         special = bytes_by_name if self.kind == "byte" else {UNK: "\ufffd".encode()}
-        special |= {"_": b" "} if self.style == "text8" else {}
-        special[DOCUMENT_END] = b""
+        special |= {DOCUMENT_END: b""} | ({"_": b" "} if self.style == "text8" else {})
         return [special.get(token, token.encode()) for token in self.tokens]
 
     def spelling(self, id: int) -> str:
         """A token as a reader would see it: ` the` for `Ġthe`, and `\\xe8` for part of a letter."""
-        token = self.tokens[id]
-        if self.kind == "word" or id in (self.unk_id, self.document_end_id):
-            return token
-        if self._spellings is not None:
-            return self._spellings[id].decode(errors="backslashreplace")
-        assert self.subwords
-        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
-            return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
-        # What it adds after itself, as a tokenizer drops the space at the start of a text.
-        once, twice = self.subwords.decode([id]), self.subwords.decode([id, id])
-        return token if id == self.eos_id else twice[len(once) :] or token
+        if self.spellings is None or id in (self.unk_id, self.document_end_id):
+            return self.tokens[id]
+        return self.spellings[id].decode(errors="backslashreplace")
 
     def token_bytes(self) -> np.ndarray | None:
-        """How many bytes of text each id stands for. None for words, whose spacing is lost."""
-        return None if self._spellings is None else np.array(list(map(len, self._spellings)))
+        """How many bytes of text each id stands for, where that is exact."""
+        if self.spellings is None or (self.subwords and not self.subwords.is_byte_level):
+            return None
+        return np.array(list(map(len, self.spellings)))
 
     def decoder(self) -> Decoder:
-        if self._spellings is not None:
-            return ByteDecoder(self._spellings)
-        if self.subwords:
+        if self.subwords and not self.subwords.is_byte_level:
             return ContextDecoder(self.subwords.decode, self.eos_id)
+        if self.spellings is not None:
+            return ByteDecoder(self.spellings)
         return WordDecoder(self.tokens, self.eos_id, self.document_end_id, self.style)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -283,17 +289,17 @@ class Vocabulary:
         write_text(Path(folder, _TOKENS), "".join(f"{quote(token)}\n" for token in self.tokens))
         if self.subwords:
             write_text(Path(folder, _TOKENIZER), self.subwords.definition)
-        names = ("kind", "style", "lower_case", "cutoffs", "keeps_cr", "document_end_id")
+        names = ("kind", "style", "lower_case", "cutoffs", *_HABITS, "document_end_id")
         settings = {name: getattr(self, name) for name in (*names, "fingerprint")}
-        write_json(Path(folder, _SETTINGS), {"version": _VERSION, **settings})
+        write_json(Path(folder, _SETTINGS), {"version": VERSIONS["vocabulary"], **settings})
 
     @classmethod
     def load(cls, folder: Path | str) -> "Vocabulary":
         if not cls.exists(folder):
             raise UserError(f"{folder} holds no vocabulary: there is no {_SETTINGS} in it.")
-        fix = "Restore it, or copy the vocabulary from the corpus's txl-prepared/tokens folder."
+        fix = "Restore it, or copy the vocabulary from its folder in the corpus's txl-prepared."
         fields = {"kind": str, "style": str, "lower_case": bool, "fingerprint": str}
-        saved = read_json(Path(folder, _SETTINGS), fields, fix=fix, version=_VERSION)
+        saved = read_json(Path(folder, _SETTINGS), fields, fix=fix, format="vocabulary")
         kind, style, cutoffs = saved["kind"], saved["style"], saved.get("cutoffs")
         whole = isinstance(cutoffs, list) and all(isinstance(cutoff, int) for cutoff in cutoffs)
         if kind not in _KINDS or style not in _STYLES or not (whole or cutoffs is None):
@@ -312,9 +318,8 @@ class Vocabulary:
         if "keeps_cr" not in saved and style == "wikitext" and "@-@" not in tokens:
             style = "plain" if wikitext.is_prose((word, 1) for word in tokens) else style
         cutoffs = None if cutoffs is None else tuple(cutoffs)
-        loaded = cls(
-            tokens, kind, style, saved["lower_case"], cutoffs, subwords, saved.get("keeps_cr")
-        )
+        habits = {name: saved[name] for name in _HABITS if type(saved.get(name)) is _HABITS[name]}
+        loaded = cls(tokens, kind, style, saved["lower_case"], cutoffs, subwords, **habits)
         if loaded.fingerprint != saved["fingerprint"]:
             raise UserError(f"{path} was changed or cut short after it was saved. {fix}")
         return loaded
@@ -333,9 +338,14 @@ class Vocabulary:
             return cls.load(path)
         file = TextFile(path / _TOKENIZER if path.is_dir() else path)
         if file.suffix == ".json":
-            definition = "".join(decode(file.blocks(), str(file), None))
+            definition = "".join(pieces(file))
             return cls.from_subwords(Subwords(definition, str(file)).with_line_end())
         words = read_word_list(path)
+        if 10 * sum(word.startswith(("▁", "##", "Ġ")) for word in words) > len(words):
+            raise UserError(
+                f"{path} lists subwords, but not how to cut text into them. Give --vocabulary that"
+                " tokenizer's tokenizer.json."
+            )
         if "<S>" in words and EOS not in words:
             return cls.from_words(words, style="lm1b")
         return cls.from_words([*words, EOS] if words and EOS not in words else words)
@@ -343,12 +353,11 @@ class Vocabulary:
 
 def read_word_list(path: Path) -> list[str]:
     """The first word of each line."""
-    pieces = decode(TextFile(path).blocks(), str(path), None)
-    lines = itertools.chain.from_iterable(split_lines(pieces, str(path), 16 * MAX_WORD_LENGTH))
-    words = (line.split(None, 1)[0] for line in lines if line.strip())
+    listed = lines(TextFile(path), limit=16 * MAX_WORD_LENGTH)
+    words = (line.split(None, 1)[0] for line in listed if line.strip())
     return list(itertools.islice(words, MAX_VOCABULARY + 1))
 
 
-def _without_surrogates(text: str) -> str:
+def _as_text(text: str) -> str:
     """Python passes undecodable bytes of a command line on as lone surrogates."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return re.sub(f"[\ud800-\udfff{MARK}]", "\ufffd", text)

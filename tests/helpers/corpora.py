@@ -22,10 +22,7 @@ def write_splits(folder, train, valid=None, test=None):
 def open_corpus(path, seed=0, *, model=None, recorded=None, read_only=False, **flags):
     """As a run opens it; `model` is the vocabulary of the model that it starts from."""
     options = {"seed": seed, "vocabulary": model, "recorded": recorded, "read_only": read_only}
-    corpus = Corpus.open(DataPaths(str(path)), CorpusConfig(**flags), **options)
-    if not read_only:
-        corpus.keep()
-    return corpus
+    return Corpus.open(DataPaths(str(path)), CorpusConfig(**flags), **options)
 
 
 def write_files(folder, files):
@@ -47,7 +44,7 @@ def rows_of(records):
 
 
 def ids_of(corpus, split):
-    return [int(id) for file in corpus.prepared.ids(split) for id in file.read(0, len(file))]
+    return [int(id) for file in corpus.prepared.ids[split] for id in file.read(0, len(file))]
 
 
 def tokens_of(corpus, split):

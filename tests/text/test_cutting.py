@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from transformer_xl.data.tokenizing import ids_of_text
-from transformer_xl.text import bpe, reader, word_cache
+from transformer_xl.text import bpe, pieces, word_cache
 from transformer_xl.vocabulary import UNKNOWN, Vocabulary
 
 WORDS = [
@@ -115,7 +115,7 @@ def test_a_corpus_has_the_ids_of_its_lines(tmp_path_factory, kind, text):
 def test_new_text_has_the_ids_of_its_lines_however_it_is_read(vocabularies, name, text):
     vocabulary = vocabularies[name]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reader.between_words, "__defaults__", (80,))
+        patch.setattr(pieces.between_words, "__defaults__", (80,))
         patch.setattr(bpe, "_PIECES_AT_ONCE", 1)
         patch.setattr(bpe, "_REMEMBERED_IDS", 40)
         patch.setattr(word_cache, "_SLOT_BITS", 4)

@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ..config.data import CorpusConfig, DataPaths
+from ..config.data import TOKEN_FLAGS, CorpusConfig, DataPaths
 from ..config.fields import Settings, setting
 from ..config.presets import AUTO, PresetConfig
 from ..config.run import CommandSettings
-from ..console import log
 from ..data.batches import RecordLayout
-from ..data_utils import Corpus
+from ..data_utils import prepare
 from ..errors import UserError
 from ..training import auto
 
@@ -69,22 +68,15 @@ class PrepareSettings(CommandSettings):
 
 def run(settings: PrepareSettings) -> None:
     config, flags = settings.records, settings.corpus
-    layouts = config.layouts()
+    layouts, given = config.layouts(), CorpusConfig.among(settings.given)
     if settings.preset.preset == AUTO:
-        flags = CorpusConfig(
-            **auto.choose_tokens(settings.given)[0] | CorpusConfig.among(settings.given)
-        )
-    with Corpus.open(
+        flags = CorpusConfig(**auto.choose_tokens(settings.given)[0] | given)
+    prepare(
         settings.data,
         flags,
+        {layout: config.num_passes if layout.split == "train" else 1 for layout in layouts},
+        shuffles=config.num_shuffle,
         seed=config.seed,
-        preparing=True,
         processes=config.num_procs,
-    ) as corpus:
-        log.info(f"Cutoffs: {list(corpus.info.cutoffs) or 'none'}")
-        corpus.write_records(
-            layouts,
-            passes=config.num_passes,
-            shuffles=config.num_shuffle,
-            processes=config.num_procs,
-        )
+        chose_tokens=bool(given.keys() & TOKEN_FLAGS),
+    )

@@ -2,12 +2,16 @@
 
 import codecs
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from ..errors import UserError
 from .datasets import DATASETS
 from .fields import Settings, setting
 
 MAX_VOCABULARY = 2**24  # Also keeps every id within four bytes of a record.
+AT_THE_END = "end"
+TOKEN_FLAGS = ("tokenizer", "vocabulary", "min_count", "max_vocab")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +60,61 @@ class CorpusConfig(Settings):
     add_words: bool | None = setting(
         None, "Add the text's new words to a model's vocabulary; the old ones keep their ids."
     )
-    text_field: str | None = setting(
-        None, 'The column of text in CSV, JSON Lines or Parquet, if not "text".'
+    text_field: tuple[str, ...] | None = setting(
+        None,
+        "A table's column of text, as in body or post.body. Several are joined.",
+        repeated=True,
     )
     plain_text: bool | None = setting(None, "Read CSV and JSON as they stand, not as tables.")
+    files: tuple[str, ...] | None = setting(
+        None, "Read the files of the folder that match this pattern, as in '*.py'.", repeated=True
+    )
+    documents: str | None = setting(
+        None,
+        "What one document is. By default a file or a row, and a line of a sorted list.",
+        choices=("files", "lines", "paragraphs"),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe(CorpusConfig):
+    """All that decides the ids of a text. `vocabulary` identifies a given one, wherever it now is.
+
+    With `grows`, that one gets the tokens that it lacks. `held_out` is None for a sample by
+    content, the key of earlier ids for no more than they held out, or a release's AT_THE_END.
+    """
+
+    grows: bool | None = None
+    held_out: str | None = None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Recipe":
+        """From flags or from JSON. A flag that is off equals one that was left out."""
+        return cls(**{n: tuple(v) if isinstance(v, list) else v for n, v in values.items() if v})
+
+    def check(self) -> None:
+        names = ("min_count", "max_vocab", "add_words", "text_field", "files", "documents")
+        own_way = [name for name in names if getattr(self, name)]
+        own_way += ["tokenizer"] * (self.tokenizer != DATASETS[self.dataset or "custom"].kind)
+        if self.dataset != "custom" and own_way:
+            raise UserError(
+                f"The tokens of {self.dataset} are fixed. Flags such as --{own_way[0]} need"
+                " --dataset=custom, and a folder that was not prepared as another."
+            )
+        if self.add_words and not (self.vocabulary and self.tokenizer == "word"):
+            raise UserError(
+                "--add_words needs a model of words, named by --warm_start_path or --vocabulary."
+            )
+        if self.min_count and self.tokenizer != "word":
+            raise UserError(f"--min_count is for words, not for --tokenizer={self.tokenizer}.")
+        if self.max_vocab and self.tokenizer not in ("word", "bpe"):
+            raise UserError(f"--max_vocab is for word and bpe, not --tokenizer={self.tokenizer}.")
+        if self.max_vocab and self.tokenizer == "bpe" and self.max_vocab < 256:
+            raise UserError(
+                f"--max_vocab must be at least 256 for bpe, one per byte, not {self.max_vocab}."
+            )
+        if self.plain_text and self.text_field:
+            raise UserError("--plain_text reads no column. Leave it or --text_field out.")
 
 
 def codec_name(encoding: str | None) -> str | None:

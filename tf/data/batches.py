@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from .ids import IdFile, OpenFile
 REBUILD = "Delete it, and it is made again from the text."
 _MAX_BATCH_TOKENS = 2**26
 _BLOCK_TOKENS = 2**16  # Enough to hide NumPy's cost per call, and decoded in a few milliseconds.
+_MOST_SHUFFLED = 2**16  # More documents move in groups, which preparing has mixed already.
 
 
 class Batch(NamedTuple):
@@ -94,21 +96,56 @@ class Records(abc.ABC):
     def _round(self, skip: int, rows: slice, random: np.random.Generator) -> Iterator[Batch]: ...
 
 
-def rotated(ids: IdFile, shifts: Sequence[int]) -> Callable[[int, int], np.ndarray]:
-    """Reads a stretch of the copies of `ids`, each rotated by its shift, one after another."""
-    size = len(ids)
+class Text:
+    """The ids of a split. Documents that end in `mark` have their own order in each copy of it."""
 
-    def read(start: int, stop: int) -> np.ndarray:
-        pieces = []
-        while start < stop:
-            copy, position = divmod(start, size)
-            source = (position + shifts[copy % len(shifts)]) % size
-            count = min(stop - start, size - position, size - source)
-            pieces.append(ids.read(source, source + count))
-            start += count
-        return np.concatenate(pieces)
+    def __init__(self, files: Sequence[IdFile], mark: int | None = None) -> None:
+        self._files, self._mark = files, mark
+        self._starts = np.cumsum([0, *map(len, files)])
 
-    return read
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        return (block for file in self._files for block in file.blocks())
+
+    @functools.cached_property
+    def _edges(self) -> np.ndarray:
+        """Of the stretches that stay whole: files, or documents."""
+        ends, position = [self._starts[:0]], 1
+        for block in self.blocks() if self._mark is not None else ():
+            ends.append(np.flatnonzero(block == self._mark) + position)
+            position += len(block)
+        found = np.concatenate(ends)
+        return np.union1d(self._starts, found[:: 1 + len(found) // _MOST_SHUFFLED])
+
+    def copies(self, shifts: Sequence[int]) -> Callable[[int, int], np.ndarray]:
+        """Reads a stretch of the copies, each rotated by its shift, one after another."""
+        size, edges = len(self), self._edges
+
+        @functools.lru_cache(256)
+        def arranged(shift: int) -> tuple[np.ndarray, np.ndarray]:
+            """Where each stretch ends in the copy, and in the text."""
+            order = np.arange(len(edges) - 1)
+            if shift and self._mark is not None:  # The two at the ends may lack a mark.
+                np.random.default_rng(shift).shuffle(order[1:-1])
+            return np.cumsum(np.diff(edges)[order]), edges[1:][order]
+
+        def read(start: int, stop: int) -> np.ndarray:
+            pieces = []
+            while start < stop:
+                copy, position = divmod(start, size)
+                ends, sources = arranged(shift := shifts[copy % len(shifts)])
+                number = ends.searchsorted(at := (position + shift) % size, "right")
+                source = int(sources[number]) - (left := int(ends[number]) - at)
+                count = min(stop - start, size - position, left)
+                file = self._starts.searchsorted(source, "right") - 1
+                source -= int(self._starts[file])
+                pieces.append(self._files[file].read(source, source + count))
+                start += count
+            return np.concatenate(pieces)
+
+        return read
 
 
 def draw_shifts(size: int, passes: int, seed: int) -> list[int]:
@@ -119,19 +156,19 @@ def draw_shifts(size: int, passes: int, seed: int) -> list[int]:
 class RecordsOfIds(Records):
     """The batches that records of these `shifts` would hold. With None, each round draws one."""
 
-    ids: IdFile
+    ids: Text
     shifts: Sequence[int] | None
     width: int
 
     @classmethod
     def as_if_written(
-        cls, ids: IdFile, layout: RecordLayout, passes: int, seed: int
+        cls, ids: Text, layout: RecordLayout, passes: int, seed: int
     ) -> "RecordsOfIds":
         shifts, width = draw_shifts(len(ids), passes, seed), layout.width(len(ids) * passes)
         return cls(layout.batch_size, layout.tgt_len, passes, ids, shifts, width)
 
     @classmethod
-    def rotating(cls, ids: IdFile, layout: RecordLayout) -> "RecordsOfIds":
+    def rotating(cls, ids: Text, layout: RecordLayout) -> "RecordsOfIds":
         """Every segment is whole: the few tokens that one round leaves out, another has."""
         width, length = layout.width(len(ids)), layout.tgt_len
         width = width // length * length + 1 if width >= length else width
@@ -142,7 +179,7 @@ class RecordsOfIds(Records):
         return -(-(self.width - 1) // self.tgt_len)
 
     def _round(self, skip: int, rows: slice, random: np.random.Generator) -> Iterator[Batch]:
-        read = rotated(self.ids, self.shifts or [int(random.integers(len(self.ids)))])
+        read = self.ids.copies(self.shifts or [int(random.integers(len(self.ids)))])
         length = self.tgt_len
         spacing = self.width if self.shifts else len(self.ids) // self.batch_size
         origins = range(0, self.batch_size * spacing, spacing)[rows]

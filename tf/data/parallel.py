@@ -2,33 +2,26 @@
 
 import concurrent.futures
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..console import progress_bar
 
 T = TypeVar("T")
 
-_task: Callable[..., Any]  # Set in each worker.
+_task: Callable[[int], Any]
 
 
-def map_in_processes(
-    function: Callable[..., T], jobs: Sequence[tuple[Any, ...]], processes: int, description: str
-) -> list[T]:
-    """`function(*job)` for each job, in order."""
+def map_in_processes(task: Callable[[int], T], count: int, processes: int, name: str) -> list[T]:
+    """`task(number)` for each number below `count`, in order."""
     if processes == 1:
-        return [function(*job) for job in progress_bar(description, len(jobs), iterable=jobs)]
-    # Forked workers inherit the function with its vocabulary, which would be slow to send.
-    context = multiprocessing.get_context("fork")
-    workers = min(processes, len(jobs))
-    with concurrent.futures.ProcessPoolExecutor(workers, context, _start, (function,)) as pool:
-        return list(progress_bar(description, len(jobs), iterable=pool.map(_run, jobs)))
-
-
-def _start(function: Callable[..., Any]) -> None:
+        return list(progress_bar(name, count, iterable=map(task, range(count))))
     global _task
-    _task = function
+    _task = task  # Forked workers inherit it with its vocabulary, which would be slow to send.
+    context = multiprocessing.get_context("fork")
+    with concurrent.futures.ProcessPoolExecutor(min(processes, count), context) as pool:
+        return list(progress_bar(name, count, iterable=pool.map(_run, range(count))))
 
 
-def _run(job: tuple[Any, ...]) -> Any:
-    return _task(*job)
+def _run(number: int) -> Any:
+    return _task(number)

@@ -41,9 +41,9 @@ class Place:
         """Our own files, which the original neither writes nor reads."""
         return self.root / _OURS
 
-    def aside(self, name: str) -> "Place":
-        """For the records of ids other than those that corpus-info.json describes."""
-        folder = self.prepared / f"records-{name}"
+    def aside(self, tokens: str) -> "Place":
+        """For the records of that folder of ids, while corpus-info.json describes others."""
+        folder = self.prepared / tokens.replace("tokens", "records")
         return Place(self.root, folder, folder, folder / "indexes")
 
 
@@ -99,7 +99,7 @@ class CorpusFolders:
         """Held while anything is made, so that many ranks make it once."""
         root, folder = self.output.root, self.output.prepared
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / "lock")
+        lock = filelock.FileLock(folder / "lock", is_singleton=True)  # It may be taken again.
         try:
             lock.acquire(timeout=5)
         except filelock.Timeout:

@@ -11,7 +11,7 @@ import numpy as np
 from ..console import progress_bar
 from ..errors import UserError
 from ..files import atomic_file
-from .batches import RecordLayout, Records, draw_shifts, rotated
+from .batches import RecordLayout, Records, Text, draw_shifts
 from .ids import IdFile
 from .parallel import map_in_processes
 from .tfrecord import Encoder
@@ -28,9 +28,9 @@ class RecordWriter:
     vocab_size: int
     seed: int
 
-    def write_passes(self, ids: IdFile, passes: int) -> list[Path]:
+    def write_passes(self, ids: Text, passes: int) -> list[Path]:
         """One file. Several passes are copies of the split, each rotated by its own offset."""
-        read = rotated(ids, draw_shifts(len(ids), passes, self.seed))
+        read = ids.copies(draw_shifts(len(ids), passes, self.seed))
         return [self._write("", read, len(ids) * passes)]
 
     def require_room(self, tokens: int) -> None:
@@ -48,8 +48,7 @@ class RecordWriter:
     ) -> list[Path]:
         """`shuffles` files per shard, with its sentences in a new order in each."""
         write = functools.partial(self._write_shard, shards, boundary, shuffles)
-        jobs = [(number,) for number in range(len(shards))]
-        written = map_in_processes(write, jobs, processes, "Writing shards")
+        written = map_in_processes(write, len(shards), processes, "Writing shards")
         return [path for paths in written for path in paths]
 
     def _write_shard(
@@ -82,11 +81,11 @@ class RecordWriter:
         return path
 
 
-def made_from(records: Records, ids: IdFile) -> bool:
+def made_from(records: Records, ids: Text) -> bool:
     """Whether records of unknown origin hold whole passes over `ids`.
 
     Each pass is rotated by an offset that nobody noted, so this compares how often each pair of
-    neighbours occurs, which a rotation keeps and nearly any edit changes.
+    neighbours occurs, which rotating and shuffling keep, and nearly any edit changes.
     """
     found = _count_pairs(records.batches())
     rows = records.batch_size
@@ -99,9 +98,9 @@ def made_from(records: Records, ids: IdFile) -> bool:
     return int(np.maximum(found - passes * expected, 0).sum()) <= seams
 
 
-def _neighbours(ids: IdFile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _neighbours(ids: Text) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each id with the one after it, around the end."""
-    before = ids.read(len(ids) - 1, len(ids))
+    before = ids.copies([0])(len(ids) - 1, len(ids))
     for block in ids.blocks():
         yield np.concatenate([before, block[:-1]]), block
         before = block[-1:]

@@ -1,146 +1,200 @@
-"""The text of each split. One that has no files of its own is cut off the end of train.
+"""The text of each split. One that has no files of its own is a sample of the training text.
 
-The cuts are made before any tokenizer is chosen, and count only the characters that show. So they
-are the same for every tokenizer, and whatever the file's line ends and spacing.
+A block's hash decides its split, before any tokenizer is chosen. So the sample is spread over the
+whole, copies fall on one side, a new file moves nothing, and every tokenizer gets the same splits.
 """
 
-import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
 
 from ..config.data import CorpusConfig
 from ..config.datasets import SPLITS
 from ..errors import UserError
-from ..text.reader import Text, between_words
-from ..text.records import RecordReader
+from ..text.pieces import MARK, between_words
+from .documents import BLANKS, BLOCK, Documents, Ledger, power_of_two
 from .sources import Sources
 from .split_names import UNSPLIT
 
-_HELD_OUT_SHARE = 20
-_MAX_HELD_OUT = 5_000_000  # Characters that show, in each of valid and test.
-_PIECE_LENGTH = 2**14
-_BLANKS = " \t\r\n\xa0\u3000"
+# Of each of valid and test. The bounds are in bytes that are not blank, and a small text gives a
+# twentieth.
+_SHARE, _FLOOR, _CEILING = 0.02, 4096, 5_000_000
+_FEWEST_BLOCKS, _FEWEST_BYTES = 24, 20
+_PASSAGE = 64  # As many bytes in common are a copy, and no chance.
+_MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, _PASSAGE // 8 + 1, dtype=np.uint64)
 
 
-@dataclasses.dataclass(frozen=True)
 class SplitText:
-    """`splits` can each be read many times. `sample` is spread evenly over train."""
+    """Each split can be read many times. `hashes` are those of the blocks that were held out.
 
-    splits: Mapping[str, Iterable[str]]
-    sample: list[str]
-    train_bytes: int | None
+    With `earlier` hashes, no other blocks are held out. `at_the_end` is for a model of a release
+    that held out the end of its text, and knew no documents.
+    """
 
-    @classmethod
-    def read(cls, sources: Sources, recipe: CorpusConfig, sample_length: int = 0) -> "SplitText":
-        """Reads the training text only if it must be cut, or a sample of it is asked for."""
-        plain = recipe.plain_text or (recipe.dataset != "custom" and not recipe.text_field)
-        reader = RecordReader(recipe.encoding, recipe.text_field, plain)
-        texts = {
-            part: Text(files, reader)
-            for part, files in sources.parts.items()
-            if part in (*SPLITS, UNSPLIT)
-        }
-        for part, text in texts.items():
-            if not any(map(str.strip, text)):
+    def __init__(
+        self,
+        sources: Sources,
+        flags: CorpusConfig,
+        scratch: Path | None = None,
+        earlier: Mapping[str, np.ndarray] | None = None,
+        at_the_end: bool = False,
+    ) -> None:
+        self.ledger, self.repeats_itself = Ledger(), False
+        self.hashes: dict[str, np.ndarray] = {}
+        self._splits: dict[str, tuple[Documents, np.ndarray]] = {}
+        for part, files in sources.parts.items():
+            documents = Documents(list(files.values()), flags, self.ledger, scratch)
+            if not documents:
                 what = "The corpus" if part == UNSPLIT else f"The {part} split"
-                raise UserError(f"{what} is empty: there is no text in {text.files[0]}.")
-        cut = cut_splits(texts)
-        whole = texts.pop(UNSPLIT, None) or texts["train"]
-        if not (cut or sample_length):
-            return cls(texts, [], None)
+                raise UserError(f"{what} is empty: there is no text in {sources.name(part)}.")
+            blocks = _stretch(0, documents.size) if at_the_end else documents.whole()
+            self._splits["train" if part == UNSPLIT else part] = documents, blocks
+            if part in ("train", UNSPLIT):  # It comes first, and the others are cut as it is.
+                self.lists, self.documents = documents.lists, len(blocks)
+                unit = "lines" if documents.lists == len(files) else "files"
+                flags = dataclasses.replace(flags, documents=flags.documents or unit)
 
-        survey = _Survey.of(whole, len(cut), sample_length)
-        if survey.visible < _HELD_OUT_SHARE and cut:
-            raise UserError(
-                f"{whole.files[0]} has only {survey.visible} characters, too few to split."
-            )
-        edges = [_edge(survey, count) for count in range(len(cut), 0, -1)] + [len(survey.tail)]
-        held_out = {split: [survey.tail[edges[n] : edges[n + 1]]] for n, split in enumerate(cut)}
-        length = survey.length - len(survey.tail) + edges[0]
-        splits = {**texts, **held_out, "train": _Start(whole, length) if cut else whole}
-        sample = [piece[: length - start] for start, piece in survey.sample if start < length]
-        count = min(len(sample), -(-sample_length * len(sample) // sum(map(len, sample or ["."]))))
-        return cls(
-            {split: splits[split] for split in SPLITS if split in splits},
-            [sample[n * len(sample) // count] for n in range(count)],
-            survey.bytes - len(survey.tail[edges[0] :].encode()),
+        documents, blocks = self._splits["train"]
+        cut, parts = sources.cut_splits, {"train": blocks}
+        if cut and at_the_end:
+            parts = _ends(documents, cut)
+        elif cut:
+            parts = self._sample(documents, cut, earlier, sources.name("train"))
+        self._splits |= {split: (documents, blocks) for split, blocks in parts.items()}
+        self.splits = [split for split in SPLITS if split in self._splits]
+
+    def _sample(
+        self,
+        documents: Documents,
+        cut: Sequence[str],
+        earlier: Mapping[str, np.ndarray] | None,
+        name: str,
+    ) -> dict[str, np.ndarray]:
+        blocks, shown = documents.blocks()
+        total = int(shown.sum())
+        if len(blocks) < _FEWEST_BLOCKS:
+            blocks, shown = documents.blocks(power_of_two(total // 64))
+        if total < _FEWEST_BYTES or len(blocks) <= len(cut):
+            raise UserError(f"{name} has only {total} bytes of text, too few to split.")
+        hashes, floor = blocks["hash"], min(_FLOOR, total // 20)
+        # A text with many copies would swamp the split that it fell into.
+        _, which, copies = np.unique(hashes, return_inverse=True, return_counts=True)
+        free = (copies[which] < 4) | (copies[which] * shown < total / 100)
+        for _ in range(3):  # What is found in train goes there, and other blocks take its place.
+            if earlier is None:
+                held = _first(cut, _mixed(hashes), shown, free, floor)
+            else:
+                held = {split: np.isin(hashes, earlier.get(split, ())) & free for split in cut}
+            free &= ~_also_in_train(documents, blocks, shown, np.any(list(held.values()), axis=0))
+            held = {split: chosen & free for split, chosen in held.items()}
+            if all(2 * shown[chosen].sum() >= floor for chosen in held.values()):
+                break
+        train = ~np.any(list(held.values()), axis=0)
+        if not (train.any() and all(chosen.any() for chosen in held.values())):
+            self.repeats_itself, places = True, _mixed(np.arange(len(blocks)))
+            held = _first(cut, places, shown, np.arange(len(blocks)) > 0, floor)
+            train = ~np.any(list(held.values()), axis=0)
+        self.hashes = {split: hashes[chosen] for split, chosen in held.items()}
+        numbers = np.cumsum(blocks["is_last"]) - blocks["is_last"]  # Of their documents.
+        order = np.argsort(_mixed(numbers), kind="stable")
+        return {s: blocks[order[chosen[order]]] for s, chosen in (held | {"train": train}).items()}
+
+    def text(self, split: str, marked: bool = False) -> Iterator[str]:
+        """If `marked`, each document ends in MARK."""
+        documents, blocks = self._splits[split]
+        several = self.documents > 1 or np.count_nonzero(blocks["is_last"]) > 1
+        return documents.text(blocks, MARK if marked else "" if several else None)
+
+    def size(self, split: str) -> int:
+        return int(self._splits[split][1]["size"].sum())
+
+    def sample(self, characters: int) -> list[str]:
+        """About so many characters, spread evenly over train."""
+        share, sample, owed = characters / self.size("train"), [], 0.0
+        for piece in between_words(self.text("train"), min(2**14, characters // 16)):
+            if owed >= 0:
+                sample.append(piece)
+                owed -= len(piece)
+            owed += share * len(piece.encode())
+        return sample
+
+
+def _mixed(numbers: np.ndarray) -> np.ndarray:
+    """Evenly spread over 64 bits, in an order that tells nothing of the numbers' own."""
+    mixed = (numbers.astype(np.uint64) + _MIXERS[1]) * _MIXERS[0]
+    return (mixed ^ mixed >> np.uint64(31)) * _MIXERS[2]
+
+
+def _first(
+    cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray, floor: int
+) -> dict[str, np.ndarray]:
+    """The `free` blocks of the lowest ranks for valid, and of the highest for test."""
+    held = {}
+    for split, rank in zip(cut, (ranks, ~ranks), strict=False):
+        order = np.flatnonzero(free)[np.argsort(rank[free])]
+        fewest, most = np.searchsorted(np.cumsum(shown[order]), (floor, _CEILING))
+        count = np.searchsorted(rank[order], np.uint64(_SHARE * 2**64))
+        chosen = order[: max(fewest + 1, min(int(count), most))]
+        held[split] = free & np.isin(rank, rank[chosen])
+        free = free & ~held[split]
+    return held
+
+
+def _also_in_train(
+    documents: Documents, blocks: np.ndarray, shown: np.ndarray, held: np.ndarray
+) -> np.ndarray:
+    """Which `held` blocks have most of their passages in the other blocks too."""
+    numbers = np.flatnonzero(held & (shown >= _PASSAGE))
+    starts, passages = _passages(b"".join(documents.data(blocks[numbers])))
+    ends = np.cumsum(shown[numbers])
+    owners = np.searchsorted(ends, starts, side="right")
+    whole = starts + _PASSAGE <= ends[owners]
+    owners = numbers[owners[whole]]
+    wanted, which, uses = np.unique(passages[whole], return_inverse=True, return_counts=True)
+    likely, found = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
+    likely[wanted >> np.uint64(40)] = True
+    for data in documents.data(blocks[~held]) if len(wanted) else ():
+        passages = _passages(data)[1]
+        passages = passages[likely[passages >> np.uint64(40)]]
+        places = np.searchsorted(wanted, passages).clip(max=len(wanted) - 1)
+        found[places[wanted[places] == passages]] = True
+    # A template, such as the prompt of every chat, makes no record a copy.
+    own = (uses <= max(4, len(numbers) // 4))[which]
+    count = np.bincount(owners[own], minlength=len(blocks))
+    return np.asarray(2 * np.bincount(owners[own & found[which]], minlength=len(blocks)) > count)
+
+
+def _passages(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and hashes of one passage in sixteen, picked by its own first bytes."""
+    data = data.translate(None, BLANKS)
+    count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
+    picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
+    starts = np.flatnonzero(picks < 16)
+    words = np.ndarray(count, f"V{_PASSAGE}", data, strides=(1,))[starts].view(np.uint64)
+    return starts, (words ^ words >> np.uint64(29)).reshape(-1, len(_MIXERS)) @ _MIXERS
+
+
+def _stretch(start: int, stop: int) -> np.ndarray:
+    return np.array([(start, stop - start, 0, False)], BLOCK)
+
+
+def _ends(documents: Documents, cut: Sequence[str]) -> dict[str, np.ndarray]:
+    """The last twentieths, each from the start of a line or a word, exactly as 1.1 cut them."""
+    size, blanks = documents.size, " \t\r\n\xa0\u3000"
+    text = documents.text(_stretch(0, size), None)
+    visible = sum(len(piece) - sum(map(piece.count, blanks)) for piece in text)
+    share = min(max(2, visible // 20), _CEILING)
+    tail = b"".join(documents.read(max(0, size - 16 * share), size)).decode(errors="ignore")
+    codes = np.frombuffer(tail.encode("utf-32-le"), "<u4")
+    places, edges = np.flatnonzero(~np.isin(codes, list(map(ord, blanks)))), [0]
+    for count in range(len(cut), 0, -1):
+        start, stop = places.take([-count * share, share // 2 - count * share], mode="wrap")
+        line, word = (
+            re.compile(boundary).search(tail, start, stop + 1)
+            for boundary in (r"\r\n?|\n", r"(?<=\S)(?=\s)")
         )
-
-
-def cut_splits(parts: Iterable[str]) -> tuple[str, ...]:
-    """The splits that a corpus of these parts cuts off the end of its training text."""
-    return ("valid", "test") if UNSPLIT in parts else () if "valid" in parts else ("valid",)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Start:
-    text: Iterable[str]
-    length: int
-
-    def __iter__(self) -> Iterator[str]:
-        left = self.length
-        for piece in self.text:
-            yield piece[:left]
-            if (left := left - len(piece)) <= 0:
-                return
-
-
-@dataclasses.dataclass(frozen=True)
-class _Survey:
-    """A text's size, its `tail` with all that will be held out, and pieces with their offsets."""
-
-    length: int
-    visible: int
-    bytes: int
-    tail: str
-    sample: list[tuple[int, str]]
-
-    @classmethod
-    def of(cls, text: Iterable[str], cuts: int, sample_length: int) -> "_Survey":
-        tail: collections.deque[tuple[str, int]] = collections.deque()
-        sample: list[tuple[int, str]] = []
-        length = visible = size = in_tail = sampled = 0
-        stride = 1
-        for number, piece in enumerate(between_words(text, _PIECE_LENGTH)):
-            if sample_length and number % stride == 0:
-                sample.append((length, piece))
-                if (sampled := sampled + len(piece)) > 3 * sample_length + 4 * _PIECE_LENGTH:
-                    sample, stride = sample[::2], 2 * stride
-                    sampled = sum(len(kept) for _, kept in sample)
-            tail.append((piece, shown := _visible(piece)))
-            length, size = length + len(piece), size + len(piece.encode())
-            visible, in_tail = visible + shown, in_tail + shown
-            while in_tail - tail[0][1] > cuts * (_held_out(visible) + 1):
-                in_tail -= tail.popleft()[1]
-        return cls(length, visible, size, "".join(piece for piece, _ in tail), sample)
-
-
-def _visible(text: str) -> int:
-    return len(text) - sum(text.count(blank) for blank in _BLANKS if blank in text)
-
-
-def _held_out(visible: int) -> int:
-    return min(max(2, visible // _HELD_OUT_SHARE), _MAX_HELD_OUT)
-
-
-def _edge(survey: _Survey, count: int) -> int:
-    """Where the last `count` splits start in the tail: on a new line, or word, if one is near."""
-    share, tail = _held_out(survey.visible), survey.tail
-    start, stop = (_before(tail, count * share - slack) for slack in (0, share // 2))
-    for boundary in (r"\r\n?|\n", r"(?<=\S)(?=\s)"):
-        if found := re.compile(boundary).search(tail, start, stop + 1):
-            return found.end()
-    return start
-
-
-def _before(text: str, visible: int) -> int:
-    """The position that has this many visible characters after it, and one right at it."""
-    position = len(text)
-    while visible > 0:
-        position = len(text[:position].rstrip(_BLANKS))
-        visible, position = (
-            visible - _visible(text[position - visible : position]),
-            position - visible,
-        )
-    return position
+        edges.append(size - len(tail[found.end() if (found := line or word) else start :].encode()))
+    return dict(zip(("train", *cut), map(_stretch, edges, [*edges[1:], size]), strict=True))

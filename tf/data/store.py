@@ -1,171 +1,321 @@
-"""What a corpus's folder holds: any number of tokenizations, and corpus-info.json.
+"""The ids that were made of a corpus: a cache, whose folders are written once and never edited.
 
-txl-prepared/tokens/             the main one, which corpus-info.json and tfrecords/ describe
-txl-prepared/tokens-STAMP/       the others
-txl-prepared/tokens-STAMP.new/   a draft, until the command that made it is sure to go ahead
+txl-prepared/tokens-KEY/    a vocabulary and ids. KEY is a hash of the recipe and the files
+txl-prepared/default.json   which of them corpus-info.json and tfrecords/ describe
 """
 
+import contextlib
 import dataclasses
+import functools
+import hashlib
+import json
 import shutil
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.datasets import DATASETS
-from ..errors import UserError
-from .corpus_info import CorpusInfo, checked_cutoffs, fit_cutoffs
-from .manifest import MANIFEST, TokenizedCorpus, text_digest
-from .paths import CorpusFolders, Place
-from .record_index import clear_records, short
-from .sources import Sources
+import numpy as np
 
-MAIN, _DRAFT = "tokens", ".new"
+from ..config.data import AT_THE_END, Recipe
+from ..config.datasets import DATASETS
+from ..console import log
+from ..errors import UserError
+from ..files import file_state, read_json, write_json
+from ..migrate import VERSIONS
+from ..vocabulary import Vocabulary
+from .corpus_info import CorpusInfo, choose_cutoffs, fit_cutoffs
+from .ids import IdFile, extend_checksum
+from .paths import CorpusFolders, Place
+from .sources import Sources
+from .splitting import SplitText
+from .tokenizing import Split, Tokenizer
+
+Files = Mapping[str, Any]  # The state and the SHA-256 of each "part:name".
+
+_MANIFEST, _DEFAULT = "manifest.json", "default.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """One folder of ids. `ledger` has the bytes that were read, and those left out by reason."""
+
+    folder: Path
+    key: str
+    recipe: Recipe
+    sources: Files
+    splits: dict[str, Split]
+    vocab_size: int
+    cutoffs: tuple[int, ...]
+    ledger: tuple[int, dict[str, int]] | None
+
+    @classmethod
+    def load(cls, folder: Path) -> "Prepared":
+        fix = f"Delete {folder}, and it is made again from the text."
+        fields = {"key": str, "recipe": dict, "sources": dict, "splits": dict, "vocab_size": int}
+        saved = read_json(folder / _MANIFEST, fields, fix=fix, format="manifest")
+        try:
+            splits = {name: Split(**split) for name, split in saved["splits"].items()}
+            known = {(*file["state"], file["sha256"]) for file in saved["sources"].values()}
+            if not (known and min(splits["train"].tokens, splits["valid"].tokens) > 0):
+                raise ValueError
+            read, left_out = saved["ledger"] or (0, {})
+            return cls(
+                folder,
+                saved["key"],
+                Recipe.of(saved["recipe"]),
+                saved["sources"],
+                splits,
+                saved["vocab_size"],
+                tuple(map(int, saved["cutoffs"])),
+                (int(read), {why: int(size) for why, size in left_out.items()}) if read else None,
+            )
+        except (TypeError, KeyError, ValueError, AttributeError, OverflowError, UserError):
+            raise UserError(f"{folder / _MANIFEST} is damaged. {fix}") from None
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.load(self.folder)
+
+    @functools.cached_property
+    def ids(self) -> dict[str, list[IdFile]]:
+        splits = self.splits.items()
+        return {name: [IdFile(self.folder / f) for f in split.files] for name, split in splits}
+
+    def identity(self, name: str) -> str:
+        """Changes when the split's ids do."""
+        split = self.splits[name]
+        return f"{split.tokens}-{self.key[:8] if split.checksum is None else split.checksum}"
+
+    def has_tokens_of(self, vocabulary: Vocabulary) -> bool:
+        with contextlib.suppress(OSError, UserError):
+            same_size = self.vocab_size == len(vocabulary)
+            return same_size and self.vocabulary.fingerprint == vocabulary.fingerprint
+        return False
+
+    @functools.cached_property
+    def is_intact(self) -> bool:
+        """Opens and reads every file. From then on they are safe from any other command."""
+        with contextlib.suppress(OSError, UserError):
+            if len(self.vocabulary) == self.vocab_size and all(map(self._holds, self.splits)):
+                return True
+        log.warning(f"The ids in {self.folder} are damaged, and must be made again from the text")
+        return False
+
+    def _holds(self, name: str) -> bool:
+        split, checksum = self.splits[name], 0
+        for block in (block for file in self.ids[name] for block in file.blocks()):
+            checksum = extend_checksum(checksum, block)
+            if split.checksum is None and not 0 <= block.min() <= block.max() < self.vocab_size:
+                return False
+        sizes = list(map(len, self.ids[name]))
+        return sizes == list(split.files.values()) and split.checksum in (None, checksum)
+
+    def report(self) -> None:
+        kind = self.vocabulary.kind
+        log.info(f"Vocabulary: {self.vocab_size} tokens ({self.recipe.dataset}, {kind})")
+        fate = "left out" if self.vocabulary.unk_id is None else "read as <unk>"
+        for name, split in self.splits.items():
+            total = split.tokens + (split.unknown if self.vocabulary.unk_id is None else 0)
+            unknown = f"{split.unknown} unknown ({split.unknown / total:.2%})"
+            unknown += f", {fate}" * bool(split.unknown)
+            log.info(f"{name}: {split.tokens} tokens, {unknown}")
+
+
+def digests(files: Files) -> list[tuple[str, str]]:
+    """Each file's part and content, in order."""
+    return [(key.split(":")[0], file["sha256"]) for key, file in files.items()]
+
+
+def text_digest(files: Files) -> str:
+    """Equal for the same files, whatever their names and parts."""
+    return _digest(sorted(digest for _, digest in digests(files)))
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+@functools.lru_cache(256)  # The members of an archive share its digest.
+def _sha256(path: Path, *state: int) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """As it was at one moment. `own` is the corpus's info, and `given` that of the flag."""
+    """As it was at one moment. `own` is the corpus's corpus-info.json, and `given` the flag's.
+
+    `own` describes the ids `main`. `default` is their recipe if `prepare` made them, which then
+    stands in for flags that are left out. `chose_tokens` is whether its user named the tokens.
+    """
 
     folders: CorpusFolders
-    stored: Sequence[TokenizedCorpus]
+    stored: Sequence[Prepared]
+    main: Prepared | None
+    default: Recipe | None
+    chose_tokens: bool
     own: CorpusInfo | None
     own_path: Path | None
     given: CorpusInfo | None
 
     @classmethod
     def read(cls, folders: CorpusFolders) -> "Store":
-        stored = [ids for place in folders.places for ids in _tokenizations(place)]
+        found = (sorted(place.prepared.glob(f"tokens*/{_MANIFEST}")) for place in folders.places)
+        stored = [Prepared.load(p.parent) for paths in found for p in paths if not p.parent.suffix]
+        note: dict[str, Any] = next(filter(None, map(_default_note, folders.places)), {})
+        main = next((ids for ids in stored if ids.folder.name == note.get("ids")), None)
+        default = main.recipe if main and note.get("remembered", True) else None
+        chose = bool(default and note.get("chose_tokens", True))
         path = next((place.info for place in folders.places if place.info.exists()), None)
         own, given = (CorpusInfo.read(p) if p else None for p in (path, folders.given_info))
-        return cls(folders, stored, own, path, given)
+        return cls(folders, stored, main, default, chose, own, path, given)
 
-    @property
-    def main(self) -> TokenizedCorpus | None:
-        return next((ids for ids in self.stored if ids.folder.name == MAIN), None)
+    def set_default(self, ids: Prepared, chose_tokens: bool) -> None:
+        note = {"version": VERSIONS["default"], "ids": ids.folder.name}
+        write_json(self.folders.output.prepared / _DEFAULT, note | {"chose_tokens": chose_tokens})
 
     @property
     def dataset(self) -> str | None:
         stated = self.own or self.given or (self.main and self.main.recipe)
         return stated.dataset if stated else None
 
-    def describe(self, sources: Sources) -> dict[str, Any]:
-        return sources.describe(ids.sources for ids in self.stored)
+    def describe(self, paths: Iterable[tuple[str, Path]]) -> Files:
+        """A file that is as some manifest knows it is not read again."""
+        known = {(k, *file["state"]): file for i in self.stored for k, file in i.sources.items()}
+        files = {}
+        for key, path in paths:
+            state = file_state(path)
+            files[key] = known.get((key, *state)) or {
+                "state": state,
+                "sha256": _sha256(path, *state),
+            }
+        return files
 
-    def new_draft(self, stamp: str) -> Path:
-        """Under the lock. Also clears away what a killed command left unfinished."""
-        folder = self.folders.output.prepared
-        draft = folder / f"{MAIN}-{short(stamp)}{_DRAFT}"
-        for old in [*folder.glob(f"{MAIN}-*{_DRAFT}"), folder / f"{MAIN}.partial"]:
-            if old == draft or not (old / MANIFEST).exists():
-                remove(old)
-        return draft
+    def files_of(self, sources: Sources) -> Files:
+        parts = sources.parts.items()
+        return self.describe((f"{p}:{n}", file.path) for p, fs in parts for n, file in fs.items())
 
-    def describes(self, ids: TokenizedCorpus) -> bool:
-        """Whether the corpus's own info is of the data set of `ids`, if it has any."""
-        dataset = self.own.dataset if self.own else ids.recipe.dataset
-        return ids.recipe.dataset == (dataset if dataset in DATASETS else "custom")
+    def has_the_files_of(self, ids: Prepared) -> bool:
+        """Whether they are there and unchanged, whatever lies beside them."""
+        text = self.folders.text
+        paths = {
+            key: text / key.partition(":")[2] if text.is_dir() else text for key in ids.sources
+        }
+        there = all(map(Path.is_file, paths.values()))
+        return there and digests(self.describe(paths.items())) == digests(ids.sources)
 
-    def own_info(self, ids: TokenizedCorpus, preparing: bool) -> CorpusInfo:
-        """corpus-info.json for `ids` as the main ones. Cutoffs that we did not choose are kept."""
-        own, main, size, cutoffs = self.own, self.main, ids.vocab_size, ids.cutoffs
-        if own and not preparing and (not main or main.stamp == ids.stamp):
-            self.require_size(own, self.own_path, size)
-        inherited = ids.recipe.vocabulary and not (main and main.recipe == ids.recipe)
-        if own and not inherited and not (main and own.cutoffs == main.cutoffs):
-            same = own.vocab_size == size
-            cutoffs = own.cutoffs if same else fit_cutoffs(own.cutoffs[:-1], size)
-        return CorpusInfo(size, cutoffs, own.dataset if own else ids.recipe.dataset or "custom")
+    def find(self, recipe: Recipe, files: Files | None) -> Prepared | None:
+        """With None for `files`, of any text. The default's then comes first."""
+        for ids in filter(None, [self.main, *self.stored]):
+            fits = ids.recipe == recipe and (not files or digests(ids.sources) == digests(files))
+            if fits and ids.is_intact:
+                return ids
+        return None
 
-    def require_size(self, info: CorpusInfo, path: Path | None, size: int) -> None:
-        if info.vocab_size != size:
-            raise UserError(
-                f"{path} has a vocabulary of {info.vocab_size}, but the text in {self.folders.text}"
-                f" gives {size}. If the text was edited, run `prepare` on it; otherwise check"
-                " --data_dir and --corpus_info_path."
+    def make(
+        self,
+        recipe: Recipe,
+        given: Vocabulary | None,
+        sources: Sources,
+        files: Files,
+        *,
+        read_only: bool,
+        processes: int,
+    ) -> Prepared:
+        """Many processes may call this at once. If `read_only`, the ids live on as open files."""
+        key, folders = _digest([vars(recipe), digests(files)]), self.folders
+        target = folders.output.prepared / f"tokens-{key[:12]}"
+        with contextlib.ExitStack() as stack:
+            if read_only:
+                draft = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            else:
+                stack.enter_context(folders.lock())
+                is_new = target not in (ids.folder for ids in self.stored)
+                if (
+                    is_new
+                    and (target / _MANIFEST).exists()
+                    and (ids := Prepared.load(target)).is_intact
+                ):
+                    return ids  # Another process has made them meanwhile.
+                draft = target.with_name(".draft")
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            changed = any(ids.recipe == recipe and ids.folder != target for ids in self.stored)
+            elsewhere = folders.output != folders.home and not read_only
+            log.info(
+                f"{'Reading' if read_only else 'Preparing'} {folders.text} as {recipe.dataset}"
+                + " again, as its text has changed" * changed
+                + f" (read-only, so into {folders.output.root})" * elsewhere
             )
+            fields = self._fill(draft, recipe, given, sources, processes)
+            if self.files_of(sources) != files:
+                raise UserError(f"{folders.text} changed while it was read. Run the command again.")
+            manifest = {"version": VERSIONS["manifest"], "key": key, "recipe": vars(recipe)}
+            write_json(draft / _MANIFEST, manifest | {"sources": files} | fields)
+            if not read_only:
+                shutil.rmtree(target, ignore_errors=True)  # Damaged ids.
+                draft = draft.rename(target)
+            ids = Prepared.load(draft)
+            if not ids.is_intact:
+                raise UserError(f"The disk did not keep the ids in {draft}. Check it.")
+            return ids
+
+    def _fill(
+        self,
+        folder: Path,
+        recipe: Recipe,
+        given: Vocabulary | None,
+        sources: Sources,
+        processes: int,
+    ) -> dict[str, Any]:
+        """Writes the vocabulary and the ids, and returns what the manifest says of them."""
+        text, ledger = None, None
+        if recipe.dataset == "custom":
+            text = self._split(folder, recipe, sources)
+            ledger = text.ledger.read, text.ledger.left_out
+        vocabulary, splits, counts = Tokenizer(sources, text, recipe, folder, processes).run(given)
+        vocabulary.save(folder)
+        cutoffs, usual = vocabulary.cutoffs, DATASETS[recipe.dataset or "custom"].cutoffs
+        if cutoffs is None:
+            cutoffs = choose_cutoffs(counts) if text else fit_cutoffs(usual, len(vocabulary))
+            if usual and usual[-1] >= len(vocabulary):
+                log.info(
+                    f"The cutoffs of {recipe.dataset}, {list(usual)}, do not fit a vocabulary of"
+                    f" {len(vocabulary)}; those that fit are {list(cutoffs)}"
+                )
+        fields = {"splits": {name: vars(split) for name, split in splits.items()}}
+        return fields | {"vocab_size": len(vocabulary), "cutoffs": cutoffs, "ledger": ledger}
+
+    def _split(self, folder: Path, recipe: Recipe, sources: Sources) -> SplitText:
+        earlier = None
+        if before := next((ids for ids in self.stored if ids.key == recipe.held_out), None):
+            earlier = {p.stem: np.fromfile(p, "<u4") for p in before.folder.glob("*.hashes")}
+        text = SplitText(sources, recipe, folder, earlier, recipe.held_out == AT_THE_END)
+        if text.repeats_itself and before:
+            raise UserError(
+                f"None of the text that this run held out is still in {sources.path}, so no"
+                " validation would be fair. Restore it, or start a new run with --warm_start_path."
+            )
+        if text.repeats_itself:
+            log.warning("The text only repeats itself, so its held-out scores will mean little")
+        if text.documents > 1:
+            lists = ", as sorted lines are a list (--documents=files if not)" * bool(text.lists)
+            log.info(f"The text has {text.documents:,} documents{lists}")
+        for split, hashes in text.hashes.items():
+            hashes.astype("<u4").tofile(folder / f"{split}.hashes")
+        return text
 
 
-def with_cutoffs(info: CorpusInfo, cutoffs: Sequence[int] | None) -> CorpusInfo:
-    if cutoffs is None:
-        return info
-    return dataclasses.replace(info, cutoffs=checked_cutoffs(cutoffs, info.vocab_size, "--cutoffs"))
-
-
-def keep(
-    folders: CorpusFolders,
-    ids: TokenizedCorpus,
-    described: Mapping[str, Any],
-    own_info: CorpusInfo | None,
-    preparing: bool,
-) -> None:
-    """Under the lock: makes a draft last, and with `own_info` makes `ids` the main ones.
-
-    It replaces the ids that the same recipe made of an earlier text. Any others stay.
-    """
-    place, store = folders.output, Store.read(folders)
-    here = _tokenizations(place)
-    main = next((other for other in here if other.folder.name == MAIN), None)
-    same = [other for other in here if other.stamp == ids.stamp]
-    # Another command may have become the first to prepare this corpus meanwhile.
-    if store.main and store.main.recipe != ids.recipe and not preparing:
-        own_info = None
-    if own_info is None and main in same:  # Damaged ids are replaced where they are.
-        own_info = store.own
-    if not same:  # They are in the corpus's own folder, which is read-only.
-        if own_info and own_info != store.own and (preparing or not store.own):
-            own_info.write(place.info)
-        return
-
-    mine = next((other for other in same if is_draft(other)), same[0])
-    outdated = [
-        other
-        for other in here
-        if other.recipe == ids.recipe and text_digest(other.sources) != text_digest(ids.sources)
-    ]
-    if list(described) == list(mine.sources):  # Touched files are not read again.
-        mine.note(sources=described, remembered=mine.remembered or bool(own_info and preparing))
-    if own_info:
-        if main not in same:
-            kept = main and main not in outdated
-            aside = place.aside(short(main.stamp)) if main and kept else None
-            clear_records(place, aside, except_of=ids.stamp)
-        if main and main.recipe == ids.recipe:
-            mine.note(remembered=main.remembered or preparing)
-        elif main:  # No moment has the info of one tokenizer beside the ids of another.
-            _move(main.folder, main.folder.with_name(f"{MAIN}-{short(main.stamp)}"))
-            main = None
-        if own_info != store.own:
-            own_info.write(place.info)
-        if main and main not in (*same, *outdated):
-            _move(main.folder, main.folder.with_name(f"{MAIN}-{short(main.stamp)}"))
-    for other in outdated:
-        if own_info or other is not main:
-            remove(other.folder)
-            shutil.rmtree(place.aside(short(other.stamp)).records, ignore_errors=True)
-    _move(mine.folder, place.prepared / (MAIN if own_info else f"{MAIN}-{short(ids.stamp)}"))
-
-
-def is_draft(ids: TokenizedCorpus) -> bool:
-    return ids.folder.suffix == _DRAFT and ids.folder.exists()
-
-
-def discard(ids: TokenizedCorpus) -> None:
-    """Under the lock: removes a draft that was not kept."""
-    if is_draft(ids):
-        remove(ids.folder)
-
-
-def _tokenizations(place: Place) -> list[TokenizedCorpus]:
-    folders = [place.prepared / MAIN, *sorted(place.prepared.glob(f"{MAIN}-*"))]
-    return list(filter(None, map(TokenizedCorpus.load, folders)))
-
-
-def _move(folder: Path, target: Path) -> None:
-    if folder != target:
-        remove(target)
-        folder.rename(target)
-
-
-def remove(folder: Path) -> None:
-    (folder / MANIFEST).unlink(missing_ok=True)  # First, so that half a folder is none.
-    shutil.rmtree(folder, ignore_errors=True)
+def _default_note(place: Place) -> dict[str, Any] | None:
+    if (path := place.prepared / _DEFAULT).exists():
+        return read_json(path, {"ids": str}, fix="Delete it, and run `prepare`.", format="default")
+    if (
+        path := place.prepared / "tokens" / _MANIFEST
+    ).exists():  # Where releases had their default.
+        return read_json(path, {}, fix="Delete its folder.", format="manifest") | {"ids": "tokens"}
+    return None

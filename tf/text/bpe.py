@@ -7,28 +7,21 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import tokenizers
+import tokenizers.trainers
 
 from ..config.data import MAX_VOCABULARY
 from ..errors import UserError
+from .pieces import MARK
 from .word_cache import WordCache
 
 DEFAULT_SIZE = 8192
+_LONGEST_TOKEN = 24  # In bytes. In a script without spaces, a longer one would show a passage.
 _PIECES_AT_ONCE = 16
 _REMEMBERED_IDS = 2**22
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 # The first bytes of characters that may be white space.
 _MAYBE_BLANK = np.isin(np.arange(256), [*range(33), 0xC2, 0xE1, 0xE2, 0xE3])
-
-
-def _library() -> Any:
-    try:
-        import tokenizers
-        import tokenizers.trainers  # Version 1.0 has another interface, and cannot train.
-    except ImportError:
-        raise UserError(
-            'Subwords need the tokenizers package: pip install "tokenizers<1"'
-        ) from None
-    return tokenizers
 
 
 def _byte_of_letter() -> dict[str, int]:
@@ -45,9 +38,8 @@ class Subwords:
     """
 
     def __init__(self, definition: str, source: str = "The tokenizer") -> None:
-        library = _library()
         try:
-            self._tokenizer = library.Tokenizer.from_str(definition)
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"{source} is not a valid tokenizer.json: {error}") from None
         self._tokenizer.no_truncation()
@@ -71,25 +63,34 @@ class Subwords:
         self._is_ours = all(parts.get(key) == ours[key] for key in ours.keys() - {"model"})
         line_end = self.encode("\n")
         self.eos_id = line_end[-1] if line_end and "\n" in self.decode(line_end) else None
-        self.spellings: list[bytes] | None = None
-        if (parts.get("decoder") or {}).get("type") == "ByteLevel":
-            byte_of = _byte_of_letter()
-            self.spellings = [
-                bytes(map(byte_of.__getitem__, token))
-                if set(token) <= byte_of.keys()
-                else token.encode()
-                for token in self.tokens
-            ]
+        self.is_byte_level = (parts.get("decoder") or {}).get("type") == "ByteLevel"
+
+    def spellings(self) -> list[bytes]:
+        """The bytes that each token adds to a text. Unless `is_byte_level`, within a line."""
+        byte_of = _byte_of_letter()
+
+        def spelt(id: int, token: str) -> bytes:
+            if self.is_byte_level:
+                is_bytes = set(token) <= byte_of.keys()
+                return bytes(map(byte_of.__getitem__, token)) if is_bytes else token.encode()
+            if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+                return bytes.fromhex(byte[1])
+            # What it adds after itself, as a tokenizer drops the space at the start of a text.
+            once, twice = self.decode([id]), self.decode([id, id])
+            return b"\n" if id == self.eos_id else (twice[len(once) :] or token).encode()
+
+        return list(itertools.starmap(spelt, enumerate(self.tokens)))
 
     @classmethod
     def train(cls, sample: list[str], size: int) -> "Subwords":
         """Byte-level BPE, which can spell any text. A line end is always a token of its own."""
-        library, tokenizer = _library(), _untrained()
-        trainer = library.trainers.BpeTrainer(
+        tokenizer = _untrained()
+        trainer = tokenizers.trainers.BpeTrainer(
             # The library makes room for all at once, and a text has no more merges than bytes.
             vocab_size=min(size, 256 + 4 * sum(map(len, sample))),
             min_frequency=2,
-            initial_alphabet=library.pre_tokenizers.ByteLevel.alphabet(),
+            max_token_length=_LONGEST_TOKEN,
+            initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
         tokenizer.train_from_iterator(sample, trainer)
@@ -99,9 +100,8 @@ class Subwords:
         """BERT's and T5's tokenizers read a line end as a space. This gives it the next id."""
         if self.eos_id is not None:
             return self
-        library = _library()
-        tokenizer = library.Tokenizer.from_str(self.definition)
-        tokenizer.add_tokens([library.AddedToken("\n", normalized=False)])
+        tokenizer = tokenizers.Tokenizer.from_str(self.definition)
+        tokenizer.add_tokens([tokenizers.AddedToken("\n", normalized=False)])
         return Subwords(tokenizer.to_str())
 
     def encode(self, text: str) -> list[int]:
@@ -132,13 +132,15 @@ class Subwords:
                 yield np.fromiter(itertools.chain(*self._encode_all(lines)), np.int32)
 
     def _encode_all(self, parts: list[str]) -> list[list[int]]:
-        """On all cores, and without offsets where the library can leave them out."""
+        """On all cores, and without offsets if the library can. MARK gets the id after ours."""
+        marks = [[len(self.tokens)] * part.startswith(MARK) for part in parts]
+        parts = [part.removeprefix(MARK) for part in parts]
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
         try:
             encodings = encode(parts, add_special_tokens=False)
         except Exception:  # One at a time, the part that is at fault is named.
             encodings = map(self._encoding, parts)
-        return [encoding.ids for encoding in encodings]
+        return [mark + encoding.ids for mark, encoding in zip(marks, encodings, strict=True)]
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
@@ -183,10 +185,9 @@ class _Words:
 
 
 def _untrained() -> Any:
-    library = _library()
-    splitters, tokenizer = library.pre_tokenizers, library.Tokenizer(library.models.BPE())
+    splitters, tokenizer = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = splitters.Sequence(
         [splitters.Split("\n", "isolated"), splitters.ByteLevel(add_prefix_space=False)]
     )
-    tokenizer.decoder = library.decoders.ByteLevel()
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
     return tokenizer
