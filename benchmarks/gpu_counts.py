@@ -10,6 +10,8 @@ import json
 import os
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,10 @@ def counters() -> dict[str, float]:
     return dict(zip(names, values, strict=True))
 
 
+def launched(counts: dict[str, float]) -> float:
+    return counts["kernels"] + counts["products"] + counts["memsets"] + counts["on_device"]
+
+
 def cost_of(step: Callable[[int], object], repeats: int) -> dict[str, float]:
     """The mean of each counter for `step(number)`, once it is warm."""
     step(0)
@@ -37,41 +43,62 @@ def cost_of(step: Callable[[int], object], repeats: int) -> dict[str, float]:
     for number in range(repeats):
         step(number + 1)
     cost = {name: (value - before[name]) / repeats for name, value in counters().items()}
-    launches = cost["kernels"] + cost["products"] + cost["memsets"] + cost["on_device"]
-    return cost | {"launches": launches, "copies": cost["to_device"] + cost["from_device"]}
+    return cost | {"launches": launched(cost), "copies": cost["to_device"] + cost["from_device"]}
+
+
+def waits_for_the_device(update: Callable[[], object], launches: float) -> bool:
+    """Whether most of an update's launches must wait for the work before them, which never ends.
+
+    So a slow host changes nothing. The device is of no use afterwards.
+    """
+    import tensorflow as tf
+
+    kernel_time = ctypes.c_double.in_dll(ctypes.CDLL("libcuda.so.1"), "fake_us")
+    one = tf.ones(2)
+    kernel_time.value = 3e9
+    tf.negative(one)
+    kernel_time.value = 0
+    before, patience = launched(counters()), time.monotonic() + 120
+    threading.Thread(target=update, daemon=True).start()
+    while (waits := launched(counters()) - before < launches / 2) and time.monotonic() < patience:
+        time.sleep(0.05)
+    return waits
 
 
 def count_training(repeats: int) -> dict[str, float]:
     import tensorflow as tf
 
-    from transformer_xl.distributed.interface import Engine
+    from transformer_xl.distributed.engine import Engine
     from transformer_xl.model import TransformerXL
     from transformer_xl.nn.weights import zeros
-    from transformer_xl.training.memory_estimate import MemoryEstimate
+    from transformer_xl.training.room import Room
     from transformer_xl.training.step import Trainer
 
     settings, config = base_recipe()
     model = TransformerXL(config, zeros, runtime.choose_execution(settings.device))
     trainer = Trainer(model, settings, Engine())
-    cost = cost_of(
-        lambda n: trainer.update([random_batch(32, 192, n)], random_batch(32, 192, n + 1)), repeats
-    )
+
+    def update(number: int) -> None:
+        chunk, upcoming = (random_batch(config, 32, 192, n) for n in (number, number + 1))
+        trainer.update([chunk], upcoming)
+
+    cost = cost_of(update, repeats)
     peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]
-    estimate = MemoryEstimate(config, settings, itemsize=2).tensor_bytes()
+    estimate = Room(config, settings, itemsize=2).tensor_bytes()
+    waits = cost["syncs"] + waits_for_the_device(lambda: update(repeats + 1), cost["launches"])
     return {
         "Launches and copies on the device, an update of one chunk": cost["launches"],
         "Copies from the host, that update": cost["to_device"],
         "Copies to the host, that update": cost["from_device"],
-        "Waits, that update": cost["syncs"] + cost["ran_dry"],
+        "Waits, that update": waits,
         "The allocator's peak at 32 streams, GB": peak / GB,
         "The run's own estimate of it, GB": estimate / GB,
     }
 
 
 def count_inference(repeats: int, batch_sizes: tuple[int, ...]) -> dict[str, float]:
-    from transformer_xl.inference.cache import CachedModel
-    from transformer_xl.inference.evaluation import CachedScorer
-    from transformer_xl.inference.passes import Stepper
+    from transformer_xl.inference.runner import Layout
+    from transformer_xl.inference.tf_runner import TensorFlowRuntime
     from transformer_xl.model import TransformerXL
     from transformer_xl.nn.weights import zeros
 
@@ -79,16 +106,17 @@ def count_inference(repeats: int, batch_sizes: tuple[int, ...]) -> dict[str, flo
     model = TransformerXL(config, zeros, runtime.choose_execution(settings.device, frozen=True))
 
     def evaluation(streams: int) -> dict[str, float]:
-        score = CachedScorer(model, streams, EVALUATION)
-        cost = cost_of(lambda n: score(random_batch(streams, EVALUATION.tgt_len, n)), repeats)
+        runner = TensorFlowRuntime(model).runner(Layout(streams, EVALUATION))
+        batch = random_batch(config, streams, EVALUATION.tgt_len)
+        cost = cost_of(lambda _: runner.read(*batch), repeats)
         return {
             f"Launches, evaluation at batch {streams}": cost["launches"],
             f"Copies either way, evaluation at batch {streams}": cost["copies"],
         }
 
     counts = {name: value for size in batch_sizes for name, value in evaluation(size).items()}
-    stepper = Stepper(CachedModel(model, 1, EVALUATION))
-    cost = cost_of(lambda n: stepper(np.array([n]))(0), repeats)
+    runner = TensorFlowRuntime(model).runner(Layout(1, EVALUATION))
+    cost = cost_of(lambda n: runner.step(np.array([n]))(0), repeats)
     return counts | {
         "Launches, a decoded token": cost["launches"],
         "Copies either way, a decoded token": cost["copies"],
@@ -108,14 +136,14 @@ def write_tiny_model(folder: Path) -> None:
 
 
 def on_the_stand_in(part: str, folder: Path, quick: bool) -> dict[str, float]:
-    if part == "load":  # In a process of its own, where nothing else has taken memory.
-        load(folder).score("word")
-        return {"Memory that load() holds for a tiny model, GB": counters()["reserved_bytes"] / GB}
-    runtime.start_tensorflow()
     repeats = 2 if quick else 10
-    counts = count_training(repeats) | count_inference(repeats, (1,) if quick else (1, 16, 32))
-    write_tiny_model(folder)
-    return counts
+    if part == "training":
+        runtime.start_tensorflow()
+        write_tiny_model(folder)
+        return count_training(repeats)
+    load(folder).score("word")  # First, while nothing else has taken memory.
+    held = {"Memory that load() holds for a tiny model, GB": counters()["reserved_bytes"] / GB}
+    return count_inference(repeats, (1,) if quick else (1, 16, 32)) | held
 
 
 def main() -> None:
@@ -128,14 +156,14 @@ def main() -> None:
     flags = parser.parse_args()
     if flags.inside:
         print(json.dumps(on_the_stand_in(flags.inside[0], Path(flags.inside[1]), flags.quick)))
-        return
+        sys.stdout.flush()
+        os._exit(0)  # TensorFlow would wait for the device.
     if not flags.stand_in.exists():
         sys.exit(f"{flags.stand_in} does not exist. Name the stand-in's script with --stand_in.")
-    # With kernels this slow the host is always ahead, so the device runs dry only if it waits.
-    os.environ.update(PYTHON=sys.executable, FAKE_US="1500")
+    os.environ["PYTHON"] = sys.executable
     counts: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
-        for part in ("steps", "load"):
+        for part in ("training", "inference"):
             command = [flags.stand_in, sys.executable, __file__, "--inside", part, folder]
             counts |= run([*command, *["--quick"] * flags.quick]).last_json
     rows = [

@@ -1,28 +1,37 @@
-"""The base model and batches like WikiText-103's, for the two benchmarks of the GPU's path."""
+"""The models and batches of the two benchmarks of the GPU's path."""
+
+from typing import Any
 
 import numpy as np
 
-from transformer_xl.cli import common, train
-from transformer_xl.cli.options import parse
 from transformer_xl.config.model import ModelConfig
 from transformer_xl.config.presets import PRESETS
 from transformer_xl.config.run import RunSettings
 from transformer_xl.data_utils import Batch
+from transformer_xl.training import rules
 
 CUTOFFS = (0, 19_997, 39_997, 199_997, 267_735)
 SHARES = (0.93, 0.034, 0.033, 0.003)  # About those of WikiText-103's tokens in each cluster.
 EVALUATION = PRESETS["wt103_base"].evaluation
 
 
-def base_recipe(*flags: str) -> tuple[RunSettings, ModelConfig]:
-    argv = ["--preset=wt103_base", "--train_batch_size=32", "--amp", *flags]
-    options = common.with_preset(parse(train.GROUPS, argv))
-    model = options.get(ModelConfig, vocab_size=CUTOFFS[-1], cutoffs=CUTOFFS)
-    return train.run_settings(options), model
+def base_recipe(**flags: Any) -> tuple[RunSettings, ModelConfig]:
+    chosen = PRESETS["wt103_base"].flags | {"train_batch_size": 32, "amp": True} | flags
+    settings = RunSettings.build(chosen, given={})
+    return settings, settings.new_model(CUTOFFS[-1], CUTOFFS)
 
 
-def random_batch(streams: int, length: int, seed: int = 0) -> Batch:
-    random, edges = np.random.default_rng(seed), np.array(CUTOFFS)
-    clusters = random.choice(len(SHARES), (streams, length + 1), p=SHARES)
+def auto_recipe(**flags: Any) -> tuple[RunSettings, ModelConfig]:
+    """What --preset=auto plans for ten minutes of a usual GPU, on about 100 MB of text."""
+    tokens, machine = rules.Tokens(25_000_000, 8192), rules.Machine(1e14, amp=True, gpu=True)
+    planned = rules.plan(tokens, machine, 10, {}, fine_tuning=False).flags
+    settings = RunSettings.build(planned | flags, given={})
+    return settings, settings.new_model(tokens.vocab_size, ())
+
+
+def random_batch(model: ModelConfig, streams: int, length: int, seed: int = 0) -> Batch:
+    random, edges = np.random.default_rng(seed), np.array(model.edges)
+    shares = SHARES if model.cutoffs else [1]
+    clusters = random.choice(len(shares), (streams, length + 1), p=shares)
     ids = random.integers(edges[clusters], edges[clusters + 1]).astype(np.int32)
     return Batch(ids[:, :-1].copy(), ids[:, 1:].copy())
