@@ -4,39 +4,53 @@ import csv
 import datetime
 import io
 import json
+import math
+import re
+import zipfile
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import run_here
 from tiny_models import json_lines, write_model
 
 import transformer_xl
-from transformer_xl.cli import score as command
-from transformer_xl.config.inference import MAX_STREAMS
-from transformer_xl.inference.batching import _batches
-from transformer_xl.text.records import MAX_SCORED_LENGTH
+from transformer_xl.cli import trained
+from transformer_xl.text.files import MAX_SCORED_LENGTH
 
-NEW = ["log_prob", "perplexity", "tokens", "unknown"]
+NEW = ["log_prob", "perplexity", "tokens", "unknown", "bits_per_byte"]
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return transformer_xl.load(write_model(tmp_path_factory.mktemp("model"), n_layer=1))
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"), n_layer=1)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return transformer_xl.load(folder)
 
 
 @pytest.fixture
-def score(model, tmp_path, monkeypatch):
+def score(folder, model, tmp_path, monkeypatch):
     """Runs the command on a new file, with a model that has been compiled before."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "load_model", lambda _: model._model)
+    monkeypatch.setattr(trained, "load_text_model", lambda *_: model._model)
 
     def score(name, content, *flags, status=0):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode())
-        return run_here("score", f"--input={name}", *flags, status=status)
+        return run_here("score", f"--model_dir={folder}", f"--input={name}", *flags, status=status)
 
     return score
+
+
+def read_csv(name, separator=","):
+    with Path(name).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter=separator))
 
 
 def near(value):
@@ -79,7 +93,7 @@ def test_a_context_from_another_column(score, model, name, content):
     rows = json_lines(score(name, content, "--context_field=before").stdout)
     expected = model.score(["ran", "ran"], context=["a dog", ""])
     assert [row["log_prob"] for row in rows] == near([score.log_prob for score in expected])
-    assert "names no column" in score(name, None, "--context_field=x", status=1).stderr
+    assert "has no column 'x'" in score(name, None, "--context_field=x", status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -98,7 +112,7 @@ def test_a_table_comes_out_with_new_columns(score, model, tmp_path, name, delimi
     quoted = [rows[1], ["2", "", "'=1+1"], ["3", "'@SUM(A1) café", "' +x"]]
     assert [row[:3] for row in found] == quoted
     assert float(found[0][3]) == near(model.score(rows[1][1]).log_prob) and found[1][3] == ""
-    assert json.loads(found[2][7])[1]["word"] == "café"
+    assert json.loads(found[2][8])[1]["word"] == "café"
 
 
 def test_json_lines_keep_their_fields(score, tmp_path):
@@ -144,12 +158,99 @@ def test_a_line_beyond_the_limit_is_refused(score, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["long.txt"]
 
 
-def test_a_batch_is_neither_huge_nor_mostly_padding(model, monkeypatch):
-    monkeypatch.setattr(model._model, "reader", lambda streams, _: streams)
-    sizes = dict(enumerate([10] * 3000 + [100_000]))
-    batches = list(_batches(model._model, sizes, 0, 100_000))
-    assert (
-        batches[0] == ([3000], 1) and [streams for _, streams in batches[1:]] == [MAX_STREAMS] * 12
-    )
-    monkeypatch.setattr(model._model, "_free_memory", 10**6)
-    assert max(streams for _, streams in _batches(model._model, sizes, 0, 100_000)) < 100
+def test_a_folder_gives_a_row_for_each_text_file(score, model, tmp_path):
+    contents = {"b/two.md": b"a dog\nran\n", "a.txt": b"the cat", "empty.txt": b""}
+    contents |= {".hidden": b"x", "cat.png": b"\x89PNG\r\n"}
+    (tmp_path / "texts/b").mkdir(parents=True)
+    (tmp_path / "texts/b/loop").symlink_to("..")
+    with zipfile.ZipFile("texts.zip", "w") as archive:
+        for name, content in contents.items():
+            (tmp_path / "texts" / name).write_bytes(content)
+            archive.writestr(name, content)
+    for name in ("texts", "texts.zip"):
+        result = score(name, None)
+        rows = json_lines(result.stdout)
+        assert [row["file"] for row in rows] == ["a.txt", "b/two.md", "empty.txt"]
+        expected = [near(found.log_prob) for found in model.score(["the cat", "a dog\nran"])]
+        assert [row["log_prob"] for row in rows] == [*expected, None]
+        assert "cat.png, which is an image" in result.stderr and "Scored 2 files" in result.stderr
+    score("texts", None, "--output=new.csv")
+    assert [row["file"] for row in read_csv("new.csv")] == ["a.txt", "b/two.md", "empty.txt"]
+    assert "read whole" in score("texts", None, "--text_field=body", status=1).stderr
+
+
+@pytest.mark.parametrize("context", ["", "a dog"])
+def test_word_rows_are_scored_as_running_text(score, model, context):
+    words = ["the", "cat,", "", "sat on", "zebra", "the", "mat."]
+    content = "zone\tword\tRT\n" + "".join(f"{n}\t{w}\t3{n}.50\n" for n, w in enumerate(words))
+    score("times.tsv", content, "--word_rows", "--output=new.tsv", f"--context={context}")
+    rows = read_csv("new.tsv", "\t")
+    assert [(row["word"], row["RT"]) for row in rows] == [
+        (w, f"3{n}.50") for n, w in enumerate(words)
+    ]
+    whole = model.score(f"{context} the cat, sat on zebra the mat.", per_word=True)
+    the, cat, sat, on, *rest = [word.surprisal for word in whole.per_word][-8:-1]
+    assert rows.pop(2)["surprisal"] == ""
+    assert [float(row["surprisal"]) for row in rows] == near([the, cat, sat + on, *rest])
+    assert [row["unknown"] for row in rows] == list("000100")
+
+
+def test_rows_and_the_total_have_bits_per_byte(score):
+    result = score("lines.txt", "café 東京\na\n")
+    rows = json_lines(result.stdout)
+    bits = [-row["log_prob"] / math.log(2) for row in rows]
+    assert [row["bits_per_byte"] for row in rows] == near([bits[0] / 13, bits[1] / 2])
+    assert float(re.search(r"([\d.]+) bits per byte", result.stderr)[1]) == near(sum(bits) / 15)
+
+
+@pytest.mark.parametrize(("header", "flags"), [([["n", "body"]], []), ([], ["--text_field=2"])])
+def test_a_scored_table_agrees_with_itself(score, header, flags):
+    cells = ["@dog ran", "- the cat\r\n\r\nsat on\rthe mat", "'=a dog", "\r\nHello", "-1.5", "'a"]
+    csv.writer(content := io.StringIO()).writerows([*header, *enumerate(cells)])
+    result = score("a.csv", content.getvalue(), "--per_word", "--output=b.csv", *flags)
+    assert "apostrophe before 4 cells" in result.stderr
+    score("b.csv", None, "--per_word", "--output=c.csv", *flags)
+    column, first, second = "body" if header else "2", read_csv("b.csv"), read_csv("c.csv")
+    assert [row[column] for row in first] == [f"'{cell}" for cell in cells[:4]] + cells[4:]
+    for row, again, cell in zip(first, second, cells, strict=True):
+        words = json.loads(row["per_word"])
+        assert all(row[column][word["start"] : word["end"]] == word["word"] for word in words)
+        assert [word["word"] for word in words if word["word"].strip()] == cell.split()
+        assert again.items() >= row.items() and again["per_word_2"] == row["per_word"]
+
+
+def test_json_values_pass_as_typed_and_all_rows_get_the_same_keys(score, tmp_path):
+    own = ['{"n": 12345678901234567.89, "text": "a dog", "e": 1E+400', '{"text": "caf\\u00e9"']
+    own += ['{"text": "ran"'] * 5000 + ['{"text": "a", "tokens": "mine"']
+    score("a.jsonl", "".join(f"{start}}}\n" for start in own), "--output=new.jsonl")
+    lines = (tmp_path / "new.jsonl").read_text().splitlines()
+    assert all(map(str.startswith, lines, own)) and len(lines) == len(own)
+    assert {tuple(json.loads(line))[-5:] for line in lines} == {tuple(f"{n}_2" for n in NEW)}
+
+
+TEXTS = st.lists(st.sampled_from(["a", "dog", "text", *" ,;\t\"\n=-'"]), max_size=5).map("".join)
+
+
+@settings(max_examples=40)
+@given(st.lists(TEXTS, min_size=1, max_size=6), st.sampled_from(["csv", "tsv", "json", "parquet"]))
+def test_every_record_of_any_table_comes_out_once(score, tmp_path_factory, texts, form):
+    records = [{"id": str(n), "text": text} for n, text in enumerate(texts)]
+    folder, separator = tmp_path_factory.mktemp("any"), "\t" if form == "tsv" else ","
+    source, target = folder / f"a.{form}", folder / f"b.{form.replace('json', 'jsonl')}"
+    if form == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), source)
+    elif form == "json":
+        source.write_text(json.dumps(records, indent=2))
+    else:
+        with source.open("w", newline="") as file:
+            csv.writer(file, delimiter=separator).writerows(
+                [records[0], *map(dict.values, records)]
+            )
+    score(source, None, f"--output={target}")
+    first, again = (json_lines(score(path, None).stdout) for path in (source, target))
+    assert [row["text"] or "" for row in first] == texts and again == first
+
+
+@pytest.mark.parametrize("flag", ["--per_word", "--per_token", "--context_field=id"])
+def test_a_flag_that_cannot_apply_is_refused(score, flag):
+    assert "--word_rows" in score("a.csv", "id,text\n1,a\n", "--word_rows", flag, status=1).stderr

@@ -97,4 +97,3 @@ class ImportConfig(Settings):
 
     model_dir: str = setting("", "The new model folder.")
     revision: str | None = setting(None, "The branch or commit on the hub, if not main.")
-from .score_files import InputConfig  # noqa  TEMPORARY

@@ -350,4 +350,3 @@ def _words(tokens: Tokens, found: np.ndarray, with_end: bool) -> tuple[Word, ...
         Word(text[start:end], start, end, 0 - bits)
         for (start, end), bits in zip(entries, (sums / math.log(2)).tolist(), strict=False)
     )
-score_document = score_texts = score_groups  # TEMPORARY, for score_file

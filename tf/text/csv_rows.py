@@ -13,11 +13,14 @@ from typing import Any
 from ..errors import UserError
 
 NO_SEPARATOR = "\x1f"  # For a table of one column, whose commas are text.
+SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_word)(_\d+)?")
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _TITLE_ROWS = 1000, 2**18, 20
 _STATED_SEPARATOR = re.compile(r'"?sep=([^"\s]|\t)"?[,;\t]*\s*', re.IGNORECASE)
+_NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-", "?"}
 _USUAL_NAME = re.compile(
-    r"(\w+[ _])?(id|text|body|content|message|review|comment|sentence|word|title|label|prompt)s?"
+    r"([A-Z]\w* (?=[A-Z])|\w+_)?(?i:(id|date|time|timestamp|name|user|author|speaker|label|title"
+    r"|text|body|content|message|review|comment|sentence|word|prompt|question|answer)s?)"
 )
 
 
@@ -53,7 +56,12 @@ def is_value(cell: str) -> bool:
     start = cell[:64].strip()
     digits, letters = sum(map(str.isdigit, start)), sum(map(str.isalpha, start))
     one_word = len(start.split()) == 1
-    return digits > letters or (one_word and (digits > 3 or "://" in start))
+    return digits > letters or start in _NO_VALUE or (one_word and (digits > 3 or "://" in start))
+
+
+def has_scores(header: Sequence[str]) -> bool:
+    """Whether `score` wrote it."""
+    return sum(bool(SCORE_COLUMN.fullmatch(name)) for name in header) > 1
 
 
 def find_layout(lines: Callable[[], Iterator[str]], fields: Sequence[str], name: str) -> Layout:
@@ -115,6 +123,8 @@ def _header_row(
     rows: Sequence[list[str]], after_gap: Sequence[bool], width: int, fields: Sequence[str]
 ) -> int | None:
     """The row that is surely the header. Above it stand only titles: shorter rows, or a gap."""
+    if rows and has_scores(rows[0]):
+        return 0
     if not rows or (fields and all(map(str.isdecimal, fields))):
         return None
     # The column of row numbers that pandas writes has no name.
@@ -123,9 +133,11 @@ def _header_row(
     for n, row in enumerate(rows[:_TITLE_ROWS]):
         if filled[n] < least or len(row) < min(2, width) or row in rows[:n]:
             continue
-        is_named, is_fullest = bool(fields) and _has(row, fields), filled[n] > max([0, *filled[:n]])
-        signs = _signs_of_header(row, rows[n + 1 :]) if is_fullest or after_gap[n] else 0
-        if is_named or signs >= (1 if is_fullest else min(2, width)):
+        typical = statistics.median_high(filled[n + 1 :] or [1])  # Of the rows below.
+        is_first = max(filled[:n], default=0) < min(filled[n], typical)
+        signs = _signs_of_header(row, rows[n + 1 :]) if is_first or after_gap[n] else 0
+        is_named = bool(fields) and _has(row, fields)
+        if is_named or signs >= (1 if is_first else min(2, width)):
             ranks[n] = (is_named, signs)
     return max(ranks, key=ranks.__getitem__, default=None)
 
@@ -147,21 +159,30 @@ def _mostly(test: Callable[[str], bool], cells: Sequence[str]) -> bool:
 
 
 def _signs_of_header(row: Sequence[str], below: Sequence[list[str]]) -> int:
-    """Its cells that are a usual name, or unlike all below them. None, if it may be a record."""
+    """A sign is a usual name, or a cell unlike those below. A row that may be a record has none."""
     columns = list(_columns(row, below))
-    only_names = len(row) > 1 and all(cell.isidentifier() for cell, _ in columns)
-    has_text = any(c.casefold() == "text" and (only_names or c not in cs) for c, cs in columns)
-    for cell, cells in columns:
-        if is_value(cell) and (not has_text or cell == row[0]):  # Years can name columns.
-            return 0
-        if cell in cells and not has_text and len(row) > 1:
-            return 0
-    return sum(
-        bool(_USUAL_NAME.fullmatch(cell.casefold()) and (len(row) > 1 or " " not in cell))
-        or (len(row) > 1 and _mostly(is_value, cells))
-        or (only_names and len(cells) > 2 and _mostly(lambda c: len(c) > 20 and " " in c, cells))
+    if len(row) == 1:  # Any word could start a list of words.
+        [(cell, cells)] = columns
+        stands_out = cell.islower() or cell.casefold() == "text" or _mostly(_is_phrase, cells)
+        return bool(_USUAL_NAME.fullmatch(cell) and " " not in cell and stands_out)
+    only_names = all(cell.isidentifier() for cell, _ in columns)
+    signs = sum(
+        bool(_USUAL_NAME.fullmatch(cell))
+        + (
+            _mostly(is_value, cells)
+            or (only_names and len(cells) > 2 and _mostly(_is_phrase, cells))
+        )
         for cell, cells in columns
     )
+    if any(c.casefold() == "text" and (only_names or c not in cells) for c, cells in columns):
+        return 0 if is_value(row[0]) else signs  # Years can name its other columns.
+    has_phrase = any(" " in cell for cell, _ in columns)
+    recurs = any(cell in cells for cell, cells in columns) and not (only_names and signs > 1)
+    return 0 if any(map(is_value, row)) or recurs or (has_phrase and signs < 2) else signs
+
+
+def _is_phrase(cell: str) -> bool:
+    return " " in cell and len(cell) > 12
 
 
 def _starts_with_data(rows: Sequence[list[str]]) -> bool:
@@ -191,7 +212,7 @@ def rows(
     """Each row, after the number of its line. A row may leave out the cells after the `needed`."""
     reader, width, header = layout.reader(lines), layout.width, list(layout.header)
     full = max((n + 1 for n, cell in enumerate(header) if cell), default=width)
-    often_short = 2 * sum(len(row) < full for row in layout.sample) > len(layout.sample) > 3
+    often_short = 2 * sum(len(row) < full for row in layout.sample) > len(layout.sample)
     line, before, line_before = layout.skipped_lines + 1, [""] * width, 0
 
     def fault(line: int, problem: str) -> UserError:
@@ -203,15 +224,18 @@ def rows(
     try:
         for row in reader:
             # In a table of one column, "" is how an empty cell is written.
-            if any(map(str.strip, row)) or (width == 1 and row):
+            if any(map(str.strip, row)) or (width == 1 and row == [""]):
                 if len(row) < needed or any(map(str.strip, row[width:])):
                     raise fault(line, f"has {len(row)} cells, but the table has {width} columns")
                 # A line end outside quotes cuts a row into two that would fit together.
                 may_be_cut = len(before) < full and len(before) + len(row) - 1 <= width
-                if may_be_cut and not (often_short or (is_value(before[0]) and is_value(row[0]))):
+                if may_be_cut and not (is_value(row[0]) if is_value(before[0]) else often_short):
                     raise fault(line_before, f"has only {len(before)} of {width} cells")
                 before, line_before = row, line
-                if width == 1 or row != header:  # Joined files repeat it.
+                is_header = (
+                    header and row[0].strip() == header[0] and [*map(str.strip, row)] == header
+                )
+                if width == 1 or not is_header:  # Joined files repeat it.
                     yield line, row[:width] + [""] * (width - len(row))
             line = layout.skipped_lines + reader.line_num + 1
     except csv.Error as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import UserError
-from .csv_rows import is_value
+from .csv_rows import SCORE_COLUMN, is_value
 
 _MISSING: Any = object()
 _TURN_KEYS = (("role", "content"), ("from", "value"))
@@ -60,7 +60,7 @@ def _sizes(sample: Sequence[Any]) -> collections.Counter[str]:
     sizes: collections.Counter[str] = collections.Counter()
     for row in sample:
         for path, value in _leaves(row):
-            if (text := _as_text(value)) and not is_value(text):
+            if (text := _as_text(value)) and not (is_value(text) or SCORE_COLUMN.fullmatch(path)):
                 sizes[path] += len(text)
     return sizes
 

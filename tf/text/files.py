@@ -122,6 +122,21 @@ def members(file: TextFile) -> list[TextFile]:
     return [dataclasses.replace(file, member=name) for name in names if not hidden.search(name)]
 
 
+def in_folder(folder: Path) -> list[TextFile]:
+    """The files that are not hidden, in order of path. Follows links, but to no folder twice."""
+    found, seen = [], {*folder.resolve().parents}
+    for above, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        is_new = (real := Path(above).resolve()) not in seen
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        found += [Path(above, name) for name in names if is_new and not name.startswith(".")]
+    return [TextFile(path) for path in sorted(found) if path.is_file() or not path.exists()]
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
 def encoding_of(head: bytes, given: str | None) -> str:
     """A byte-order mark beats the flag."""
     found = json.detect_encoding(head)

@@ -1,9 +1,11 @@
 """A file or a pipe as records: lines of plain text, or rows of CSV, JSON or Parquet."""
 
+import codecs
 import collections
 import contextlib
 import csv
 import dataclasses
+import functools
 import itertools
 import json
 import re
@@ -13,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..console import log
 from ..errors import UserError
 from . import csv_rows, files
 from .fields import choose_fields, find_name, require_fields, text_of
@@ -29,7 +32,7 @@ FORMULA = re.compile(r"'*(?![-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*\Z)([\t\r]|\s*
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**22
 _JSON_START = re.compile(r'(\s*null\s*\n)*\s*(\[\s*)?\{\s*"')
 _NAMES_TEXT = re.compile(
-    r'(\s*null\s*\n)*\s*(\[\s*)?\{(.*,)?\s*"(text|messages)"\s*:'
+    r'(\s*null\s*\n)*\s*(\[\s*)?\{(.*,|[^}]*,)?\s*"(text|messages)"\s*:'
     r'|(?=[^\r\n]*[,;\t])([^\s,;]*( [^\s,;]+)*[,;\t])*(?<! )"?text"?([,;\t](?! )|\r|\n)',
     re.IGNORECASE,
 )
@@ -39,7 +42,8 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 class Record(NamedTuple):
     """`text` is None for a null or an empty cell. Only a line of plain text has a `line_end`.
 
-    `cells` are the user's own: CSV's list, JSON's source and keys, or Parquet's batch and row.
+    `cells` are the user's own: CSV's list, JSON's source and keys, Parquet's batch and row, or
+    a file's name.
     """
 
     text: str | None
@@ -52,7 +56,7 @@ class Record(NamedTuple):
 class Table:
     """`arrivals` are the records in order, as many at a time as can be had without waiting.
 
-    `format` is text, csv, json or parquet. The text is that of `fields`.
+    `format` is text, csv, json, parquet or files. The text is that of `fields`.
     """
 
     arrivals: Iterator[list[Record]]
@@ -62,6 +66,7 @@ class Table:
     separator: str = ","
     schema: Any = None
     other_bytes: int = 0  # Of a Parquet file's other columns.
+    has_mark: bool = False  # Excel takes CSV for UTF-8 only after a byte-order mark.
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.arrivals)
@@ -87,7 +92,7 @@ class Reading:
         self, file: TextFile, left_out: collections.Counter[str] | None = None
     ) -> Iterator[Iterable[str]]:
         """A plain file, or each row that has text, in pieces. Counts the rest in `left_out`."""
-        if not self.is_table(file):
+        if not self.is_table(file) and TABLE_SUFFIXES.get(file.suffix) != "parquet":
             yield self._plain(file)
             return
         found = read = 0
@@ -109,11 +114,20 @@ class Reading:
             left_out[reason] += max(0, found - read) + table.other_bytes
 
     @contextlib.contextmanager
-    def records(self, name: str, limit: int = MAX_SCORED_LENGTH) -> Iterator[Table]:
-        """Of a file, a pipe, or `-` for standard input. `limit` is in characters."""
+    def records(
+        self, name: str, limit: int = MAX_SCORED_LENGTH, *, folders: bool = False
+    ) -> Iterator[Table]:
+        """Of a file, a pipe, or `-` for standard input. `limit` is in characters.
+
+        With `folders`, each file of a folder, or of an archive that holds several, is a record.
+        """
         path = Path(name).expanduser()
-        if name != "-" and path.is_file():
-            yield self._only_file(TextFile(path), limit)
+        if name != "-" and (path.is_file() or (folders and path.is_dir())):
+            inside = files.members(TextFile(path)) if path.is_file() else files.in_folder(path)
+            if folders and (path.is_dir() or len(inside) > 1):
+                yield self._files(inside, path, limit)
+            else:
+                yield self._only_file(TextFile(path), limit)
             return
         with contextlib.ExitStack() as stack:
             pipe = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
@@ -137,27 +151,56 @@ class Reading:
 
     def _start(self, head: bytes) -> str:
         with contextlib.suppress(UnicodeError):  # Decoding the whole will say what is wrong.
-            return head[:4096].decode(files.encoding_of(head, self.encoding), "replace")
+            return head.decode(files.encoding_of(head, self.encoding), "replace")
         return ""
 
     def _plain(self, file: TextFile) -> Iterator[str]:
         pieces = files.pieces(file, self.encoding)
         first = next(pieces, "")
-        if not self.plain_text and _NAMES_TEXT.match(first[:4096]):
+        if not self.plain_text and _NAMES_TEXT.match(first):
             raise UserError(
                 f"{file} starts like a table, but has no table's suffix. Read its column of text"
                 " with --text_field, as in --text_field=text, or all of it with --plain_text."
             )
         return itertools.chain([first] * bool(first), pieces)
 
+    def _files(self, found: Sequence[TextFile], folder: Path, limit: int) -> Table:
+        if self.text_field or self.context_field:
+            raise UserError(f"The files of {folder} are read whole. For a column, name one table.")
+        texts = []
+        for file in found:
+            form = "a Parquet file" if file.suffix == ".parquet" else None
+            if form := form or files.why_not_text(file, self.encoding):
+                log.info(f"Left out {file}, which is {form}")
+            else:
+                texts.append(file)
+        if not texts:
+            raise UserError(f"{folder} has no text files.")
+
+        def record(file: TextFile) -> Record:
+            text = ""
+            for piece in files.pieces(file, self.encoding):
+                if len(text := text + piece) > limit:
+                    raise files.too_long(str(file), limit)
+            name = file.member or str(file.path.relative_to(folder))
+            return Record(text.removesuffix("\n").removesuffix("\r") if text else None, "", name)
+
+        return Table(_groups(map(record, texts)), "files", columns=["file"])
+
     def _only_file(self, file: TextFile, limit: int) -> Table:
         inside = files.members(file)
         if len(inside) != 1:
-            raise UserError(f"{file} holds {len(inside)} files. Unpack it, and name its folder.")
+            raise UserError(f"{file} holds {len(inside)} files. Unpack it, and name one of them.")
         [file] = inside
-        if not self.is_table(file) and (file.member or not file.label):
-            return self._lines(self._plain(file), str(file), limit)
-        return self._table(file, lambda: files.pieces(file, self.encoding), limit, all_columns=True)
+        head = next(file.blocks(), b"")
+        is_piped_table = bool(file.label) and not file.member
+        if self.is_table(file) or is_piped_table or head.startswith(PARQUET_START):
+            pieces = functools.partial(files.pieces, file, self.encoding)
+            table = self._table(file, pieces, limit, all_columns=True)
+        else:
+            table = self._lines(self._plain(file), str(file), limit)
+        table.has_mark = head.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
+        return table
 
     def _table(
         self, file: TextFile, pieces: Callable[[], Iterator[str]], limit: int, *, all_columns: bool
@@ -202,13 +245,14 @@ class Reading:
         csv.field_size_limit(MAX_RECORD_LENGTH)
         layout = csv_rows.find_layout(lines, self.text_field, name)
         columns = layout.header or [str(number + 1) for number in range(layout.width)]
+        if is_scored := csv_rows.has_scores(columns):
+            columns = list(map(_unguarded, columns))
         if not layout.header and not layout.sample:
             return Table(iter([]), "csv")
         sample = [dict(zip(columns, row, strict=False)) for row in layout.sample]
         fields = [find_name(columns, f, name) or f for f in self._fields(columns, sample, name)]
         context = [find_name(columns, self.context_field, name)] if self.context_field else []
         places = {column: columns.index(column) for column in [*fields, *context]}
-        is_scored = any(column.startswith("log_prob") for column in columns)
 
         def record(line: int, cells: list[str]) -> Record:
             cells = list(map(_unguarded, cells)) if is_scored else cells
@@ -220,7 +264,6 @@ class Reading:
 
         rows = csv_rows.rows(lines(), layout, max(places[field] for field in fields) + 1, name)
         separator = layout.separator.replace(csv_rows.NO_SEPARATOR, ",")
-        columns = list(map(_unguarded, columns)) if is_scored else columns
         return Table(_groups(itertools.starmap(record, rows)), "csv", fields, columns, separator)
 
     def _json(self, pieces: Iterator[str], name: str, limit: int, *, sample_size: int) -> Table:
@@ -276,9 +319,8 @@ class Reading:
 
         groups = map(table.metadata.row_group, range(table.num_row_groups))
         chunks = (group.column(n) for group in groups for n in range(group.num_columns))
-        others = (
-            c for c in chunks if not {c.path_in_schema, c.path_in_schema.split(".")[0]} & {*needed}
-        )
+        read = tuple(f"{field}.".casefold() for field in fields)
+        others = (c for c in chunks if not f"{c.path_in_schema}.".casefold().startswith(read))
         other_bytes = sum(chunk.total_uncompressed_size for chunk in others)
         return Table(_groups(records()), "parquet", fields, names, ",", schema, other_bytes)
 

@@ -1,1 +1,0 @@
-from .text_model import Prefix  # noqa: F401  TEMPORARY, for score_file
