@@ -5,11 +5,12 @@ import re
 import numpy as np
 import pytest
 from support import ROOT, run_here
-from tiny_models import subwords, write_model
+from tiny_models import WIKITEXT, subwords, write_model
+from toy_runtime import toy
 
 import transformer_xl
 from transformer_xl import UserError
-from transformer_xl.text.records import MAX_SCORED_LENGTH
+from transformer_xl.text.files import MAX_SCORED_LENGTH
 
 
 @pytest.fixture(scope="module")
@@ -18,8 +19,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def model(folder):
-    return transformer_xl.load(folder)
+def model():
+    return toy(WIKITEXT)[0]
 
 
 def test_the_public_names():
@@ -33,7 +34,7 @@ ARGUMENTS = {
     "hidden_states": ["text", "batch_size"],
     "next_tokens": ["prompt", "k"],
     "generate": ["prompt", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"],
-    "stream": ["prompt", "no_repeat_ngram", "stop_at_line_end", "samples"],
+    "stream": ["prompt", "no_repeat_ngram", "stop_at_line_end"],
     "reader": ["text"],
 }
 WRONG = [-3, float("nan"), b"the cat", [3], ["a", None], {"a": 1}, object(), np.zeros((2, 2))]
@@ -44,7 +45,7 @@ WRONG = [-3, float("nan"), b"the cat", [3], ["a", None], {"a": 1}, object(), np.
 )
 def test_a_wrong_argument_raises_user_error_and_is_named(model, method, name):
     for value in WRONG:
-        with pytest.raises(UserError, match=name):
+        with pytest.raises(UserError, match=rf"^(--)?{name}(\[\d\])? must be"):
             getattr(model, method)(**{ARGUMENTS[method][0]: "a"} | {name: value})
 
 
@@ -64,6 +65,7 @@ def test_load_raises_only_user_error(folder, name):
         (lambda model: model.score(["a", "b"], context=["c"]), "2 texts and 1 contexts"),
         (lambda model: model.score("a" * (MAX_SCORED_LENGTH + 1)), "the limit is"),
         (lambda model: model.generate(max_tokens=None), "max_tokens"),
+        (lambda model: model.stream(samples=2), "no option samples"),
         (lambda model: model.reader().score("a", context="b"), "no option context"),
         (lambda model: model.reader().read(None), "text must be a string"),
     ],
@@ -81,7 +83,9 @@ def test_numpy_values_are_taken_as_python_ones(model):
     assert model.generate(**as_numpy) == model.generate(**options)
 
 
-def test_bfloat16_is_close_to_float32(folder, model):
+@pytest.mark.slow
+def test_bfloat16_is_close_to_float32(folder):
+    model = transformer_xl.load(folder)
     narrow, text = transformer_xl.load(folder, amp="bfloat16"), "the cat sat on a mat"
     assert narrow.score(text).log_prob != model.score(text).log_prob
     assert narrow.score(text).log_prob == pytest.approx(model.score(text).log_prob, rel=0.02)
@@ -90,6 +94,7 @@ def test_bfloat16_is_close_to_float32(folder, model):
     )
 
 
+@pytest.mark.slow
 def test_the_manuals_savedmodel_example_writes_the_greedy_text(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_model(tmp_path / "MODEL", subwords(), n_layer=1)
@@ -101,7 +106,7 @@ def test_the_manuals_savedmodel_example_writes_the_greedy_text(tmp_path, monkeyp
     greedy = model.generate("the cat", max_tokens=20, temperature=0)
     assert capsys.readouterr().out == f"{greedy}\n"
 
-    ids = names["facts"]["start_ids"] + subwords().encode("the cat\n")
+    ids = names["facts"]["start_ids"] + subwords().lookup("the cat\n").tolist()
     state = {"memory": 0 * names["state"]["memory"], "seen": np.int32([0])}
     scored = names["model"].signatures["serving_default"](
         ids=np.int32([ids[:-1]]), labels=np.int32([ids[1:]]), **state

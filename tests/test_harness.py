@@ -1,15 +1,18 @@
 """The model of lm-evaluation-harness, run by the real harness on local tasks."""
 
+import importlib
 import json
 import math
 import sys
+import types
 
 import pytest
 from support import run_here, run_process, shared
 from tiny_models import json_lines, subwords, write_model
 
 import transformer_xl
-from transformer_xl.harness import HarnessModel, Instance
+
+pytestmark = pytest.mark.slow
 
 DOCUMENT = "the cat sat on the mat.\n\na dog ran to the shop, and the café sat.\n" * 3
 PAIRS = 60
@@ -21,17 +24,23 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def harnessed(folder):
-    return HarnessModel.create_from_arg_string(f"pretrained={folder}", {"batch_size": "4"})
+def harness():
+    """Imported here, as only the slow tests have lm-eval."""
+    return importlib.import_module("transformer_xl.harness")
 
 
 @pytest.fixture(scope="module")
-def model(harnessed):
-    return transformer_xl.Model(harnessed._model)
+def harnessed(harness, folder):
+    return harness.HarnessModel.create_from_arg_string(f"pretrained={folder}", {"batch_size": "4"})
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return transformer_xl.load(folder)
 
 
 def requests(*arguments):
-    return [Instance("loglikelihood", {}, own, i) for i, own in enumerate(arguments)]
+    return [types.SimpleNamespace(args=own) for own in arguments]
 
 
 def test_a_continuation_gets_the_spaces_at_its_border(harnessed, model):
@@ -43,9 +52,11 @@ def test_a_continuation_gets_the_spaces_at_its_border(harnessed, model):
     assert found == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_greedy_flag_tells_whether_generation_writes_the_continuation(tmp_path):
-    harnessed = HarnessModel(write_model(tmp_path, n_layer=1, biases={"<unk>": 9}), batch_size=4)
-    model = transformer_xl.Model(harnessed._model)
+def test_the_greedy_flag_tells_whether_generation_writes_the_continuation(harness, tmp_path):
+    harnessed = harness.HarnessModel(
+        write_model(tmp_path, n_layer=1, biases={"<unk>": 9}), batch_size=4
+    )
+    model = transformer_xl.load(tmp_path)
     [_, (second, _)] = [pair for pair in model.next_tokens("a dog", 3) if pair[0] != "<unk>"]
     greedy = model.generate("a dog", max_tokens=6, temperature=0)
     texts = [greedy, f" {second}", f"{greedy} 東京", " zebra"]
@@ -54,14 +65,18 @@ def test_the_greedy_flag_tells_whether_generation_writes_the_continuation(tmp_pa
 
 
 def test_generation_in_batches_equals_one_prompt_at_a_time(harnessed, model):
-    prompts = ["", "the cat", "a dog ran to the shop, " * 9, "the", "sat on the", "a"]
+    prompts = ["", "the cat", "a dog ran to the shop, " * 9, "the", "sat on the ", "a"]
     stop = model.generate("the cat", max_tokens=12, temperature=0)[4:6]
-    options = [{"until": [stop, ""], "max_gen_toks": 12}] * 5 + [{"max_new_tokens": 3}]
+    options = [{"until": [stop, ""], "max_gen_toks": 12}] * 5 + [
+        {"max_new_tokens": 3, "num_beams": 1}
+    ]
     found = harnessed.generate_until(requests(*zip(prompts, options, strict=True)))
     expected = [model.generate(p, max_tokens=12, temperature=0, stop=stop) for p in prompts[:5]]
     assert found == [*expected, model.generate("a", max_tokens=3, temperature=0)]
     sampled = ("a", {"do_sample": True, "temperature": 1, "max_gen_toks": 9})
     assert len(set(harnessed.generate_until(requests(*[sampled] * 4)))) == 4
+    with pytest.raises(transformer_xl.UserError, match="num_beams=4"):
+        harnessed.generate_until(requests(("a", {"num_beams": 4})))
 
 
 def test_the_harness_agrees_with_score(folder, model, tmp_path, monkeypatch):
@@ -114,13 +129,13 @@ def test_the_harness_agrees_with_score(folder, model, tmp_path, monkeypatch):
     assert results["written"]["exact_match,none"] == 1
 
 
-def test_wrong_model_arguments_are_named(folder):
+def test_wrong_model_arguments_are_named(harness, folder):
     for arguments in ("", f"pretrained={folder},dtype=half"):
         with pytest.raises(transformer_xl.UserError, match="pretrained=MODEL_DIR"):
-            HarnessModel.create_from_arg_string(arguments)
+            harness.HarnessModel.create_from_arg_string(arguments)
 
 
-def test_a_missing_extra_is_named(monkeypatch):
+def test_a_missing_extra_is_named(harness, monkeypatch):
     monkeypatch.delitem(sys.modules, "transformer_xl.harness")
     monkeypatch.setitem(sys.modules, "lm_eval.models", None)
     assert 'pip install ".[harness]"' in run_here("harness", "--tasks", "x", status=1).stderr

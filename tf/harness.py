@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import math
 import re
 import sys
@@ -13,7 +12,7 @@ import numpy as np
 
 from . import api
 from .config.inference import GenerateConfig, SamplingConfig, ScoreConfig
-from .console import log, progress_bar
+from .console import progress_bar
 from .errors import UserError
 from .inference.generation import generate_groups, texts_of
 from .inference.runner import PADDING, Scorer
@@ -33,6 +32,7 @@ except ImportError:
 T = TypeVar("T")
 _REQUESTS_AT_ONCE = 2048
 _LOAD_OPTIONS = ("mem_len", "hide_empty", "data_dir", "amp")
+_WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "skip_special_tokens": True}
 
 
 @register_model("transformer_xl")
@@ -153,14 +153,13 @@ def _generation_settings(options: dict[str, Any]) -> tuple[GenerateConfig, Sampl
         top_k=max(0, given.pop("top_k", None) or 0),
         top_p=float(given.pop("top_p", None) or 1),
     )
-    for name in given:
-        _warn_once(name)
+    for name, value in given.items():
+        if value and value != _WITHOUT_EFFECT.get(name):
+            raise UserError(
+                f"This model cannot generate with {name}={value!r}. Take it out of the task, or"
+                f" give --gen_kwargs {name}=0."
+            )
     return config, sampling
-
-
-@functools.cache
-def _warn_once(option: str) -> None:
-    log.warning("The generation option %s is not supported, and is ignored", option)
 
 
 def run_harness(arguments: Sequence[str]) -> int:

@@ -1,15 +1,15 @@
 import itertools
 import re
+import shutil
 
 import numpy as np
 import pytest
-import tiny
 from support import report_rows, run_here
 from tiny_models import json_lines
 
 from transformer_xl.config.evaluation import CacheConfig
-from transformer_xl.data_utils import Batch
-from transformer_xl.inference.continuous_cache import CachingScorer
+from transformer_xl.inference.continuous_cache import ContinuousCache
+from transformer_xl.inference.runner import Reading
 
 STATES = np.random.default_rng(0).normal(size=(300, 5)).astype(np.float32)
 WORDS = 7
@@ -20,14 +20,14 @@ class Uniform:
 
     segments_at_once = 1
 
-    def losses_and_hidden(self, batch):
-        return np.full(batch.labels.shape, np.log(WORDS), np.float32), STATES[batch.inputs]
+    def read(self, ids, labels, hidden):
+        return Reading(np.full(labels.shape, np.log(WORDS), np.float32), STATES[ids])
 
 
 def scored(labels, pieces):
-    scorer = CachingScorer(Uniform(), CacheConfig(True, 40, 3.0, 0.3))
+    scorer = ContinuousCache(Uniform(), CacheConfig(True, 40, 3.0, 0.3), np.zeros(WORDS, bool))
     arrays = (np.split(array[None], pieces, axis=1) for array in (np.arange(300), labels))
-    return np.hstack([scorer(Batch(*piece)) for piece in zip(*arrays, strict=True)])[0]
+    return np.hstack([scorer.read(*piece).losses for piece in zip(*arrays, strict=True)])[0]
 
 
 def matched(one, other):
@@ -57,31 +57,54 @@ def test_its_probabilities_sum_to_one():
     assert np.exp(np.negative(last)).sum() == pytest.approx(1, abs=1e-5)
 
 
-def test_it_is_fitted_on_valid_and_eval_and_score_agree(tiny_run, tmp_path):
-    (text := tmp_path / "text.txt").write_text("w3 w9 w1 w20 w5 w31\n" * 12)
-    model, report = f"--model_dir={tiny_run.folder}", tmp_path / "report.json"
+@pytest.fixture
+def run(tiny_run, tmp_path):
+    """Runs a command on a copy of the model. `eval` gives its loss, and its line on the cache."""
+    folder = shutil.copytree(tiny_run.folder, tmp_path / "model", symlinks=True)
+    (tmp_path / "text.txt").write_text("w3 w9 w1 w20 w5 w31\n" * 12)
 
-    def evaluate(*flags):
-        log = run_here("eval", model, f"--input={text}", f"--raport_file={report}", *flags).stderr
-        return report_rows(report)[-1]["data"]["eval_loss"], log
+    def run(command, *flags, model=folder):
+        if command != "eval":
+            return run_here(command, f"--model_dir={model}", *flags)
+        flags = (*flags, f"--raport_file={tmp_path}/report", "--eval_batch_size=1")
+        log = run_here("eval", f"--model_dir={model}", "--execution=graph", *flags).stderr
+        line = re.search("^(.*): (--cache_theta.*)", log, re.M)
+        return report_rows(tmp_path / "report")[-1]["data"]["eval_loss"], *(
+            line.groups() if line else ()
+        )
 
-    (plain, _), (cached, log) = evaluate(), evaluate("--cache")
-    assert cached < plain - 0.1
-    fitted = re.search(r"of the valid split: (--cache_theta=\S+) (\S+)", log).groups()
-    again, log = evaluate("--cache", *fitted)
-    assert again == cached and "Fitted" not in log
-    rows = json_lines(run_here("score", model, f"--input={text}", "--document", "--cache").stdout)
-    assert -sum(row["log_prob"] for row in rows) / 84 == pytest.approx(cached, abs=1e-4)
-    assert "--document" in run_here("score", model, f"--input={text}", "--cache", status=1).stderr
+    return run
 
+
+def test_it_is_fitted_once_on_valid_and_eval_and_score_agree(run, tmp_path):
+    text = f"--input={tmp_path}/text.txt"
+    cached, source, values = run("eval", text, "--cache")
+    assert source.endswith("of the valid split") and cached < run("eval", text)[0] - 0.1
+    scored = run("score", text, "--document", "--cache", "--execution=graph")
+    assert f"From the model folder: {values}" in scored.stderr
+    total = sum(row["log_prob"] for row in json_lines(scored.stdout))
+    assert -total / 84 == pytest.approx(cached, abs=1e-4)
+    assert run("eval", "--cache")[1].endswith("of the test split")  # Valid is what it scores.
+
+
+@pytest.mark.slow
+def test_it_is_not_fitted_on_a_file_that_holds_the_valid_split(run, tiny_corpus, tmp_path):
+    valid, test = ((tiny_corpus / f"{split}.txt").read_text() for split in ("valid", "test"))
+    (path := tmp_path / "text.txt").write_text("".join(valid.splitlines(keepends=True)[5:15]))
+    assert "of the test split" in run("score", f"--input={path}", "--document", "--cache").stderr
+    path.write_text(test + valid)
+    assert run("eval", f"--input={path}", "--cache")[1].startswith("The usual values")
+
+
+@pytest.mark.slow
+def test_a_shared_model_keeps_the_values_and_given_ones_win(run, tmp_path):
+    text = f"--input={tmp_path}/text.txt"
+    run("share", f"--output={tmp_path}/shared")
+    loss, source, values = run("eval", text, "--cache", model=tmp_path / "shared")
+    assert source == "From the model folder"
+    assert run("eval", text, "--cache")[::2] == (pytest.approx(loss, abs=1e-4), values)
     # With a step of 0, dynamic evaluation must give the cache the same states.
-    dynamic, _ = evaluate("--cache", "--dynamic_eval", "--dynamic_lr=0", "--dynamic_batches=1")
-    assert dynamic == pytest.approx(cached, abs=1e-4)
-
-
-def test_a_shared_model_has_no_valid_split_and_says_so(tiny_run, tmp_path):
-    run_here("share", f"--model_dir={tiny_run.folder}", f"--output={tmp_path}/shared")
-    text = tiny.write_corpus(tmp_path / "corpus") / "test.txt"
-    flags = [f"--model_dir={tmp_path}/shared", f"--input={text}", "--document", "--cache"]
-    result = run_here("score", *flags)
-    assert "is not fitted" in result.stderr and len(json_lines(result.stdout)) == 20
+    dynamic = ["--dynamic_eval", "--dynamic_lr=0", "--dynamic_batches=1"]
+    assert run("eval", text, "--cache", *values.split(), *dynamic) == (
+        pytest.approx(loss, abs=1e-4),
+    )

@@ -12,6 +12,7 @@ from support import as_flags, read_checkpoint, report_rows, run_here, shared
 @pytest.fixture
 def evaluate(tiny_corpus, tiny_run, tmp_path):
     def run(status=0, corpus=tiny_corpus, **flags):
+        (tmp_path / "losses.npy").unlink(missing_ok=True)
         flags |= {"raport_file": tmp_path / "report.json", "token_losses": tmp_path / "losses.npy"}
         log = run_here(*tiny.eval_flags(corpus, tiny_run.folder, **flags), status=status).stderr
         return log, report_rows(tmp_path / "report.json"), np.load(tmp_path / "losses.npy")
@@ -31,36 +32,44 @@ def test_the_mean_is_over_tokens_and_the_lines_are_the_originals(evaluate, tiny_
     )
     assert set(rows[0]["data"]) == {"eval_latency", "eval_throughput"}
     for line in (
+        r"n_token 42",
+        r"num of batches 3",
+        r"  >> processing batch 3/3",
         r"Evaluate .*model\.ckpt-12",
         r"Evaluating with: bs 4, math fp32",
-        r"Context: tgt_len 10, mem_len 8, same_length False, clamp_len -1;.*",
-        r"Mean over 96 tokens of the valid split",
         r"\| loss \d\.\d\d \| pplx [ \d]{4}\.\d\d, bpc  \d\.\d{4},"
         r" tok/s +\d+\.\d, ms/batch \d+\.\d\d",
         r"Latency 99\.9%: \d+\.\d\d ms",
     ):
         assert re.search(f"^INFO:tensorflow:{line}$", log, re.M), line
+    assert "\nContext: tgt_len 10, mem_len 8, same_length False, clamp_len -1;" in log
+    assert "\nMean over 96 tokens of the valid split\n" in log
 
 
 def test_targets_set_the_exit_status(evaluate):
-    _, _, losses = evaluate(target_perplexity=1000, target_throughput=0.01, max_eval_batch=2)
+    log, _, losses = evaluate(3, target_perplexity=1000, target_throughput=1e12, max_eval_batch=2)
     assert losses.shape == (4, 16)
-    assert "tok/s is below" in evaluate(status=3, target_throughput=1e12)[0]
+    assert re.search("^Target missed: \\d+ tok/s is below", log, re.M)
 
 
 def test_out_of_memory_is_a_message(tiny_corpus, tiny_run):
-    flags = tiny.eval_flags(tiny_corpus, tiny_run.folder, mem_len=2**38, clamp_len=4)
-    assert "--mem_len" in run_here(*flags, status=1).stderr.splitlines()[-1]
+    flags = tiny.eval_flags(tiny_corpus, tiny_run.folder, mem_len=2**24, tgt_len=2**20)
+    last = run_here(*flags, status=1).stderr.splitlines()[-1]
+    assert re.search(r"This evaluation needs about [\d,.]+ GB, .* are free.* --mem_len", last)
 
 
-def test_random_weights(evaluate):
+@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.slow), "float32"])
+def test_random_weights_and_the_math_that_amp_really_uses(evaluate, dtype, monkeypatch):
+    monkeypatch.setattr("transformer_xl.runtime.fastest_type", lambda: dtype)
     log, _, losses = evaluate(
         eval_ckpt_path="random", **tiny.ARCHITECTURE, tgt_len=8, amp=True, cutoffs=0
     )
-    assert "math amp" in log
+    assert f"--amp uses {dtype}" in log
+    assert f"math {'fp32' if dtype == 'float32' else 'amp'}" in log
     assert losses.mean() == pytest.approx(np.log(42), abs=0.2)
 
 
+@pytest.mark.slow
 def test_the_originals_checkpoint_needs_no_architecture_flags_or_cutoffs(tmp_path):
     case = reference_cases.expected("div_val_2", "eval", 1)
     paths = {"model_dir": shared("reference/div_val_2"), "data_dir": shared("reference/corpus")}
@@ -84,7 +93,8 @@ def test_input_scores_every_token_of_a_file_and_leaves_nothing(tiny_run, tmp_pat
     text = "".join(f"w{i % 40} w{i * 7 % 43}\n" for i in range(35))
     Path("held.txt").write_text(text)
     command = ["eval", f"--model_dir={tiny_run.folder}", "--input=held.txt", "--same_length"]
-    assert "are unknown and scored as <unk>" in run_here(*command).stderr
+    log = run_here(*command).stderr
+    assert "are unknown and scored as <unk>" in log and "bpc above is bits per token" in log
     assert {file.name for file in tmp_path.iterdir()} == {"held.txt", "summary.json"}
     summary = report_rows(Path("summary.json"))[-1]["data"]
     lines = run_here("score", *command[1:], "--document").stdout.splitlines()
@@ -93,13 +103,25 @@ def test_input_scores_every_token_of_a_file_and_leaves_nothing(tiny_run, tmp_pat
     assert summary["eval_loss"] == pytest.approx(total / 105, abs=1e-5)
     assert summary["eval_bits_per_byte"] == pytest.approx(total / len(text) / np.log(2), abs=1e-5)
 
-    assert "Mean over 105 tokens of held.txt" in run_here(*command, "--eval_batch_size=4").stderr
-    Path("held.txt").write_text("")
-    assert "held.txt" in run_here(*command, status=1).stderr
+    for unusable in ("", "none of these words\n"):
+        Path("held.txt").write_text(unusable)
+        assert "held.txt" in run_here(*command, status=1).stderr
 
 
-def test_a_file_as_a_corpus_gets_the_models_ids_and_a_warning(tiny_run, tmp_path):
-    book = tiny.write_corpus(tmp_path / "text", words=60, lines=600) / "train.txt"
-    log = run_here(*tiny.eval_flags(book, tiny_run.folder, raport_file=tmp_path / "r")).stderr
-    assert re.search(r"WARNING.*valid split, which is .*twentieth.*--input", log)
-    assert len(list(book.parent.iterdir())) == 3
+@pytest.mark.parametrize("named", ["text/a.txt", pytest.param("text", marks=pytest.mark.slow)])
+def test_another_text_without_splits_is_scored_whole(evaluate, tmp_path, named):
+    (folder := tmp_path / "text").mkdir()
+    for name in "ab":
+        (folder / f"{name}.txt").write_text(
+            "".join(f"w{i % 40} w{ord(name) % 40}\n" for i in range(35))
+        )
+    log, rows, _ = evaluate(corpus=tmp_path / named)
+    tokens = 210 if named == "text" else 105  # Neither fills the four rows.
+    assert f"Mean over {tokens} tokens of {tmp_path / named}" in log
+    assert rows[-1]["data"]["eval_tokens"] == tokens and len(list(folder.iterdir())) == 2
+
+
+def test_the_train_split_is_read_once(evaluate, tmp_path):
+    corpus = tiny.write_corpus(tmp_path / "corpus")
+    run_here("prepare", f"--data_dir={corpus}", "--tgt_len=8", "--train_batch_size=4")
+    assert evaluate(corpus=corpus, eval_split="train")[2].shape == (4, 39)  # Of 160 tokens.

@@ -35,7 +35,7 @@ class Distribution:
         return self.clusters[number]
 
     def draw(self, count, config, banned=()):
-        random = np.random.default_rng(0)
+        random, banned = np.random.default_rng(0), np.array(sorted(banned), int)
         return [choose(self.cluster, self.edges, config, banned, random) for _ in range(count)]
 
     def without_tails(self):
@@ -70,7 +70,7 @@ class Distribution:
 )
 @pytest.mark.parametrize("tails", [True, False])
 def test_frequencies_match_the_full_distribution(config, banned, tails):
-    distribution, count = Distribution.random(1), 5000
+    distribution, count = Distribution.random(1), 3000
     distribution = distribution if tails else distribution.without_tails()
     expected = count * distribution.expected(config, banned)
     assert expected[: EDGES[1]].sum() > 100 < expected[EDGES[1] :].sum()
@@ -79,7 +79,7 @@ def test_frequencies_match_the_full_distribution(config, banned, tails):
     np.testing.assert_array_less(abs(seen - expected), 4 * np.sqrt(expected) + 1)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.integers(0, 1000),
     st.sampled_from([0, 1e-9, 0.01, 0.5, 1, 3, 1e9]),

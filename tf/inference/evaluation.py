@@ -76,7 +76,7 @@ def evaluate(settings: EvalSettings, *, append: bool = False) -> int:
     log.info("Context: %s; %s", described, model.description)
 
     report = Report(Path(settings.report.raport_file))
-    token_bytes = vocabulary.token_bytes() if vocabulary and not text else None
+    token_bytes = vocabulary.token_bytes() if vocabulary else None
     profiler = Profiler(Path(paths.model_dir) if settings.report.profile else None)
     try:
         runner = _runner(settings, opened, context, rows, corpus, text)
@@ -89,7 +89,8 @@ def evaluate(settings: EvalSettings, *, append: bool = False) -> int:
         raise UserError(f"The evaluation is out of memory. {_LESS_MEMORY}") from None
     split = config.eval_split if corpus and corpus.has(config.eval_split) else "valid"
     log.info("Mean over %d tokens of %s", tokens, text.name if text else f"the {split} split")
-    watch.summarize(total / tokens, tokens, text.bytes if text else watch.bytes)
+    whole = text.bytes if text and tokens == len(text.ids) - 1 else 0
+    watch.summarize(total / tokens, tokens, whole or watch.bytes)
     return exit_status(settings.report, total / tokens, watch.speed.throughput)
 
 
@@ -150,8 +151,6 @@ def _find_text(
     other = vocabulary and named and not name
     if other and not data_utils.has_splits(data, settings.corpus, vocabulary, record):
         name, named = named, ""
-    for flag in settings.given.keys() & {"eval_split", "max_eval_batch"} if name else ():
-        raise UserError(f"All of {name} is evaluated, as it has no splits. Leave --{flag} out.")
     corpus = None
     if not (name and vocabulary):
         flags = CorpusConfig() if name else settings.corpus
@@ -179,8 +178,11 @@ def _read(name: str, vocabulary: Vocabulary | None, reading: CorpusConfig) -> _W
     alone = np.count_nonzero(ids == vocabulary.document_end_id) == 2
     if alone and ids[-1] == ids[0] and not vocabulary.lines_are_documents:
         ids = ids[:-1]  # One file may be a part of a document, and need not end it.
-    if len(ids) == 1:
-        raise UserError(f"{name} has no token that the model knows. Name another text.")
+    if len(ids) == 1 or 2 * unknown > tokens:
+        raise UserError(
+            f"The model knows only {tokens - unknown} of the {tokens} tokens of {name}, so a score"
+            " would mean nothing. Check the text and its --encoding, or use a model of its kind."
+        )
     if unknown:
         fate = "left out" if vocabulary.unk_id is None else "scored as <unk>"
         log.warning(

@@ -101,14 +101,6 @@ def vocabulary_of(folder: ModelFolder, described: Description, data_dir: str) ->
 
 
 # TEMPORARY, until their owners land these.
-if not hasattr(Vocabulary, "spellings"):
-    Vocabulary.spellings = property(lambda self: self._spellings)  # type: ignore
-    Vocabulary.controls, Vocabulary.lines_are_documents = None, False  # type: ignore
-if not hasattr(Corpus, "has"):
-    from .. import data_utils
-
-    Corpus.has = lambda self, split: self._serving(split) == split  # type: ignore
-    data_utils.has_splits = lambda paths, *_: True  # type: ignore
 if not hasattr(Description, "require_corpus"):
 
     def _require(self: Any, corpus: Any, given: Any, where: Any) -> None:

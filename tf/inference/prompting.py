@@ -30,6 +30,8 @@ def continue_prompts(
 ) -> None:
     if source.remember and config.samples > 1:
         raise UserError("--remember follows one text. Leave --samples out.")
+    if reading != InputConfig() and not (source.interactive or source.prompt_file):
+        raise UserError("--encoding and the flags for tables need --prompt_file or --interactive.")
     if source.interactive:
         prompts: Iterable[str] = _asked_for(_lines("-", reading))
     else:

@@ -208,6 +208,8 @@ def read_apart(
         held = prefix.shareable(model.context)
         if held * (len(members) - 1 + prefix.lasting) >= _WORTH_SHARING:
             read(members, held, prefix.state(model.context))
+            if not prefix.lasting:
+                prefix.forget()
         else:
             unshared += members
     read(unshared, 0, None)
@@ -319,7 +321,7 @@ def _score(model: TextModel, tokens: Tokens, found: np.ndarray, config: ScoreCon
         len(values),
         tokens.unknown,
         tokens.bytes,
-        tuple(zip(map(vocabulary.token, ids), values, strict=False)),
+        tuple(zip(map(vocabulary.tokens.__getitem__, ids), values, strict=False)),
         tuple(map(vocabulary.spelling, ids)),
         _words(tokens, found, config.end_of_line) if config.per_word else None,
     )

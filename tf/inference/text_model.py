@@ -21,7 +21,7 @@ from .runner import Layout, Runner, Runtime
 _SMALL_CACHE = 2**27  # Bytes.
 _PROMPT_SEGMENT = 32  # The cache has this many slots beyond the memory, which every step reads.
 _TAIL = 32  # Characters that can decide how the text after them is cut.
-_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\t]")
+_CONTROL = re.compile("[\0-\t\v-\x1f\x7f-\x9f]")
 
 
 class Cut(NamedTuple):
@@ -226,12 +226,14 @@ class Prefix:
     def state(self, context: ContextConfig) -> Any:
         """A snapshot of one stream that has read the first `shareable` ids."""
         key, count = (context.mem_len, context.same_length), self.shareable(context)
-        done, state = self._states.pop(key, (0, None))
+        done, state = self._states.get(key, (0, None))
         if state is None or done < count:
             runner = self._model.runner(1, context)
             runner.restore(state)
             runner.read(self.ids[None, done:count])
-            state = runner.snapshot()
-        if self.lasting:  # A state is as large as a runner.
-            self._states[key] = count, state
+            self._states[key] = count, (state := runner.snapshot())
         return state
+
+    def forget(self) -> None:
+        """Frees the states, each of which is as large as a runner."""
+        self._states.clear()
