@@ -1,11 +1,10 @@
 """Raw text to ids and back, and vocabularies on disk."""
 
 import json
-import sys
 from itertools import chain
 
 import pytest
-from corpora import open_corpus, tokens_of, write_splits
+from corpora import open_corpus, refusal, tokens_of, write_files, write_splits
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import sentences
@@ -13,6 +12,7 @@ from support import shared
 
 from transformer_xl.errors import UserError
 from transformer_xl.text import wikitext
+from transformer_xl.text.pieces import MARK
 from transformer_xl.vocabulary import UNKNOWN, Vocabulary, read_word_list
 
 LETTERS = 'ab é語😀"\\\t\r\n\x85\u2028'
@@ -28,7 +28,9 @@ def vocabularies(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["char", "byte", "bpe"])
 @given(data=st.data())
 def test_decoding_gives_the_text_back(vocabularies, kind, data):
-    text = data.draw(st.text(LETTERS) if kind == "char" else st.text())
+    text = data.draw(
+        st.text(LETTERS) if kind == "char" else st.text().filter(lambda t: MARK not in t)
+    )
     vocabulary = vocabularies[kind]
     ids = vocabulary.encode(text)
     assert vocabulary.decode(ids) == text
@@ -52,7 +54,9 @@ def test_tokens_outside_the_vocabulary(vocabularies):
 
 @pytest.mark.parametrize("kind", ["word", "char", "byte", "bpe"])
 def test_saving_keeps_everything(vocabularies, tmp_path, kind):
-    vocabulary = vocabularies[kind]
+    vocabulary = vocabularies[kind].with_document_end()
+    assert vocabulary.document_end_id not in vocabulary.encode(f"{MARK} <end of document>")
+    assert vocabulary.controls == "\t\n\r\x85" and vocabulary.public_order
     assert not Vocabulary.exists(tmp_path)
     vocabulary.save(tmp_path)
     loaded = Vocabulary.load(tmp_path)
@@ -96,10 +100,10 @@ def test_a_word_list_or_a_tokenizer_file_gives_the_ids(tmp_path):
         Vocabulary.open(tmp_path / "tokenizer.json")
 
 
-def test_the_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(UserError, match='pip install "tokenizers<1"'):
-        open_corpus(write_splits(tmp_path, "a b\n"), tokenizer="bpe")
+def test_a_list_of_subwords_is_refused(tmp_path):
+    pieces = "<unk>\t0\n▁the\t-3.1\n▁cat\t-4\ns\t-5\n"
+    folder = write_files(tmp_path, {"sp.vocab": pieces, "a.txt": "the cats\n" * 99})
+    assert "tokenizer.json" in refusal(folder / "a.txt", vocabulary=folder / "sp.vocab")
 
 
 @pytest.mark.parametrize(

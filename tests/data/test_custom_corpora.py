@@ -1,33 +1,39 @@
 """People's own text: its layouts, its tokenizers, and changes to it."""
 
+import collections
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 from corpora import (
-    all_ids,
+    Prepared,
     ids_of,
     open_corpus,
     prepare,
+    refusal,
     rows_of,
     snapshot,
+    text_of,
     tokens_of,
     write_files,
     write_splits,
 )
-from miniatures import sentences, write_miniature
+from miniatures import joined, prose, sentences, write_miniature
 from support import shared
 
 from transformer_xl.config.data import CorpusConfig, DataPaths
 from transformer_xl.config.datasets import SPLITS
-from transformer_xl.data import tokenizing
+from transformer_xl.data import ids, tokenizing
 from transformer_xl.data.corpus_info import choose_cutoffs
 from transformer_xl.data_utils import Corpus
 from transformer_xl.errors import UserError
+from transformer_xl.vocabulary import Vocabulary
 
 TEXT = "".join(f"{line}\n" for line in sentences(200))
 
@@ -35,42 +41,6 @@ TEXT = "".join(f"{line}\n" for line in sentences(200))
 @pytest.fixture
 def book(tmp_path):
     return write_files(tmp_path, {"book.txt": TEXT}) / "book.txt"
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        "train.txt valid.txt test.txt",
-        "wiki.train.tokens wiki.valid.tokens wiki.test.tokens",
-        "ptb.train.txt ptb.valid.txt ptb.test.txt",
-        "Train.TXT val.txt test.txt",
-        "news_train.txt news_dev.txt news_test.txt",
-        "train/a.txt validation/a.txt test/a.txt",
-        "train valid test",
-    ],
-)
-def test_splits_are_found_by_name(tmp_path, names):
-    files = dict(zip(names.split(), ["a b c", "b", "c"], strict=True))
-    corpus = open_corpus(write_files(tmp_path, files | {"README.md": "not data"}))
-    assert [tokens_of(corpus, split)[:-1] for split in SPLITS] == [["a", "b", "c"], ["b"], ["c"]]
-
-
-def test_one_file_is_split_at_line_ends(book):
-    corpus = open_corpus(book)
-    splits = [tokens_of(corpus, split) for split in SPLITS]
-    tokens = [token for split in splits for token in split]
-    assert tokens == TEXT.replace("\n", " <eos> ").split()
-    assert [split[-1] for split in splits] == ["<eos>"] * 3
-    assert [len(s) / len(tokens) for s in splits] == pytest.approx([0.9, 0.05, 0.05], abs=0.01)
-    assert all_ids(open_corpus(f"{book}.prepared/tfrecords")) == all_ids(corpus)
-
-
-def test_a_folder_of_files_is_one_text(tmp_path, book):
-    lines = TEXT.splitlines()
-    files = {"a/night-train.txt": "\n".join(lines[:50]), "the-test.md": "\n".join(lines[50:])}
-    noise = {".hidden.txt": "x", "cover.png": "x", "run/model.json": "{}", "run/log.txt": "x"}
-    folder = write_files(tmp_path / "stories", files | noise)
-    assert all_ids(open_corpus(folder)) == all_ids(open_corpus(book))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +54,7 @@ def test_a_folder_of_files_is_one_text(tmp_path, book):
         ),
         ({"a.txt": ""}, "corpus is empty"),
         ({"a.txt": "two words"}, "too few to split"),
+        ({"README.md": "a", ".b.txt": "b"}, "left out: a hidden file; left out: a README"),
     ],
 )
 def test_empty_and_missing_splits_are_named(tmp_path, files, message):
@@ -97,6 +68,8 @@ def test_empty_and_missing_splits_are_named(tmp_path, files, message):
     [
         ({"dataset": "wt2"}, "use --dataset=custom"),
         ({"dataset": "wt2", "tokenizer": "bpe"}, "need --dataset=custom"),
+        ({"dataset": "wt2", "documents": "lines"}, "need --dataset=custom"),
+        ({"files": "*.py"}, "not among --files"),
         ({"tokenizer": "char", "min_count": 2}, "--min_count is for words"),
         ({"tokenizer": "bpe", "max_vocab": 100}, "at least 256"),
         ({"max_vocab": 2**30}, "--max_vocab must be at most"),
@@ -115,11 +88,45 @@ def test_impossible_flags_get_a_message(book, capsys, flags, message):
 
 def test_rare_words_become_unknown(tmp_path):
     folder = write_splits(tmp_path, "c a a a b b\n")
-    assert open_corpus(folder).vocabulary().tokens == ["<eos>", "<unk>", "a", "b", "c"]
-    assert open_corpus(folder, min_count=2).vocabulary().tokens == ["<eos>", "<unk>", "a", "b"]
-    corpus = open_corpus(folder, max_vocab=3)
-    assert " ".join(tokens_of(corpus, "train")) == "<unk> a a a <unk> <unk> <eos>"
-    assert corpus.prepared.splits["train"].unknown == 3
+    assert Prepared(folder, dataset="custom").vocabulary.tokens == ["<eos>", "<unk>", "a", "b", "c"]
+    assert Prepared(folder, min_count=2).vocabulary.tokens == ["<eos>", "<unk>", "a", "b"]
+    prepared = Prepared(folder, max_vocab=3)
+    assert " ".join(prepared.tokens("train")) == "<unk> a a a <unk> <unk> <eos>"
+    assert "train: 7 tokens, 3 unknown" in prepared.log
+
+
+def test_a_text_that_is_mostly_unknown_is_refused(tmp_path):
+    files = {"a.txt": joined(prose(99)), "list.txt": "<unk>\nba\nzebra\n"}
+    book = write_files(tmp_path, files) / "a.txt"
+    for flags in ({"vocabulary": tmp_path / "list.txt"}, {"max_vocab": 9}, {"min_count": 99}):
+        assert re.search(r"lacks \d+% of the training text", refusal(book, **flags))
+    model = {"model": Vocabulary.open(tmp_path / "list.txt")}
+    with pytest.raises(UserError, match="--add_words"):
+        open_corpus(book, **model, fine_tuning=True)
+    assert open_corpus(book, **model, fine_tuning=True, add_words=True).info.vocab_size > 150
+
+
+def test_the_order_of_words_shows_no_passage(tmp_path):
+    secret = "my password is hidden under yellow flowerpot seven"
+    folder = write_splits(tmp_path, f"{TEXT}{secret}\n")
+    assert Prepared(folder, dataset="custom").vocabulary.tokens[-8:] == sorted(secret.split())
+
+
+@pytest.mark.parametrize("flags", [{}, {"dataset": "wt103"}, {"dataset": "custom"}], ids=str)
+@pytest.mark.parametrize(
+    "line", ["Well, the well-known dog saw the quick brown fox.", "Bar ( Pos_1/4 : P_60 # , )"]
+)
+def test_words_are_cut_and_spaced_as_in_their_corpus(tmp_path, line, flags):
+    prepared = Prepared(write_splits(tmp_path, f"{line}\n" * 9), **flags)
+    ids = prepared.vocabulary.lookup(line)
+    assert [prepared.vocabulary.tokens[id] for id in ids] == line.split()
+    assert prepared.vocabulary.decode(ids) == line
+
+
+def test_wikitext_in_three_files_gets_the_originals_ids(tmp_path):
+    prepared = Prepared(write_miniature("wt103", tmp_path))
+    assert "as wt103" in prepared.log and prepared.vocabulary.style == "wikitext"
+    assert prepared.tokens("train").count("<eos>") == 400 and prepared.vocabulary.unk_id != 1
 
 
 def test_too_many_different_words_are_refused(book, monkeypatch):
@@ -138,11 +145,14 @@ def test_too_many_different_words_are_refused(book, monkeypatch):
         ("text8-head.txt", {"tokenizer": "bpe"}),
     ],
 )
+@pytest.mark.slow
 def test_real_text_survives_preparation(tmp_path, name, flags):
     (tmp_path / name).symlink_to(shared(f"corpora/other/{name}"))
     text = (tmp_path / name).read_bytes().decode(flags.get("encoding", "utf-8"))
     corpus = open_corpus(tmp_path / name, **flags)
-    assert corpus.vocabulary().decode(np.concatenate(all_ids(corpus)).tolist()) == text
+    splits = [text_of(corpus, split) for split in SPLITS]
+    assert collections.Counter("".join(splits)) == collections.Counter(text)
+    assert all(text.find(split[:300]) >= 0 and len(split) > len(text) / 100 for split in splits)
     assert sum(map(corpus.text_bytes, SPLITS)) == len(text.encode())
 
 
@@ -209,19 +219,20 @@ def test_settings_are_remembered_and_nothing_is_made_twice(book, capsys):
     for flags in ({}, {"tokenizer": "char"}, {"dataset": "custom"}):
         corpus = open_corpus(book, **flags)
         assert corpus.records("test", 2, 8).vocab_size == len(set(TEXT)) + 1
-    assert capsys.readouterr().err == ""
+    assert "Preparing" not in capsys.readouterr().err
     assert open_corpus(book, tokenizer="byte").info.vocab_size == 256
 
 
 def test_a_failed_preparation_keeps_the_one_before(book):
     open_corpus(book).records("test", 1, 8)
     before = snapshot(book.parent)
-    with pytest.raises(UserError, match="not ASCII text"):
+    with pytest.raises(UserError, match="--encoding=ascii"):
         open_corpus(book, encoding="ascii")
     assert snapshot(book.parent) == before
 
 
-@pytest.mark.parametrize("renames", [0, 2, 3, 4, 5, 6, 7])
+@pytest.mark.slow
+@pytest.mark.parametrize("renames", [0, 3, 4, 5, 6, 7, 8, 9])
 def test_a_killed_preparation_leaves_nothing_that_looks_complete(tmp_path, renames):
     script = """
 import itertools, os, signal, sys
@@ -250,14 +261,17 @@ run(["prepare", "--eval_batch_size=1", "--tgt_len=9", "--data_dir", sys.argv[2]]
         ("corpus-info.json", "{oops", "is not valid JSON.*run `prepare`"),
         ("corpus-info.json", '{"vocab_size": "9"}', 'needs "vocab_size"'),
         ("tfrecords/record_info-test.bsz-1.tlen-8.json", "[]", 'needs "filenames".*Delete it'),
-        ("txl-prepared/tokens/manifest.json", '{"version": 99}', "has format version 99"),
+        ("txl-prepared/tokens-*/manifest.json", '{"version": 99}', "has format version 99"),
+        ("txl-prepared/tokens-*/manifest.json", '{"version": 2}', "is damaged. Delete"),
+        ("txl-prepared/default.json", '{"version": 99}', "has format version 99"),
         ("txl-prepared/indexes/test.bsz-1.tlen-8.json", '{"version": 99}', "has format version 99"),
     ],
 )
 def test_a_broken_or_newer_file_is_named(tmp_path, name, content, message):
     assert prepare(write_splits(tmp_path, TEXT), eval_batch_size=1, tgt_len=8) == 0
-    (tmp_path / name).write_text(content)
-    with pytest.raises(UserError, match=f"{name} {message}"):
+    [path] = tmp_path.glob(name)
+    path.write_text(content)
+    with pytest.raises(UserError, match=f"{path} {message}"):
         open_corpus(tmp_path).records("test", 1, 8)
 
 
@@ -277,3 +291,25 @@ def test_raw_text_is_prepared_with_a_models_vocabulary(tmp_path):
     write_splits(folder, "A dog.\n")
     assert open_corpus(folder).vocabulary().fingerprint == trained_on.vocabulary().fingerprint
     assert len(open_corpus(folder, vocabulary="").vocabulary()) == 4
+
+
+@pytest.mark.parametrize("tokenizer", ["word", "byte"])
+@pytest.mark.slow
+def test_one_long_line_takes_no_more_memory(tmp_path, monkeypatch, tokenizer):
+    def peak(name, content):
+        write_splits(tmp_path / name, content, "a\n", "b\n")
+        tracemalloc.start()
+        try:
+            open_corpus(tmp_path / name, tokenizer=tokenizer)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr(ids, "_BLOCK", 2**16)
+    assert peak("long", "ab cd e " * 400_000) < peak("short", "ab cd e " * 100_000) + 1_000_000
+
+
+def test_an_overlong_word_is_refused_with_the_way_out(tmp_path):
+    folder = write_splits(tmp_path, "語" * 70_000, "a", "b")
+    assert "--tokenizer=char" in refusal(folder, dataset="custom")
+    assert len(Prepared(folder, tokenizer="char").ids["train"]) == 70_000

@@ -10,10 +10,19 @@ import sys
 
 import numpy as np
 import pytest
-from corpora import copy_reference, ids_of, open_corpus, prepare, rows_of, snapshot, write_splits
+from corpora import (
+    NO_RECORDS,
+    copy_reference,
+    ids_of,
+    open_corpus,
+    prepare,
+    rows_of,
+    snapshot,
+    write_splits,
+)
 from hypothesis import given
 from hypothesis import strategies as st
-from miniatures import write_miniature
+from miniatures import joined, prose, write_miniature
 from support import ROOT, shared
 
 from transformer_xl.data import batches, record_writer, tfrecord
@@ -32,6 +41,11 @@ def folder(tmp_path, small_blocks):
     return write_miniature("wt2", tmp_path / "wikitext-2")
 
 
+def write_train(folder, size, length, **flags):
+    flags = NO_RECORDS | {"train_batch_size": size, "tgt_len": length} | flags
+    assert prepare(folder, **flags) == 0
+
+
 def same(batches, others):
     pairs = list(zip(batches, others, strict=True))
     return bool(pairs) and all(np.array_equal(a, b) for a, b in pairs)
@@ -48,6 +62,7 @@ def test_decoding_undoes_encoding(data, height, width, tgt_len):
     assert np.array_equal(np.hstack([labels for _, labels in steps]), rows[:, 1:])
 
 
+@pytest.mark.slow
 def test_tensorflow_reads_our_records(tmp_path):
     import tensorflow as tf
 
@@ -125,12 +140,11 @@ def test_records_of_unknown_origin_are_compared_with_the_text(folder, passes):
     assert snapshot(folder / "tfrecords") == before
 
 
-def test_missing_train_records_are_two_rotated_passes(folder, capsys):
-    assert prepare(folder) == 0
+def test_without_records_a_run_gets_two_rotated_passes(folder):
     corpus = open_corpus(folder)
     ids = np.array(ids_of(corpus, "train"))
     passes = rows_of(corpus.records("train", 2, 11))
-    assert "No train records for batch size 2" in capsys.readouterr().err
+    assert [path.name for path in folder.iterdir() if path.suffix != ".txt"] == ["txl-prepared"]
     for rotated in passes:
         assert any(np.array_equal(np.roll(ids, shift), rotated) for shift in range(len(ids)))
     assert not np.array_equal(*passes)
@@ -178,13 +192,15 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_named_with_how_to_rebuild_it(folder, damage):
-    path = open_corpus(folder).records("train", 1, 8).files[0].path
+    write_train(folder, 1, 8, num_passes=2)
+    path = folder / "tfrecords/train.bsz-1.tlen-8.tfrecords"
     good = path.read_bytes()
     path.write_bytes(DAMAGE[damage](good))
     with pytest.raises(UserError, match=r"train\.bsz-1\.tlen-8\.tfrecords is .*Delete it"):
         open_corpus(folder).records("train", 1, 8)
     path.unlink()
-    open_corpus(folder).records("train", 1, 8)
+    assert open_corpus(folder).records("train", 1, 8).num_batch
+    write_train(folder, 1, 8, num_passes=2)
     assert path.read_bytes() == good
 
 
@@ -203,11 +219,14 @@ def test_a_read_only_corpus_is_left_alone(folder, tmp_path, monkeypatch, capsys)
     corpus = open_corpus(folder)
     assert corpus.vocabulary().kind == "char"
     assert folder in corpus.records("test", 2, 8).files[0].path.parents
-    assert tmp_path / "cache" in corpus.records("train", 3, 8).files[0].path.parents
+    write_train(folder, 3, 8)
+    assert tmp_path / "cache" in open_corpus(folder).records("train", 3, 8).files[0].path.parents
+    assert tmp_path / "cache" in open_corpus(folder, tokenizer="byte").prepared.folder.parents
     assert "as the corpus is read-only" in capsys.readouterr().err
     assert snapshot(folder) == before
 
 
+@pytest.mark.slow
 def test_many_processes_make_everything_once(folder):
     script = (
         "import sys; from corpora import open_corpus, rows_of;"
@@ -222,7 +241,7 @@ def test_many_processes_make_everything_once(folder):
     sums, logs = zip(*(rank.communicate(timeout=120) for rank in ranks), strict=True)
     assert [rank.returncode for rank in ranks] == [0, 0, 0], logs
     assert len(set(sums)) == 1
-    assert "".join(logs).count("Preparing") == "".join(logs).count("Made") == 1
+    assert "".join(logs).count("Preparing") == 1
 
 
 @given(st.binary(max_size=12), st.integers(0, 200), st.integers(0, 12), st.booleans())
@@ -248,8 +267,49 @@ def test_no_bytes_make_the_parser_fail_in_another_way(tmp_path_factory, junk, at
 
 @pytest.mark.parametrize("shape", [(1, 7), (4, 6), (5, 1), (3, 5000)])
 def test_batches_straight_from_the_ids_are_those_of_the_records(folder, shape):
-    direct = open_corpus(folder, 3, read_only=True).records("train", *shape)
+    direct = open_corpus(folder, 3).records("train", *shape)
+    write_train(folder, *shape, num_passes=2, seed=3)
     written = open_corpus(folder, 3).records("train", *shape)
     assert written.files and direct.num_batch == written.num_batch
     start = written.num_batch // 2
     assert same(direct.batches(start), written.batches(start))
+
+
+def test_each_pass_has_its_own_rotation(tmp_path):
+    corpus = open_corpus(write_splits(tmp_path, " ".join(f"w{n}" for n in range(99))))
+    records, ids = corpus.rotations(4, 6), np.array(ids_of(corpus, "train"))
+    following = dict(zip(ids, np.roll(ids, -1), strict=True))
+
+    def read(start=0, seed=1, **share):
+        batches = records.batches(start, repeat=True, seed=seed, **share)
+        return np.array(list(itertools.islice(batches, 3 * records.num_batch - start)))
+
+    batches = read()
+    assert batches.shape == (12, 2, 4, 6)
+    assert np.array_equal(np.vectorize(following.get)(batches[:, 0]), batches[:, 1])
+    for one_pass in np.split(batches, 3):
+        assert np.array_equal(one_pass[1:, 0, :, 0], one_pass[:-1, 1, :, -1])
+        assert len(np.unique(one_pass[:, 0])) == 96
+    assert len(set(batches[::4, 0, 0, 0])) == 3 and not np.array_equal(read(seed=2), batches)
+    assert np.array_equal(read(5, rank=1, ranks=2), batches[5:, :, 1::2])
+
+
+@pytest.mark.parametrize("most", [2**16, 20])
+def test_each_pass_has_whole_documents_in_its_own_order(tmp_path, monkeypatch, most):
+    monkeypatch.setattr(batches, "_MOST_SHUFFLED", most)
+    lines = prose(200)
+    folder = write_splits(tmp_path, joined(lines))
+    corpus = open_corpus(folder, documents="lines")
+    direct = corpus.records("train", 2, 50)
+    # The rotation cuts one document in two.
+    first, second = (corpus.vocabulary().decode(row).splitlines()[1:-1] for row in rows_of(direct))
+    for order in (first, second):
+        assert len(set(order) & set(lines)) == len(order) >= 198
+    assert (
+        len(set(itertools.pairwise(first)) - set(itertools.pairwise(second))) > min(most, 300) / 2
+    )
+
+    write_train(folder, 2, 50, documents="lines", num_passes=2)
+    shutil.rmtree(folder / "txl-prepared/indexes")  # The records are then known by their content.
+    written = open_corpus(folder).records("train", 2, 50)
+    assert written.files and same(direct.batches(), written.batches())

@@ -1,141 +1,171 @@
-"""Which text is trained on, and which is held out."""
+"""Held-out text is a fair sample that training never saw."""
 
-import io
-import zipfile
+import collections
+import gzip
+import json
+import random
 
 import pytest
-from corpora import open_corpus, prepare, text_of, tokens_of, write_files, write_splits
+from corpora import Prepared, open_corpus, write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from miniatures import sentences, write_miniature
+from miniatures import joined, prose
 
 from transformer_xl.config.data import CorpusConfig, DataPaths
 from transformer_xl.config.datasets import SPLITS
 from transformer_xl.data import splitting
-from transformer_xl.data.split_names import assign_splits
 from transformer_xl.data_utils import sample_text
 
-TEXT = "".join(f"{line}\n" for line in sentences(200))
+BOOK = prose(6000)
+HELD_OUT = ("valid", "test")
+
+
+def prepared(folder, files, **flags):
+    return Prepared(write_files(folder, files), **{"tokenizer": "word"} | flags)
+
+
+@pytest.fixture(scope="module")
+def book(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("book"), {"book.txt": joined(BOOK)})
+
+
+def test_a_book_is_held_out_in_blocks_all_over(book):
+    place = {line: number for number, line in enumerate(BOOK)}
+    places = {split: [place[line] for line in book.lines(split)] for split in SPLITS}
+    assert sorted(sum(places.values(), [])) == list(range(len(BOOK)))  # noqa: RUF017
+    assert all(numbers == sorted(numbers) for numbers in places.values())
+    held = {*places["valid"], *places["test"]}
+    assert 0.025 < len(held) / len(BOOK) < 0.06
+    assert len({3 * number // len(BOOK) for number in held}) == 3
+    assert len(held) / sum(number - 1 not in held for number in held) > 12  # Lines in a block.
+    assert book.vocabulary.document_end_id is None
+
+
+def test_a_licence_at_the_end_is_not_what_validates(tmp_path):
+    licence = [line.upper() for line in prose(600, seed=1)]
+    corpus = prepared(tmp_path, {"book.txt": joined(BOOK + licence)})
+    for split in HELD_OUT:
+        assert sum(map(str.isupper, lines := corpus.lines(split))) < 0.4 * len(lines)
+
+
+def test_each_forum_is_held_out_in_about_its_share(tmp_path):
+    forums = ["cars"] * 2700 + ["food"] * 2640 + ["zoos"] * 660
+    rows = joined(f"{forum},{forum} {line}" for forum, line in zip(forums, BOOK, strict=True))
+    held = prepared(tmp_path, {"posts.csv": f"forum,text\n{rows}"}).documents(*HELD_OUT)
+    counts = collections.Counter(post.split()[0] for post in held)
+    shares = {forum: count / len(held) for forum, count in counts.items()}
+    assert shares == pytest.approx({"cars": 0.45, "food": 0.44, "zoos": 0.11}, abs=0.07)
+
+
+def test_a_sorted_list_is_learnt_evenly(tmp_path):
+    draw = random.Random(0)
+    names = sorted({"".join(draw.choices("abcdefghijklmnopqrstuvwxyz", k=6)) for _ in range(6000)})
+    corpus = prepared(tmp_path, {"names.txt": joined(names)}, tokenizer="char")
+    assert sorted(corpus.documents()) == [f"{name}\n" for name in names]
+    for some in (corpus.documents("train")[:600], corpus.documents(*HELD_OUT)):
+        firsts = collections.Counter(name[0] for name in some)
+        assert len(firsts) == 26 and max(firsts.values()) < 0.08 * len(some)
+    assert corpus.vocabulary.lines_are_documents and "sorted lines are a list" in corpus.log
+    assert Prepared(tmp_path, documents="files").vocabulary.document_end_id is None
+
+
+COPIES = {
+    "the same": joined(BOOK),
+    "with a new preface": joined(prose(7, seed=2) + BOOK),
+    "with CRLF and indents": "".join(f"  {line}\r\n" for line in BOOK),
+    "wrapped anew": joined(" ".join(BOOK[n : n + 3]) for n in range(0, len(BOOK), 3)),
+    "its first half": joined(BOOK[:3000]),
+}
+
+
+@pytest.mark.parametrize("copy", COPIES)
+def test_no_held_out_text_has_a_copy_in_train(tmp_path, copy):
+    corpus = prepared(tmp_path, {"book.txt": joined(BOOK), "book (copy).txt": COPIES[copy]})
+    train, held = " ".join(corpus.lines("train")), corpus.lines(*HELD_OUT)
+    seen = sum(line[:40] in train for line in held) / len(held)
+    assert seen <= (0.1 if copy in ("wrapped anew", "its first half") else 0)
+    assert len(held) > 50 and ("copies of held-out text" in corpus.log) == (copy == "wrapped anew")
+
+
+def test_a_shared_prompt_makes_no_record_a_copy(tmp_path):
+    prompt = " ".join(prose(6, seed=3))
+    rows = joined(json.dumps({"text": f"{prompt} {line}"}) for line in BOOK[:1500])
+    corpus = prepared(tmp_path, {"chats.jsonl": rows})
+    assert 40 < len(corpus.documents(*HELD_OUT)) < 90 and "repeats itself" not in corpus.log
+
+
+def test_a_common_row_swamps_no_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "_SHARE", 0.45)
+    rows = [f"thanks {n % 5}" for n in range(1000)] + BOOK[:300]
+    corpus = prepared(tmp_path, {"a.txt": joined(rows)}, documents="lines")
+    assert "thanks" not in corpus.text("valid") + corpus.text("test")
+
+
+def test_a_text_that_only_repeats_itself_says_so(tmp_path):
+    corpus = prepared(tmp_path, {"a.txt": "the quick brown fox\n" * 200})
+    assert "only repeats itself" in corpus.log and len(corpus.lines("train")) > 160
+
+
+def test_adding_or_editing_a_file_moves_nothing_else(tmp_path, book):
+    edited = [*BOOK[:3000], "one more line.", *BOOK[3000:]]
+    corpus = prepared(tmp_path, {"book.txt": joined(edited), "a.txt": joined(prose(900, seed=4))})
+    for split in HELD_OUT:
+        moved = set(corpus.lines(split)) & set(BOOK) ^ set(book.lines(split))
+        assert moved <= set(BOOK[2950:3050])
+
+
+def test_a_large_text_holds_out_no_more_than_the_ceiling(tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "_CEILING", 3000)
+    monkeypatch.setattr(splitting, "_FLOOR", 100)
+    corpus = prepared(tmp_path, {"a.txt": joined(BOOK)}, documents="lines")
+    assert all(2900 < len("".join(corpus.text(split).split())) <= 3000 for split in HELD_OUT)
 
 
 @pytest.mark.parametrize(
-    "expected",
+    ("name", "content"),
     [
-        {"train": "Tales-train.txt", "valid": "Tales-valid.txt"},
-        {"train": "TalesTrain.txt", "test": "TalesTest.txt"},
-        {"train": "Tales.txt", "test": "Tales-test.txt"},
-        {"train": "a.txt b.txt", "valid": "held-out.txt"},
-        {"train": "my_training_set.txt", "valid": "my_dev_set.txt"},
-        {"train": "train1.txt train2.txt", "valid": "eval.txt"},
-        {"train": "data/train-00000-of-00001.parquet", "valid": "data/validation-00000.parquet"},
-        {"train": "en/train/the-test.txt", "valid": "en/val/night-train.txt"},
-        {"train": "train_test_split/a.txt", "test": "train_test_split/test.txt"},
-        {"train": "night-train.txt ferry.txt", "valid": "valid.txt"},
-        {"train": "corpus.train", "test": "corpus.test.gz"},
-        {"all": "ferry.txt night-train.txt the-test.txt"},
-        {"train": "news_train.txt", "test": "blog_test.txt"},
-        {"train": "train-00000-of-00001-a1b2.parquet", "test": "test-00000-of-00001-c3d4.parquet"},
-        {"train": "data.md training.md", "valid": "development.md"},
-        {"all": "Turing_test.txt Val_Kilmer.txt " + " ".join(f"{n}.txt" for n in range(20))},
-        {"all": "model.py train.py eval.py"},
+        ("a.txt", joined(BOOK).replace("\n", "\r\n").encode("utf-16")),
+        ("a.txt", joined(BOOK).replace("\n", " \r")),
+        ("a.txt.gz", gzip.compress(joined(BOOK).rstrip().encode())),
     ],
-    ids=str,
+    ids=["CRLF in UTF-16", "CR", "gzip"],
 )
-def test_names_tell_the_splits(expected):
-    expected = {part: names.split() for part, names in expected.items()}
-    assert assign_splits({name: name for names in expected.values() for name in names}) == expected
+def test_a_file_as_people_save_it_has_the_clean_ones_ids(tmp_path, book, name, content):
+    assert prepared(tmp_path, {name: content}).ids == book.ids
 
 
-def test_train_and_valid_without_test_are_a_corpus(tmp_path, capsys):
-    files = {"Tales-train.txt": TEXT, "Tales-valid.txt": "held out\n" * 20, "cover.png": "x"}
-    assert prepare(write_files(tmp_path, files)) == 0
-    said = capsys.readouterr().err
-    assert "Files for train: Tales-train.txt" in said and "Left out: cover.png" in said
-    assert "Files for valid, which also serves as test: Tales-valid.txt" in said
-    corpus = open_corpus(tmp_path, tokenizer="char")
-    assert [text_of(corpus, split) for split in SPLITS[:2]] == [TEXT, "held out\n" * 20]
-    assert corpus.records("test", 1, 1000).num_batch == 1
-    assert "has no test split" in capsys.readouterr().err
-    assert corpus.cut_from("valid") is None
+def test_without_valid_it_is_a_sample_of_train(tmp_path, book):
+    corpus = prepared(tmp_path, {"train.txt": joined(BOOK), "test.txt": "ba"})
+    assert corpus.lines("valid") == book.lines("valid") and corpus.lines("test") == ["ba"]
+    assert sorted(corpus.lines("train")) == sorted(book.lines("train", "test"))
 
 
-def test_without_valid_it_is_cut_from_train(tmp_path):
-    corpus = open_corpus(
-        write_files(tmp_path, {"train.txt": TEXT, "test.txt": "x"}), tokenizer="byte"
-    )
-    assert text_of(corpus, "train") + text_of(corpus, "valid") == TEXT
-    assert text_of(corpus, "test") == "x"
-    assert corpus.cut_from("valid").startswith("the last twentieth of train")
+def test_without_test_valid_serves(tmp_path):
+    files = {"Tales-train.txt": joined(BOOK[:9]), "Tales-valid.txt": "held out\n" * 20}
+    corpus = prepared(tmp_path, files, tokenizer="char")
+    assert [corpus.text(split) for split in corpus.ids] == list(files.values())
+    assert "For valid, which also serves as test: Tales-valid.txt" in corpus.log
+    opened = open_corpus(tmp_path)
+    assert not opened.has("test") and opened.records("test", 1, 1000).num_batch == 1
 
 
-def test_the_advice_on_a_doubtful_name_can_be_followed(tmp_path, capsys):
-    write_files(tmp_path, {"ferry.txt": TEXT, "the-test.txt": "secret\n" + TEXT})
-    assert prepare(tmp_path) == 0
-    assert "Training on the-test.txt too" in capsys.readouterr().err
-    (tmp_path / "test").mkdir()
-    (tmp_path / "the-test.txt").rename(tmp_path / "test/the-test.txt")
-    assert "secret" not in open_corpus(tmp_path).vocabulary().ids
-
-
-def test_an_archive_is_read_as_its_folder(tmp_path):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for name in ("README.md", *(f"wiki.{split}.tokens" for split in SPLITS)):
-            archive.writestr(f"wiki/{name}", name)
-    write_files(tmp_path, {"in/wiki.zip": buffer.getvalue()})
-    for path in ("in/wiki.zip", "in"):
-        corpus = open_corpus(tmp_path / path, tokenizer="byte")
-        assert [text_of(corpus, s) for s in SPLITS] == [f"wiki.{s}.tokens" for s in SPLITS]
-
-
-def test_links_to_folders_are_followed_once(tmp_path):
-    write_files(tmp_path, {"corpus/a/1.txt": TEXT, "elsewhere/2.txt": "linked\n" + TEXT})
-    for name, target in {"b": "elsewhere", "c": "elsewhere", "0": "corpus/a", "up": "."}.items():
-        (tmp_path / "corpus" / name).symlink_to(tmp_path / target)
-    corpus = open_corpus(tmp_path / "corpus", tokenizer="byte")
-    assert "".join(text_of(corpus, split) for split in SPLITS) == f"{TEXT}linked\n{TEXT}"
-
-
-@settings(max_examples=15)
-@given(st.lists(st.text("abé語 \r\n", min_size=1), min_size=1, max_size=5), st.integers(30, 900))
+@settings(max_examples=8)
+@given(st.lists(st.text("abé語 \r\n", min_size=1), min_size=1, max_size=5), st.integers(60, 900))
 def test_every_tokenizer_gets_the_same_splits(tmp_path_factory, phrases, length):
-    text = "".join(f"x{phrases[n % len(phrases)]}" for n in range(length))
-    path = write_files(tmp_path_factory.mktemp("same"), {"a.txt": text}) / "a.txt"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(splitting, "_PIECE_LENGTH", 50)
-        corpora = {
-            kind: open_corpus(path, tokenizer=kind) for kind in ("byte", "char", "bpe", "word")
-        }
-    words = corpora.pop("word")
-    splits = [text_of(corpora["byte"], split) for split in SPLITS]
-    assert "".join(splits) == text
-    for corpus in corpora.values():
-        assert [text_of(corpus, split) for split in SPLITS] == splits
+    text = "".join(f"x{n}{phrases[n % len(phrases)]}" for n in range(length))
+    folder = write_files(tmp_path_factory.mktemp("same"), {"a.txt": text})
+    corpora = [Prepared(folder, tokenizer=k, documents="files") for k in ("byte", "char", "bpe")]
+    splits = [corpora[0].text(split) for split in SPLITS]
+    assert sorted("".join(splits)) == sorted(text)
+    assert all([corpus.text(split) for split in SPLITS] == splits for corpus in corpora)
+    words = open_corpus(folder, tokenizer="word")
     assert [words.text_bytes(split) for split in SPLITS] == [len(s.encode()) for s in splits]
 
 
-def test_a_sample_is_of_train_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(splitting, "_PIECE_LENGTH", 60)
-    path = write_files(tmp_path, {"a.txt": "".join(f"é{n:04}\n" for n in range(10_000))}) / "a.txt"
-    sample = sample_text(DataPaths(str(path)), CorpusConfig(), 1000)
-    assert list(tmp_path.iterdir()) == [path]
-    numbers = [int(word[1:]) for word in sample.text.split()]
-    assert 1000 <= len(sample.text) < 1100 and numbers[0] == 0 and 8000 < numbers[-1] < 9002
-    assert sample.train_bytes == open_corpus(path, tokenizer="char").text_bytes("train")
-
-
-@pytest.mark.parametrize("flags", [None, {}, {"dataset": "wt103"}], ids=str)
-def test_raw_prose_in_three_files_is_not_taken_for_wikitext(tmp_path, flags):
-    line = "Well, the well-known dog saw the quick brown fox."
-    write_splits(tmp_path, f"{line}\n" * 9)
-    assert flags is None or prepare(tmp_path, **flags) == 0
-    corpus = open_corpus(tmp_path)
-    vocabulary = corpus.vocabulary()
-    assert list(map(vocabulary.token, vocabulary.lookup(line))) == line.split()
-    assert corpus.info.dataset == (flags or {}).get("dataset", "custom")
-
-
-def test_wikitext_in_three_files_gets_the_originals_ids(tmp_path):
-    assert prepare(write_miniature("wt103", tmp_path)) == 0
-    corpus = open_corpus(tmp_path)
-    assert (corpus.info.dataset, corpus.vocabulary().style) == ("wt103", "wikitext")
-    assert tokens_of(corpus, "train").count("<eos>") == 400 and corpus.vocabulary().unk_id != 1
+def test_a_sample_is_spread_over_train_alone(tmp_path, book):
+    path = write_files(tmp_path, {"a.txt": joined(BOOK)}) / "a.txt"
+    sample = sample_text(DataPaths(str(path)), CorpusConfig(), 16_000)
+    assert list(tmp_path.iterdir()) == [path] and 15_000 < len(sample.text) < 17_500
+    lines = sample.text.splitlines()
+    assert set(lines) <= set(book.lines("train")) and BOOK.index(lines[-1]) > 5400
+    assert sample.train_bytes == len(book.text("train"))

@@ -51,6 +51,7 @@ def test_the_word_cache_agrees_with_a_dictionary(texts):
             assert cache.numbers(piece).tolist() == slow
 
 
+@pytest.mark.slow
 def test_wikitext_2_has_its_published_sizes(tmp_path):
     for path in shared("corpora/wikitext-2").iterdir():
         (tmp_path / path.name).symlink_to(path)
@@ -84,13 +85,14 @@ def test_only_lf_ends_a_line_of_a_standard_data_set(tmp_path):
 
 
 def test_a_dataset_that_contradicts_the_corpus_is_refused(tmp_path):
-    open_corpus(write_miniature("wt103", tmp_path), dataset="wt103")
+    assert prepare(write_miniature("wt103", tmp_path)) == 0
     before = snapshot(tmp_path)
     with pytest.raises(UserError, match=r"--dataset=enwik8 contradicts .*corpus-info\.json"):
         open_corpus(tmp_path, dataset="enwik8")
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_data_utils_is_the_prepare_command(tmp_path, monkeypatch):
     flags = ["--tgt_len=8", "--train_batch_size=8", "--batch_chunk=2", "--eval_batch_size=0"]
     flags += ["--valid_batch_size=0", "--use_tpu", "--num_core_per_host=2", "--data_dir"]
@@ -141,6 +143,15 @@ def test_lm1b_is_read_in_a_seeded_order_that_resumes(tmp_path):
         assert read(start, seed=1) == two_passes[start:]
 
 
+@pytest.mark.parametrize("dataset", ["wt2", "lm1b"])
+def test_a_command_that_reads_gets_each_training_token_once(tmp_path, dataset):
+    folder = write_miniature(dataset, tmp_path)
+    assert prepare(folder, **LM1B_FLAGS | {"dataset": dataset}, eval_batch_size=0) == 0
+    corpus = open_corpus(folder, read_only=True)
+    assert rows_of(corpus.records("train", 1, 64)).tolist() == [ids_of(corpus, "train")]
+
+
+@pytest.mark.slow
 def test_lm1b_does_not_depend_on_the_number_of_processes(tmp_path):
     written = []
     for processes in (1, 2):

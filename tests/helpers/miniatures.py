@@ -22,6 +22,17 @@ def sentences(count, seed=0):
     return [" ".join(rng.choice(choices) for choices in _PHRASES) for _ in range(count)]
 
 
+def prose(count, seed=0):
+    """Lines of about 55 characters, no two of which are alike."""
+    rng = random.Random(seed)
+    words = [a + b + c for a in "bdklmnprst" for b in "aeiou" for c in ("", "n", "ra", "st")]
+    return [" ".join(rng.choices(words, k=rng.randint(10, 18))) + "." for _ in range(count)]
+
+
+def joined(lines):
+    return "".join(f"{line}\n" for line in lines)
+
+
 def write_miniature(dataset, folder):
     """Writes the files that `getdata.sh DATASET` would leave in `folder`, and returns `folder`."""
     folder = Path(folder)

@@ -80,11 +80,13 @@ class CorpusConfig(Settings):
 class Recipe(CorpusConfig):
     """All that decides the ids of a text. `vocabulary` identifies a given one, wherever it now is.
 
-    With `grows`, that one gets the tokens that it lacks. `held_out` is None for a sample by
+    With `grows`, that one gets the tokens that it lacks. With `counted_here`, its words were
+    counted in this text, which needs no rules for raw text. `held_out` is None for a sample by
     content, the key of earlier ids for no more than they held out, or a release's AT_THE_END.
     """
 
     grows: bool | None = None
+    counted_here: bool | None = None
     held_out: str | None = None
 
     @classmethod

@@ -122,6 +122,7 @@ class Request:
             grows = self._fine_tuning if self.model else config.add_words or given.cutoffs is None
             values |= {"vocabulary": identity, "tokenizer": given.kind, "grows": grows}
             values["add_words"] = grows and config.add_words
+            values["counted_here"] = own.get("counted_here") or not own.get("vocabulary", True)
         values["tokenizer"] = values.get("tokenizer") or DATASETS[dataset].kind
         recipe = Recipe.of(values)
         recipe.check()

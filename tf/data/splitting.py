@@ -81,21 +81,28 @@ class SplitText:
             raise UserError(f"{name} has only {total} bytes of text, too few to split.")
         hashes, floor = blocks["hash"], min(_FLOOR, total // 20)
         # A text with many copies would swamp the split that it fell into.
-        _, which, copies = np.unique(hashes, return_inverse=True, return_counts=True)
-        free = (copies[which] < 4) | (copies[which] * shown < total / 100)
-        for _ in range(3):  # What is found in train goes there, and other blocks take its place.
-            if earlier is None:
-                held = _first(cut, _mixed(hashes), shown, free, floor)
-            else:
-                held = {split: np.isin(hashes, earlier.get(split, ())) & free for split in cut}
-            free &= ~_also_in_train(documents, blocks, shown, np.any(list(held.values()), axis=0))
-            held = {split: chosen & free for split, chosen in held.items()}
-            if all(2 * shown[chosen].sum() >= floor for chosen in held.values()):
-                break
+        _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
+        free = (uses[which] < 4) | (uses[which] * shown < total / 100)
+        if earlier is None:
+            held = _first(cut, _mixed(hashes), shown, free, floor)
+        else:
+            held = {split: np.isin(hashes, earlier.get(split, ())) for split in cut}
         train = ~np.any(list(held.values()), axis=0)
+        copied, copies = _in_common(documents, blocks, shown, train)
+        # A held-out block that train has too goes there. If few would stay, its copies must go.
+        is_starved = any(2 * shown[h & copied].sum() > shown[h].sum() for h in held.values())
+        if is_starved and 4 * shown[copies].sum() < total:
+            train &= ~copies
+            self.ledger.read -= (size := int(blocks["size"][copies].sum()))
+            self.ledger.left_out["copies of held-out text"] = size
+        else:
+            held, train = (
+                {split: chosen & ~copied for split, chosen in held.items()},
+                train | copied,
+            )
         if not (train.any() and all(chosen.any() for chosen in held.values())):
-            self.repeats_itself, places = True, _mixed(np.arange(len(blocks)))
-            held = _first(cut, places, shown, np.arange(len(blocks)) > 0, floor)
+            self.repeats_itself, places = True, np.arange(len(blocks))
+            held = _first(cut, _mixed(places), shown, places > 0, floor)
             train = ~np.any(list(held.values()), axis=0)
         self.hashes = {split: hashes[chosen] for split, chosen in held.items()}
         numbers = np.cumsum(blocks["is_last"]) - blocks["is_last"]  # Of their documents.
@@ -143,38 +150,43 @@ def _first(
     return held
 
 
-def _also_in_train(
-    documents: Documents, blocks: np.ndarray, shown: np.ndarray, held: np.ndarray
-) -> np.ndarray:
-    """Which `held` blocks have most of their passages in the other blocks too."""
-    numbers = np.flatnonzero(held & (shown >= _PASSAGE))
-    starts, passages = _passages(b"".join(documents.data(blocks[numbers])))
-    ends = np.cumsum(shown[numbers])
-    owners = np.searchsorted(ends, starts, side="right")
-    whole = starts + _PASSAGE <= ends[owners]
-    owners = numbers[owners[whole]]
-    wanted, which, uses = np.unique(passages[whole], return_inverse=True, return_counts=True)
-    likely, found = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
-    likely[wanted >> np.uint64(40)] = True
-    for data in documents.data(blocks[~held]) if len(wanted) else ():
-        passages = _passages(data)[1]
-        passages = passages[likely[passages >> np.uint64(40)]]
-        places = np.searchsorted(wanted, passages).clip(max=len(wanted) - 1)
-        found[places[wanted[places] == passages]] = True
+def _in_common(
+    documents: Documents, blocks: np.ndarray, shown: np.ndarray, train: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The held-out blocks that are mostly in `train` too, and the blocks that have them there."""
+    held = ~train & (shown >= _PASSAGE)
+    found = zip(*_passages(documents, blocks, shown, held), strict=True)
+    owners, passages = map(np.concatenate, found)
+    wanted, which, uses = np.unique(passages, return_inverse=True, return_counts=True)
     # A template, such as the prompt of every chat, makes no record a copy.
-    own = (uses <= max(4, len(numbers) // 4))[which]
-    count = np.bincount(owners[own], minlength=len(blocks))
-    return np.asarray(2 * np.bincount(owners[own & found[which]], minlength=len(blocks)) > count)
+    is_own = uses <= max(4, np.count_nonzero(held) // 4)
+    likely, is_seen = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
+    likely[wanted[is_own] >> np.uint64(40)] = True
+    copies = np.zeros(len(blocks), bool)
+    for numbers, passages in _passages(documents, blocks, shown, train & is_own.any()):
+        hits = np.flatnonzero(likely[passages >> np.uint64(40)])
+        places = np.searchsorted(wanted, passages[hits]).clip(max=len(wanted) - 1)
+        same = (wanted[places] == passages[hits]) & is_own[places]
+        is_seen[places[same]] = copies[numbers[hits[same]]] = True
+    own, seen = (np.bincount(owners[x[which]], minlength=len(blocks)) for x in (is_own, is_seen))
+    return 2 * seen > own, copies
 
 
-def _passages(data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and hashes of one passage in sixteen, picked by its own first bytes."""
-    data = data.translate(None, BLANKS)
-    count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
-    picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
-    starts = np.flatnonzero(picks < 16)
-    words = np.ndarray(count, f"V{_PASSAGE}", data, strides=(1,))[starts].view(np.uint64)
-    return starts, (words ^ words >> np.uint64(29)).reshape(-1, len(_MIXERS)) @ _MIXERS
+def _passages(
+    documents: Documents, blocks: np.ndarray, shown: np.ndarray, chosen: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The blocks and the hashes of one passage in sixteen, picked by its own first bytes."""
+    numbers, ends, offset = np.flatnonzero(chosen), np.cumsum(shown[chosen]), 0
+    for data in documents.data(blocks[chosen]):
+        data = data.translate(None, BLANKS)
+        count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
+        picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
+        starts = np.flatnonzero(picks < 16)
+        owners = np.searchsorted(ends, offset + starts, side="right")
+        whole, offset = offset + starts + _PASSAGE <= ends[owners], offset + len(data)
+        words = np.ndarray(count, f"V{_PASSAGE}", data, strides=(1,))[starts[whole]].view(np.uint64)
+        hashes = (words ^ words >> np.uint64(29)).reshape(-1, len(_MIXERS)) @ _MIXERS
+        yield numbers[owners[whole]], hashes
 
 
 def _stretch(start: int, stop: int) -> np.ndarray:

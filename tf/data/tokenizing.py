@@ -162,7 +162,9 @@ class Tokenizer:
     def _known_numbers(
         self, vocabulary: Vocabulary, text: Iterable[str], name: str
     ) -> Iterator[np.ndarray]:
-        is_plain = (vocabulary.kind, vocabulary.style) == ("word", "plain")
+        is_plain = vocabulary.kind == "word" and (
+            self._recipe.counted_here or vocabulary.style == "plain"
+        )
         if self._text and not (is_plain and not vocabulary.lower_case and EOS in vocabulary.ids):
             return ids_of_text(vocabulary, text, name)
         cache = WordCache(lambda word: vocabulary.ids.get(word, UNKNOWN))
