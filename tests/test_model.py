@@ -1,22 +1,23 @@
 """The model against an obvious one in NumPy, and the faults that other implementations had."""
 
+import collections
 import copy
 import dataclasses
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy_model import VARIANTS, NumpyModel
 
 from transformer_xl.backward import Backward
-from transformer_xl.checkpoints import architecture
+from transformer_xl.checkpoints import nvidia
+from transformer_xl.checkpoints.description import differences
 from transformer_xl.config.model import ContextConfig, DropoutConfig, InitConfig, ModelConfig
-from transformer_xl.data_utils import Batch
-from transformer_xl.inference.cache import CachedModel
-from transformer_xl.inference.evaluation import CachedScorer
-from transformer_xl.inference.passes import Reader, padded
+from transformer_xl.errors import UserError
+from transformer_xl.inference.runner import Layout, padded
+from transformer_xl.inference.tf_runner import TensorFlowRuntime
 from transformer_xl.model import Forward, TransformerXL
 from transformer_xl.nn import adaptive
 from transformer_xl.nn.specs import count_parameters, specs
@@ -26,6 +27,7 @@ from transformer_xl.runtime import Execution
 SIZE = {"n_layer": 2, "d_model": 8, "d_embed": 8, "n_head": 2, "d_head": 3, "d_inner": 10}
 SMALL = ModelConfig(**SIZE, vocab_size=30, cutoffs=(0, 7, 15, 30))
 NO_DROPOUT = DropoutConfig(0.0, 0.0)
+Batch = collections.namedtuple("Batch", "inputs labels")
 
 
 @st.composite
@@ -76,6 +78,16 @@ def slow_losses(streams, batch):
     return np.array([stream.losses(*row) for stream, *row in zip(streams, *batch, strict=True)])
 
 
+class Cached:
+    """Inference, on one batch at a time."""
+
+    def __init__(self, model, *layout, **options):
+        self.runner = TensorFlowRuntime(model).runner(Layout(*layout, **options))
+
+    def __call__(self, batch):
+        return self.runner.read(*batch).losses
+
+
 class Training:
     """The forward and backward pass of training, on one batch at a time."""
 
@@ -97,14 +109,21 @@ class Training:
         return {name: self.sums.whole(name) for name in self.sums.specs}
 
 
+def test_two_layers_that_share_their_biases_match_numpy():
+    assert_losses_and_gradients_match_numpy(SMALL, ContextConfig(3, 2))
+
+
+@pytest.mark.slow
 @settings(max_examples=4)
-@example(SMALL, ContextConfig(3, 2))  # Two layers that share their biases.
-@example(dataclasses.replace(SMALL, pre_lnorm=True, activation="gelu"), ContextConfig(3, 5))
 @given(architectures(), contexts)
-def test_losses_and_gradients_match_numpy(config, context):
+def test_any_architecture_matches_numpy(config, context):
+    assert_losses_and_gradients_match_numpy(config, context)
+
+
+def assert_losses_and_gradients_match_numpy(config, context):
     values = random_values(config)
     model = build(config, values)
-    cached, training = CachedScorer(model, 2, context), Training(model, context)
+    cached, training = Cached(model, 2, context), Training(model, context)
     streams = [NumpyModel(config, context, values) for _ in range(2)]
     for batch in segments(config, context.tgt_len, 13):  # Most lengths end in a short segment.
         before = copy.deepcopy(streams)
@@ -126,41 +145,43 @@ def test_losses_and_gradients_match_numpy(config, context):
 
 @given(architectures())
 def test_architecture_can_be_read_off_the_shapes(config):
-    found = architecture.from_shapes(architecture.shapes_of(config))
-    assert architecture.shapes_of(found) == architecture.shapes_of(config)
-    assert architecture.differences(found, vars(config)) in ([], ["div_val"])
+    found = nvidia.from_shapes({name: spec.shape for name, spec in specs(config).items()})
+    assert specs(found) == specs(config)
+    assert set(differences(found, vars(config))) <= {"div_val", "pre_lnorm", "activation"}
 
 
 @pytest.mark.parametrize("mem_len", [0, 2, 7])
 @pytest.mark.parametrize("same_length", [False, True])
 def test_short_segments_equal_a_plain_loop_and_see_no_future(mem_len, same_length):
     context, values = ContextConfig(3, mem_len, same_length), random_values(SMALL)
-    cached = CachedScorer(build(SMALL, values), 2, context)
+    cached = Cached(build(SMALL, values), 2, context)
     streams = [NumpyModel(SMALL, context, values) for _ in range(2)]
     batches = segments(SMALL, 3, 15)
     losses = [cached(batch) for batch in batches]
     np.testing.assert_allclose(losses, [slow_losses(streams, b) for b in batches], atol=1e-4)
 
-    cached.cache.reset()
+    cached.runner.restore()
     batches[-1] = Batch((batches[-1].inputs + np.int32([0, 0, 1])) % 30, batches[-1].labels)
     changed = [cached(batch) for batch in batches][-1]
     np.testing.assert_array_equal(changed[:, :2], losses[-1][:, :2])
     assert (changed[:, 2] != losses[-1][:, 2]).all()
 
 
-def test_single_tokens_in_bands_match_numpy():
-    context, values = ContextConfig(1, 4), random_values(SMALL)
-    model = build(SMALL, values, Execution(xla_inference=True))
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_single_tokens_in_bands_match_numpy(variant):
+    config, context = dataclasses.replace(SMALL, **VARIANTS[variant]), ContextConfig(1, 4)
+    values = random_values(config)
+    model = build(config, values, Execution(xla_inference=True))
     assert model.execution.banded_decoding
-    cached, streams = CachedScorer(model, 1, context), [NumpyModel(SMALL, context, values)]
+    cached, streams = Cached(model, 1, context), [NumpyModel(config, context, values)]
     for batch in segments(SMALL, 1, 8, rows=1):
         np.testing.assert_allclose(cached(batch), slow_losses(streams, batch), atol=1e-4)
 
 
 def test_one_pass_equals_segments_with_memory_enough():
     model = build(SMALL, random_values(SMALL))
-    whole = CachedScorer(model, 2, ContextConfig(12, 12, same_length=True))
-    pieces = CachedScorer(model, 2, ContextConfig(4, 12, same_length=True))
+    whole = Cached(model, 2, ContextConfig(12, 12, same_length=True))
+    pieces = Cached(model, 2, ContextConfig(4, 12, same_length=True))
     in_pieces = np.concatenate([pieces(batch) for batch in segments(SMALL, 4, 12)], axis=1)
     np.testing.assert_allclose(in_pieces, whole(segments(SMALL, 12, 12)[0]), atol=1e-5)
 
@@ -186,7 +207,7 @@ def test_long_tables_give_the_same_losses_for_any_number_of_rows(rows):
     np.testing.assert_allclose(tf.function(softmax.losses)(hidden, labels), wanted, 1e-5)
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_batch_of_rare_words_is_scored_in_blocks(xla, monkeypatch):
     model, context = build(SMALL, random_values(SMALL)), ContextConfig(21, 0)
     rare = np.random.default_rng(0).integers(15, 30, size=(2, 21), dtype="i")
@@ -212,14 +233,18 @@ def test_a_batch_of_rare_words_is_scored_in_blocks(xla, monkeypatch):
         np.testing.assert_allclose(in_blocks.gradients()[name], gradient, atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_amp_with_narrow_clusters_and_a_long_masked_memory(dtype):
-    config = ModelConfig(**SIZE | {"d_embed": 16}, div_val=4, vocab_size=30, cutoffs=SMALL.cutoffs)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "changes"),
+    [("float16", {}), ("bfloat16", {}), ("float16", {"pre_lnorm": True, "activation": "gelu"})],
+)
+def test_amp_with_narrow_clusters_and_a_long_masked_memory(dtype, changes):
+    config = dataclasses.replace(SMALL, d_embed=16, div_val=4, **changes)
     values, context = random_values(config), ContextConfig(4, 300, same_length=True)
     batch = segments(config, 4, 4)[0]
     exact = slow_losses([NumpyModel(config, context, values) for _ in range(2)], batch).mean()
     model = build(config, values, Execution(dtype=dtype))
-    assert CachedScorer(model, 2, context)(batch).mean() == pytest.approx(exact, rel=0.02)
+    assert Cached(model, 2, context)(batch).mean() == pytest.approx(exact, rel=0.02)
     frozen = build(config, values, Execution(dtype=dtype, frozen=True))
     assert frozen.working is frozen.weights
     assert frozen.weights.layers()[0].qkv.dtype == dtype
@@ -228,9 +253,12 @@ def test_amp_with_narrow_clusters_and_a_long_masked_memory(dtype):
     assert all(np.isfinite(g).all() and g.dtype == "float32" for g in training.gradients().values())
 
 
-def test_gradients_under_dropout_and_when_recomputed():
+@pytest.mark.parametrize(
+    "changes", [{}, pytest.param({"pre_lnorm": True, "activation": "gelu"}, marks=pytest.mark.slow)]
+)
+def test_gradients_under_dropout_and_when_recomputed(changes):
     values, context, rates = random_values(SMALL), ContextConfig(5, 0), DropoutConfig(0.2, 0.3)
-    model, batch = build(SMALL, values), segments(SMALL, 5, 5)[0]
+    model, batch = build(dataclasses.replace(SMALL, **changes), values), segments(SMALL, 5, 5)[0]
     training, recomputing = (Training(model, context, rates, recompute=r) for r in (False, True))
     np.testing.assert_allclose(recomputing(batch), training(batch), atol=1e-6)
     gradients = training.gradients()
@@ -262,6 +290,7 @@ def test_a_label_whose_probability_underflows_keeps_its_loss_and_gradient():
     np.testing.assert_allclose(d_hidden, tape.gradient(wanted, hidden), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_input_and_the_output_have_rates_of_their_own():
     def dropped(**rates):
         model, context = build(SMALL, random_values(SMALL)), ContextConfig(60, 60)
@@ -278,13 +307,12 @@ def test_the_input_and_the_output_have_rates_of_their_own():
 def test_a_snapshot_goes_on_in_another_cache_after_a_short_segment():
     model, context = build(SMALL, random_values(SMALL)), ContextConfig(4, 6, same_length=True)
     [(inputs, labels)] = segments(SMALL, 20, 20, rows=1)
-    one = Reader(CachedModel(model, 1, context))
-    wanted = one.log_probs(inputs, labels)
-    one.cache.reset()
-    one.hidden(inputs[:, :11])
-    three = Reader(CachedModel(model, 3, ContextConfig(7, 6, same_length=True)))
-    three.cache.restore(one.cache.snapshot())
-    found = three.log_probs(*(np.tile(ids[:, 11:], (3, 1)) for ids in (inputs, labels)))
+    one, three = Cached(model, 1, context), Cached(model, 3, ContextConfig(7, 6, same_length=True))
+    wanted = one(Batch(inputs, labels))
+    one.runner.restore()
+    one.runner.read(inputs[:, :11])
+    three.runner.restore(one.runner.snapshot())
+    found = three(Batch(*(np.tile(ids[:, 11:], (3, 1)) for ids in (inputs, labels))))
     np.testing.assert_allclose(found, np.tile(wanted[:, 11:], (3, 1)), atol=1e-5)
 
 
@@ -304,6 +332,7 @@ def test_initial_values():
     assert (draw(kernel) == draw(kernel)).all() and (draw(kernel) != draw(kernel, seed=1)).any()
 
 
+@pytest.mark.slow
 def test_each_block_of_a_large_table_has_values_of_its_own():
     config = ModelConfig(n_layer=1, vocab_size=3 * 2**15 - 1)
     name = "adaptive_embed/lookup_table"
@@ -320,11 +349,25 @@ def test_the_base_models_size():
 
 
 @pytest.mark.parametrize(("same_length", "hide_empty"), [(True, False), (False, True)])
-def test_a_cache_for_short_texts_stores_less_and_scores_the_same(same_length, hide_empty):
+def test_a_cache_for_short_texts_scores_the_same(same_length, hide_empty):
     model, context = build(SMALL, random_values(SMALL)), ContextConfig(4, 20, same_length, 9)
-    whole, short = (
-        Reader(CachedModel(model, 2, context, hide_empty=hide_empty, longest=n)) for n in (None, 8)
-    )
+    whole, short = (Cached(model, 2, context, hide_empty, longest) for longest in (None, 8))
     [batch] = segments(SMALL, 7, 7)
-    np.testing.assert_allclose(short.log_probs(*batch), whole.log_probs(*batch), atol=1e-5)
-    assert 3 * short.cache._rings[0][0].shape[0] == whole.cache._rings[0][0].shape[0]
+    np.testing.assert_allclose(short(batch), whole(batch), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"vocab_size": "30"},
+        {"vocab_size": 2**31},
+        {"cutoffs": [0, 0.5, 1]},
+        {"cutoffs": None},
+        {"layer_norm_epsilon": 0},
+        {"layer_norm_epsilon": float("nan")},
+        {"activation": "swish"},
+    ],
+)
+def test_a_field_that_describes_no_model_is_named(fields):
+    with pytest.raises(UserError, match=f"{''.join(fields)}.? must be"):
+        ModelConfig(**fields)

@@ -26,7 +26,6 @@ class Backward:
         self.forward, self.gradients = forward, gradients
         self._embedding_gradients = AdaptiveEmbedding(gradients)
         self.state = {name: tf.Variable(x) for name, x in forward.empty_state(streams).items()}
-        self.memory = tuple(self.state.values())
 
     def send(self, ids: tf.Tensor, labels: tf.Tensor, seeds: tf.Tensor) -> Segment:
         routes = self.forward.model.softmax.route(labels)

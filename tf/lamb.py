@@ -64,7 +64,6 @@ class Optimizer:
         self.config, self.weights, self._working = config, weights, working or weights
         self.rule, self.gradients = RULES[config.optimizer], Weights(weights.config, zeros)
         self.slots = {name: Weights(weights.config, zeros) for name in self.rule.slots}
-        self.m, self.v = self.slots.values()
         self.updates = tf.Variable(0.0)  # How many the slots have seen.
         # Three programs, since XLA copies what one program both reads and overwrites.
         fuse = functools.partial(tf.function, jit_compile=config.jit_optimizer, autograph=False)

@@ -58,10 +58,9 @@ class ModelConfig(Settings):
         if not (listed and all(map(_is_id, self.cutoffs))):
             raise UserError(f'"cutoffs" must be a list of up to {MAX_CLUSTERS} ids.')
         object.__setattr__(self, "cutoffs", tuple(self.cutoffs))  # JSON has only lists.
-        if type(self.layer_norm_epsilon) not in (int, float) or not (
-            0 <= self.layer_norm_epsilon <= 1
-        ):
-            raise UserError('"layer_norm_epsilon" must be from 0 to 1.')
+        epsilon = self.layer_norm_epsilon
+        if type(epsilon) not in (int, float) or not 0 < epsilon <= 1:
+            raise UserError('"layer_norm_epsilon" must be above 0 and at most 1.')
         if self.d_model % 2:
             raise UserError(
                 f"--d_model must be even, as positions are pairs of a sine and a cosine."

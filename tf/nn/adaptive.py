@@ -25,16 +25,10 @@ PADDING = -1  # An id or a label that belongs to no cluster: it has no loss and 
 _FEW_ROWS, _LONG_TABLE = (8, 128), 8192
 
 
-class _TablePart(NamedTuple):
-    """The words from `start` on."""
-
-    start: int
-    table: tf.Variable
-
-
-def _table_parts(weights: Weights, name: str, first_word: int) -> list[_TablePart]:
-    starts = itertools.accumulate((part.shape[0] for part in weights[name]), initial=first_word)
-    return [_TablePart(*pair) for pair in zip(starts, weights[name], strict=False)]
+def _numbered(parts: Sequence[tf.Variable], first: int = 0) -> list[tuple[int, tf.Variable]]:
+    """Each part of a table, after the number of its first row."""
+    starts = itertools.accumulate((part.shape[0] for part in parts), initial=first)
+    return list(zip(starts, parts, strict=False))
 
 
 class AdaptiveEmbedding:
@@ -42,7 +36,7 @@ class AdaptiveEmbedding:
         self._scale, self._tables, self._projections = weights.config.d_model**0.5, [], []
         found = cluster_names(weights.config)[: None if weights.config.div_val > 1 else 1]
         for names, first_word in zip(found, weights.config.edges, strict=False):
-            self._tables.append(_table_parts(weights, names.embedding_table, first_word))
+            self._tables.append(_numbered(weights[names.embedding_table], first_word))
             name = names.embedding_projection
             self._projections.append(weights[name][0] if name else None)
 
@@ -54,13 +48,13 @@ class AdaptiveEmbedding:
     def look_up(self, ids: tf.Tensor) -> list[tf.Tensor]:
         """A vector from each table for each id: zeros, where the table does not hold the word."""
 
-        def rows(part: _TablePart) -> tf.Tensor:
-            row, size = tf.reshape(ids, [-1]) - part.start, part.table.shape[0]
+        def rows(start: int, table: tf.Variable) -> tf.Tensor:
+            row, size = tf.reshape(ids, [-1]) - start, table.shape[0]
             # Gathering from the variable itself would make TensorFlow copy it at every later read.
-            found = tf.gather(part.table.value(), tf.clip_by_value(row, 0, size - 1))
+            found = tf.gather(table.value(), tf.clip_by_value(row, 0, size - 1))
             return tf.where(((row >= 0) & (row < size))[:, None], found, tf.zeros((), found.dtype))
 
-        return [tf.add_n(list(map(rows, parts))) for parts in self._tables]
+        return [tf.add_n([rows(*part) for part in parts]) for parts in self._tables]
 
     def projections(self) -> list[tf.Tensor]:
         return [matrix.value() for matrix in self._projections if matrix is not None]
@@ -135,8 +129,8 @@ def _clusters(weights: Weights) -> list[Cluster]:
     clusters, config = [], weights.config
     for i, names in enumerate(cluster_names(config)):
         start, end = config.edges[i : i + 2]
-        parts = _table_parts(weights, names.softmax_table, start if config.div_val > 1 else 0)
-        groups = [[part.table] for part in parts if start <= part.start < end]
+        parts = _numbered(weights[names.softmax_table], start if config.div_val > 1 else 0)
+        groups = [[part] for first, part in parts if start <= first < end]
         biases = list(weights[names.softmax_bias])
         if i == 0 and HEAD_ROWS in weights.specs:
             groups[-1] += weights[HEAD_ROWS]  # 19,997 + 3 rows suit tensor cores; 19,997 do not.
@@ -273,9 +267,8 @@ class AdaptiveSoftmax:
 
             with tf.control_dependencies(sums):  # Or several clusters would hold logits at once.
                 count = tf.identity(tf.shape(routes[i])[0])
-            return tf.while_loop(lambda at, _: at < count, body, (0, sums), parallel_iterations=1)[
-                1
-            ]
+            last = tf.while_loop(lambda at, _: at < count, body, (0, sums), parallel_iterations=1)
+            return list(last[1])
 
         for i in range(len(routes)):
             sums = add_cluster(i, sums)
@@ -310,8 +303,7 @@ def _losses_and_errors(logits: tf.Tensor, targets: tf.Tensor) -> list[tf.Tensor]
 
 
 def _add_to_parts(parts: Sequence[tf.Variable], gradient: tf.Tensor) -> list[tf.Operation]:
-    starts = itertools.accumulate((part.shape[0] for part in parts), initial=0)
     return [
         part.assign_add(tf.cast(gradient[at : at + part.shape[0]], tf.float32), read_value=False)
-        for at, part in zip(starts, parts, strict=False)
+        for at, part in _numbered(parts)
     ]

@@ -67,31 +67,21 @@ def dropout(x: tf.Tensor, drop: Dropout) -> tf.Tensor:
     return _dropout_kernel(x, drop=drop) if drop.rate else x
 
 
-def _is_kept(places: tf.Tensor, drop: Dropout) -> tf.Tensor:
-    assert drop.seeds is not None
-    bits, salt = tf.cast(places, tf.uint32) + drop.seeds[drop.number, 0], drop.seeds[drop.number, 1]
-    # MurmurHash3's finalizer, with the other half of the seed mixed in half way.
-    bits = (bits ^ tf.bitwise.right_shift(bits, 16)) * 0x85EBCA6B ^ salt
-    bits = (bits ^ tf.bitwise.right_shift(bits, 13)) * 0xC2B2AE35
-    return bits >= int(drop.rate * 2**32)
-
-
 def _masked(x: tf.Tensor, drop: Dropout) -> tf.Tensor:
-    if not drop.rate:
+    if not drop.rate or drop.seeds is None:
         return x
-    columns = x.shape[-1]
+    columns, seed = x.shape[-1], drop.seeds[drop.number]
     rows = tf.cast(tf.range(x.shape.num_elements() // columns), tf.uint32)
-    keep = _is_kept(rows[:, None] * columns + tf.cast(tf.range(columns), tf.uint32), drop)
-    kept = tf.reshape(x, keep.shape) * (1 / (1 - drop.rate))
-    return tf.reshape(tf.where(keep, kept, tf.zeros((), x.dtype)), x.shape)
+    bits = rows[:, None] * columns + tf.cast(tf.range(columns), tf.uint32) + seed[0]
+    # MurmurHash3's finalizer, with the other half of the seed mixed in half way.
+    bits = (bits ^ tf.bitwise.right_shift(bits, 16)) * 0x85EBCA6B ^ seed[1]
+    bits = (bits ^ tf.bitwise.right_shift(bits, 13)) * 0xC2B2AE35
+    kept, zero = tf.reshape(x, bits.shape) * (1 / (1 - drop.rate)), tf.zeros((), x.dtype)
+    return tf.reshape(tf.where(bits >= int(drop.rate * 2**32), kept, zero), x.shape)
 
 
 def _dropout(x: tf.Tensor, *, drop: Dropout) -> list[tf.Tensor]:
     return [_masked(x, drop)]
-
-
-def _dropout_gradient(upstream: tf.Tensor, drop: Dropout) -> tf.Tensor:
-    return _masked(upstream, drop)
 
 
 def _relu(x: tf.Tensor, bias: tf.Tensor, *, drop: Dropout) -> list[tf.Tensor]:
@@ -162,7 +152,7 @@ def _float(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32)
 
 
-_dropout_kernel = Kernel(_dropout, _dropout_gradient, lambda x, y, drop: [drop])
+_dropout_kernel = Kernel(_dropout, _masked, lambda x, y, drop: [drop])
 ACTIVATIONS = {
     "relu": Kernel(_relu, _relu_gradient, lambda x, y, drop: [y[0], drop.rate]),
     "gelu": derived(_gelu),

@@ -112,9 +112,7 @@ def count_parameters(config: ModelConfig) -> int:
 
 def block_rows(cluster_size: int, tokens: int | None, *, is_tail: bool, xla: bool) -> int:
     """The most tokens that a cluster scores at once. Given `tokens`, every block has that many."""
-    most = max(
-        8, MAX_LOGITS * (2 if xla else 1) // cluster_size // 8 * 8
-    )  # XLA keeps fewer copies.
+    most = max(8, MAX_LOGITS * (1 + xla) // cluster_size // 8 * 8)  # XLA keeps fewer copies.
     if tokens is None:
         return most
     # Few words are rare. A small batch still gets rows enough to be worth reading the table.

@@ -17,10 +17,10 @@ _STREAM_LENGTH = 2**24  # A larger variable is drawn in blocks, on all cores.
 
 
 class LayerWeights(NamedTuple):
+    """In the order of `layer_specs`, and then the attention's biases."""
+
     qkv: tf.Tensor  # [D, 3·N·H]
     position: tf.Tensor  # [D, N·H]
-    content_bias: tf.Tensor  # [N, H]
-    position_bias: tf.Tensor  # [N, H]
     output: tf.Tensor  # [N·H, D]
     attention_gamma: tf.Tensor
     attention_beta: tf.Tensor
@@ -30,24 +30,8 @@ class LayerWeights(NamedTuple):
     contract_bias: tf.Tensor
     output_gamma: tf.Tensor
     output_beta: tf.Tensor
-
-
-# Each field's name in a checkpoint.
-_LAYER_NAMES = {
-    "qkv": "rel_attn/qkv/kernel",
-    "position": "rel_attn/r/kernel",
-    "content_bias": "r_w_bias",
-    "position_bias": "r_r_bias",
-    "output": "rel_attn/o/kernel",
-    "attention_gamma": "rel_attn/LayerNorm/gamma",
-    "attention_beta": "rel_attn/LayerNorm/beta",
-    "expand": "ff/layer_1/kernel",
-    "expand_bias": "ff/layer_1/bias",
-    "contract": "ff/layer_2/kernel",
-    "contract_bias": "ff/layer_2/bias",
-    "output_gamma": "ff/LayerNorm/gamma",
-    "output_beta": "ff/LayerNorm/beta",
-}
+    content_bias: tf.Tensor  # [N, H]
+    position_bias: tf.Tensor  # [N, H]
 
 
 class Weights:
@@ -76,8 +60,7 @@ class Weights:
 
     def whole(self, name: str) -> np.ndarray:
         """The variable as a checkpoint holds it."""
-        parts = [np.asarray(tf.convert_to_tensor(part)) for part in self[name]]
-        return np.concatenate(parts)
+        return np.concatenate([np.asarray(tf.convert_to_tensor(part)) for part in self[name]])
 
     def assign(self, source: Source) -> None:
         for name, parts in self.held.items():
@@ -86,18 +69,17 @@ class Weights:
 
     def layer_variables(self) -> LayerWeights:
         """Each is a stack over the layers, but for biases that all layers share."""
-        return LayerWeights(**{field: self.held[name][0] for field, name in _LAYER_NAMES.items()})
+        return LayerWeights(*(self.held[n][0] for n in (*self.stacked, "r_w_bias", "r_r_bias")))
 
     def layers(self) -> list[LayerWeights]:
         """Views of the stacks: outside XLA, nothing is copied."""
-        count, fields = self.config.n_layer, {}
-        for field, variable in self.layer_variables()._asdict().items():
-            shared = field in ("content_bias", "position_bias") and not self.config.untie_r
-            # Each layer reads a shared bias for itself, or a tape would give each the whole sum.
-            fields[field] = (
-                [variable.value() for _ in range(count)] if shared else tf.unstack(variable)
-            )
-        return [LayerWeights(**{f: views[i] for f, views in fields.items()}) for i in range(count)]
+        *stacks, u, v = self.layer_variables()
+        # Each layer reads a shared bias for itself, or a tape would give each the whole sum.
+        each = range(self.config.n_layer)
+        biases = (
+            tf.unstack(b) if self.config.untie_r else [b.value() for _ in each] for b in (u, v)
+        )
+        return [LayerWeights(*own) for own in zip(*map(tf.unstack, stacks), *biases, strict=True)]
 
     def as_type(self, dtype: str) -> "Weights":
         """These weights in `dtype`. `follow` brings those up to date."""
