@@ -22,16 +22,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from .cli import (
-    average,
     commands,
+    convert,
     evaluate,
-    export,
     generate,
     harness,
-    import_model,
     prepare,
     score,
-    share,
 )
 from .cli.flags import listing, parse
 from .console import replace_closed_streams, start_logging
@@ -58,11 +55,17 @@ COMMANDS = {
     "score": Command(score.run, "Print the log-probability of each line or record."),
     "generate": Command(generate.run, "Continue a prompt."),
     "info": Command(commands.info, "Say what a model is, how it was trained and how good it is."),
-    "share": Command(share.run, "Write a model folder to hand on: weights and vocabulary only."),
-    "export": Command(export.run, "Write a SavedModel, or a model for ONNX Runtime."),
-    "import": Command(import_model.run, "Make a model folder of a Hugging Face model.", "MODEL"),
+    "share": Command(
+        convert.share, "Write a model folder to hand on: weights and vocabulary only."
+    ),
+    "export": Command(convert.export, "Write a SavedModel, or a model for ONNX Runtime."),
+    "import": Command(
+        convert.import_model, "Make a model folder of a Hugging Face model.", "MODEL"
+    ),
     "harness": Command(harness.forward, "Run lm-evaluation-harness on a model."),
-    "average": Command(average.run, "Write the mean of several checkpoints.", "[CHECKPOINT ...]"),
+    "average": Command(
+        convert.average, "Write the mean of several checkpoints.", "[CHECKPOINT ...]"
+    ),
 }
 _NO_COMMAND = Command(commands.original, "Without a command, --do_train and --do_eval decide.")
 

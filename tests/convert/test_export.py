@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import run_here
-from tiny_models import CONTEXT, WIKITEXT, Uncached, write_model
+from tiny_models import CONTEXT, WIKITEXT, Uncached, write_model, write_trained
 
 import transformer_xl
 from transformer_xl.config.model import ContextConfig
+from transformer_xl.vocabulary import DOCUMENT_END
 
 TEXTS = np.random.default_rng(0).integers(len(WIKITEXT), size=(2, 31)).astype(np.int32)
 
@@ -91,6 +92,7 @@ def test_bad_ids_are_refused(exported, ids, message):
         call(exported, "next_token", empty_state(exported, 1), ids=[ids])
 
 
+@pytest.mark.slow
 def test_it_runs_in_a_session_with_tensorflow_alone(folder, uncached):
     command = [sys.executable, "-c", SERVER, folder / "served/1", str(TEXTS[0].tolist())]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -107,14 +109,31 @@ def test_it_holds_its_vocabulary_and_needs_no_compiler(folder):
     assert [path.name for path in (folder / "served").iterdir()] == ["1"]
 
 
-def test_it_scores_a_line_as_the_score_command_does(tmp_path):
-    write_model(tmp_path, context=ContextConfig(4, 3), n_layer=1, div_val=1, cutoffs=())
-    run_here("export", f"--model_dir={tmp_path}", f"--export_dir={tmp_path}/1", "--hide_empty")
-    exported, text = tf.saved_model.load(str(tmp_path / "1")), "the cat sat on the mat in a shop"
-    ids = WIKITEXT.encode(f"\n{text}\n")
+@pytest.mark.slow
+def test_it_scores_a_record_as_the_api_does_with_shuffled_ids_and_a_mark(tmp_path):
+    vocabulary, text = WIKITEXT.with_document_end(), "the cat sat on the mat in a shop"
+    write_trained(tmp_path / "m", vocabulary, context=ContextConfig(4, 3), div_val=1, cutoffs=())
+    run_here("export", f"--model_dir={tmp_path}/m", f"--export_dir={tmp_path}/1", "--hide_empty")
+    tokens = (tmp_path / "1/assets/vocabulary.txt").read_text(encoding="utf-8").splitlines()
+    facts = json.loads((tmp_path / "1/assets/export.json").read_text())
+    assert tokens != vocabulary.tokens and tokens[facts["document_end_id"]] == DOCUMENT_END
+    assert (facts["format_version"], facts["start_ids"]) == (2, [facts["document_end_id"]])
+
+    exported = tf.saved_model.load(str(tmp_path / "1"))
+    ids = [*facts["start_ids"], *map(tokens.index, text.split()), facts["eos_id"]]
     found, _ = call(exported, "score", empty_state(exported, 1), ids=[ids[:-1]], labels=[ids[1:]])
-    expected = transformer_xl.load(tmp_path, hide_empty=True).score(text)
-    np.testing.assert_allclose(found[0], [p for _, p in expected.per_token], atol=1e-4)
+    expected = transformer_xl.load(tmp_path / "m", hide_empty=True).score(text).per_token
+    np.testing.assert_allclose(found[0], [p for _, p in expected[: len(ids) - 1]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--int8", "Add --format=onnx"), ("--format=onnx --hide_empty", "when it is used")],
+)
+def test_a_flag_of_the_other_format_is_refused(folder, tmp_path, flags, message):
+    paths = [f"--model_dir={folder}", f"--export_dir={tmp_path}/new"]
+    assert message in run_here("export", *paths, *flags.split(), status=1).stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_nothing_is_overwritten_or_left_behind(folder, tmp_path):

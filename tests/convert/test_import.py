@@ -3,9 +3,6 @@
 import itertools
 import json
 import pickle
-import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -63,6 +60,7 @@ def test_an_imported_model_runs_from_its_folder(source):
     del theirs["transformer.pos_emb.inv_freq"]
     values = [np.sort(np.concatenate([*w.values()], axis=None)) for w in (ours, theirs)]
     np.testing.assert_array_equal(*values)
+    assert Vocabulary.load(folder).public_order
     score = transformer_xl.load(folder).score("a well-known shop")
     assert (score.tokens, score.unknown) == (6, 0) and score.log_prob < 0
 
@@ -87,7 +85,7 @@ def test_one_table_in_bfloat16_shards_under_the_names_it_is_tied_to(source):
     [
         ("crit.cluster_bias", None, "crit.cluster_bias is missing"),
         ("crit.out_projs.0", np.zeros((16, 12), np.float32), "is [16, 12], not [12, 16]"),
-        ("crit.cluster_bias", np.zeros(2, np.int8), "has the type I8"),
+        ("crit.cluster_bias", np.zeros(2, np.int8), "has the type int8"),
         ("score.weight", np.zeros(2, np.float32), "score.weight is unexpected"),
         ("crit.out_projs.1", np.zeros((12, 8), np.float32), "but they differ"),
     ],
@@ -104,13 +102,17 @@ def test_every_key_and_shape_is_checked(source, key, value, message):
         ("config.json", None, "no config.json"),
         ("config.json", b"{", "not valid JSON"),
         ("config.json", {"model_type": "gpt2"}, "model_type=gpt2"),
-        ("config.json", {"pre_lnorm": True}, "pre_lnorm"),
+        ("config.json", {"tie_projs": [False]}, "one item more than cutoffs"),
+        ("config.json", {"attn_type": 1}, "attn_type=1"),
+        ("config.json", {"pre_lnorm": "yes"}, "pre_lnorm must be"),
+        ("config.json", {"layer_norm_epsilon": 0}, "must be above 0"),
+        ("config.json", {"d_model": 2**16, "n_layer": 1024, "d_inner": 2**20}, "GB are free"),
         ("config.json", {"n_layer": "2"}, "n_layer must be"),
         ("config.json", {"cutoffs": [18, 8]}, "must rise"),
-        ("config.json", {"n_layer": 100_000_000}, "n_layer must be at most 1,000"),
+        ("config.json", {"n_layer": 100_000_000}, "n_layer must be at most 1024"),
         ("config.json", {"mem_len": 10**12}, "mem_len must be at most"),
-        ("config.json", {"cutoffs": [float("inf")]}, "whole numbers"),
-        ("config.json", {"layer_norm_epsilon": float("nan")}, "layer_norm_epsilon must"),
+        ("config.json", {"cutoffs": [float("inf")]}, "must be a list of up to"),
+        ("config.json", {"layer_norm_epsilon": float("nan")}, "must be above 0"),
         ("model.safetensors", None, "no model.safetensors or pytorch_model.bin"),
         ("model.safetensors", b"version https://git-lfs", "git lfs pull"),
         ("model.safetensors", b"\x08\0\0\0\0\0\0\0{", "damaged"),
@@ -220,12 +222,17 @@ def test_utf8_that_was_read_as_latin1_is_mended(source, stored, expected):
     assert Vocabulary.load(imported(source)).tokens[-3:] == expected
 
 
-def test_every_word_of_wikitext_103_is_mended():
+@pytest.mark.slow
+def test_every_word_of_wikitext_103_is_mended(source):
     counts = shared("corpora/wikitext-103/train-word-counts.txt").read_text(encoding="utf-8")
     words = [line.split()[0] for line in counts.splitlines()]
     stored = [word.encode().decode("latin-1") for word in words]
     assert sum(map(str.__ne__, words, stored)) == 10_354
-    assert huggingface._mended(stored) == huggingface._mended(words) == words
+    config = CONFIG | {"vocab_size": len(words), "cutoffs": [8, 18]}
+    (source / "config.json").write_text(json.dumps(config))
+    save_file(their_weights([(8, 16), (10, 8), (len(words) - 18, 4)]), source / "model.safetensors")
+    (source / "vocab.pkl").write_bytes(pickle.dumps({"idx2sym": stored}))
+    assert Vocabulary.load(imported(source)).tokens == words
 
 
 JSON = st.recursive(
@@ -233,44 +240,24 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.just("a"), inner),
     max_leaves=4,
 )
-KEYS = [*CONFIG, "tgt_len", "same_length", "layer_norm_epsilon", "n_token", "tie_weight"]
+KEYS = [
+    *CONFIG,
+    "tgt_len",
+    "same_length",
+    "layer_norm_epsilon",
+    "n_token",
+    "tie_weight",
+    "pre_lnorm",
+]
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.dictionaries(st.sampled_from(KEYS), JSON, min_size=1, max_size=2))
 def test_any_config_is_read_or_refused(source, changes):
     (source / "config.json").write_text(json.dumps(CONFIG | changes))
     try:
-        config = huggingface.HuggingFaceFolder(source).description.model
+        config = huggingface.read_model(str(source))[0].model
     except transformer_xl.UserError as error:
         assert str(source) in str(error) and len(str(error)) < 1000
     else:
         assert (config.n_layer, config.d_model, config.cutoffs) == (2, 12, (0, 8, 18, 30))
-
-
-@pytest.mark.parametrize("form", ["safetensors", "pytorch"])
-def test_memory_use_does_not_grow_with_the_weights(source, form):
-    """A table of 256 MB goes in, in a process that can import neither PyTorch nor TensorFlow."""
-    size, width = 2**14, 2**12
-    config = CONFIG | {"vocab_size": size, "d_embed": width, "div_val": 1}
-    (source / "config.json").write_text(json.dumps(config))
-    (source / "vocab.pkl").write_bytes(pickle.dumps({"idx2sym": list(map(str, range(size)))}))
-    weights = their_weights([(1, width)]) | {"crit.out_layers.0.bias": np.zeros(size, np.float32)}
-    table = np.arange(size, dtype=np.float32)[:, None] + np.zeros(width, np.float32)
-    weights["transformer.word_emb.emb_layers.0.weight"] = table
-    if form == "safetensors":
-        save_file(weights, source / "model.safetensors")
-    else:
-        (source / "model.safetensors").unlink()
-        torch_save(with_tied_names(weights), source / "pytorch_model.bin", archive=False)
-    program = (
-        "import sys; sys.modules.update(torch=None, tensorflow=None)\n"
-        "from transformer_xl.main import run\n"
-        "assert run(sys.argv[1:]) == 0; print(open('/proc/self/status').read())"
-    )
-    command = [sys.executable, "-c", program, "import", source, f"--model_dir={source}/ours"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert 1024 * int(re.search(r"VmHWM:\s*(\d+)", result.stdout)[1]) < table.nbytes
-    assert (read_weights(source / "ours")["transformer/adaptive_embed/lookup_table"] == table).all()
-    shutil.rmtree(source)

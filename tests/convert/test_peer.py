@@ -28,6 +28,8 @@ IMPORTS = {
     "projected": ({"div_val": 1, "d_embed": 24, "untie_r": False, "same_length": False}, "legacy"),
     "untied": ({"tie_word_embeddings": False, "proj_share_all_but_first": False}, "zip"),
     "partly_tied": ({"tie_projs": [True, False, True, True], "clamp_len": -1}, "pickle"),
+    "pre_lnorm": ({"pre_lnorm": True}, "pickle"),
+    "pre_lnorm_whole_memory": ({"pre_lnorm": True, "same_length": False}, "zip"),
     "no_cutoffs": ({"cutoffs": [], "div_val": 1, "d_embed": 24}, "pickle"),
 }
 
@@ -47,7 +49,7 @@ def root(tmp_path_factory):
         "config": SMALL | {"layer_norm_epsilon": 1e-12},
         "checkpoint": str(root / "ours/model.ckpt"),
     }
-    job = {"cases": cases, "ids": WIKITEXT.encode(f"\n{TEXT}\n"), "length": LENGTH}
+    job = {"cases": cases, "ids": WIKITEXT.lookup(f"\n{TEXT}\n").tolist(), "length": LENGTH}
     (root / "job.json").write_text(json.dumps(job))
     (root / "words.txt").write_text("\n".join(WIKITEXT.tokens), encoding="utf-8")
     (root / "text.txt").write_text(TEXT, encoding="utf-8")

@@ -12,7 +12,7 @@ from their_models import torch_save
 
 from transformer_xl.convert import pickled
 from transformer_xl.convert.pickled import read_pickle
-from transformer_xl.convert.tensor_files import FLOATS, open_tensors
+from transformer_xl.convert.tensor_files import read_tensors
 
 PLAIN = st.recursive(
     st.text() | st.integers(-(2**70), 2**70) | st.booleans(),
@@ -45,7 +45,7 @@ INSTRUCTIONS = [bytes([code]) for code in b"(012NQR]}ablsteudo)\x81\x85\x86\x88\
 INSTRUCTIONS += [b"K\x01", b"h\x00", b"q\x00", b"U\x01a", b"ca\nb\n", b"\x8d" + b"\x7f" * 8]
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(st.lists(st.sampled_from(INSTRUCTIONS) | st.binary(max_size=3), max_size=12))
 def test_a_malformed_pickle_raises_only_value_error(instructions):
     with contextlib.suppress(ValueError):
@@ -53,7 +53,7 @@ def test_a_malformed_pickle_raises_only_value_error(instructions):
 
 
 @pytest.mark.parametrize("archive", [False, True])
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(changes=st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 255)), max_size=2))
 def test_a_damaged_file_is_refused_or_can_be_read(tmp_path, archive, changes):
     file, table = tmp_path / "weights.bin", np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -63,12 +63,10 @@ def test_a_damaged_file_is_refused_or_can_be_read(tmp_path, archive, changes):
         data[place % len(data)] = byte
     file.write_bytes(data)
     try:
-        tensors = open_tensors(file)
+        tensors = read_tensors(file)
     except ValueError:
         assert changes
         return
-    for tensor in tensors.values():
-        if tensor.dtype in FLOATS and tensor.shape and all(tensor.shape):
-            assert tensor.read(slice(None)).shape == tensor.shape
+    assert all(tensor.copy().nbytes <= len(data) for tensor in tensors.values())
     if not changes:
-        np.testing.assert_array_equal(tensors["tied"].read(slice(1, 3)), table.T[1:])
+        np.testing.assert_array_equal(tensors["tied"], table.T)

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from transformer_xl.checkpoints import bundle
-from transformer_xl.checkpoints.folder import Description, ModelFolder
-from transformer_xl.checkpoints.loading import load_newest
+from transformer_xl.checkpoints.description import Description
+from transformer_xl.checkpoints.folder import ModelFolder
+from transformer_xl.checkpoints.loading import open_checkpoint
 from transformer_xl.config.model import ContextConfig, ModelConfig
 from transformer_xl.model import Layer, Memory, distances, is_visible, position_table
 from transformer_xl.nn.weights import Weights
@@ -50,11 +51,18 @@ def write_model(path, vocabulary=WIKITEXT, context=CONTEXT, *, biases=None, **ch
     return path
 
 
+def write_trained(path, vocabulary, dataset="custom", **changes):
+    """As a release left it: with a recipe, and with words in the order of its text."""
+    folder = ModelFolder(write_model(path, vocabulary, **changes))
+    folder.remember(training={"train_steps": 1}, corpus={"settings": {"dataset": dataset}})
+    return path
+
+
 class Uncached:
     """Computes a whole text at once, on `mem_len` rows of zeros, with no cache."""
 
     def __init__(self, folder, mem_len, length=64):
-        self.model = load_newest(folder, lambda saved: saved.model(Execution()))
+        self.model = open_checkpoint(folder, lambda saved: saved.model(Execution()))
         saved = ModelFolder(folder).description().context
         self.context = ContextConfig(length, mem_len, mem_len > 0, saved.clamp_len)
         self._run = tf.function(self._hidden_and_log_probs, autograph=False)

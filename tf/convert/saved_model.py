@@ -14,16 +14,15 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from ..config.model import ContextConfig
 from ..files import write_json
 from ..inference.text_model import TextModel
-from ..model import Attended, Layer, distances, is_visible, position_table
+from ..model import Attended, Layer, TransformerXL, distances, is_visible, position_table
 from ..nn.adaptive import PADDING
 
-FORMAT_VERSION = 1
 
-
-def export(model: TextModel, folder: Path) -> None:
-    graph = _Stateless(model)
+def export(model: TransformerXL, reading: TextModel, folder: Path) -> None:
+    graph = _Stateless(model, reading.context, reading.hide_empty)
     ids, labels = (tf.TensorSpec((None, None), tf.int32, name) for name in ("ids", "labels"))
     state = (
         tf.TensorSpec((None, *graph.memory_shape), tf.float32, "memory"),
@@ -40,9 +39,9 @@ def export(model: TextModel, folder: Path) -> None:
             "next_token": next_token.get_concrete_function(ids, *state),
         }
     with tempfile.TemporaryDirectory() as assets:
-        _write_assets(model, graph.memory_shape, Path(assets))
+        _write_assets(reading, graph.memory_shape, Path(assets))
         root = tf.Module()
-        root.weights = [*model.model.weights.parts, *graph.positions]
+        root.weights = [*model.weights.parts, *graph.positions]
         root.assets = [tf.saved_model.Asset(str(file)) for file in sorted(Path(assets).iterdir())]
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
@@ -65,7 +64,7 @@ def _kernels_inlined() -> Iterator[None]:
 def _write_assets(model: TextModel, memory_shape: tuple[int, ...], folder: Path) -> None:
     model.vocabulary.save(folder)
     facts = {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "start_ids": model.opening.tolist(),
         "eos_id": model.vocabulary.eos_id,
         "unk_id": model.vocabulary.unk_id,
@@ -73,6 +72,9 @@ def _write_assets(model: TextModel, memory_shape: tuple[int, ...], folder: Path)
         "hide_empty": model.hide_empty,
         "context": dataclasses.asdict(model.context),
     }
+    if (mark := model.vocabulary.document_end_id) is not None:  # No tokenizer.json has this id.
+        facts |= {"format_version": 2, "document_end_id": mark}
+        facts["lines_are_documents"] = model.vocabulary.lines_are_documents
     write_json(folder / "export.json", facts)
 
 
@@ -92,10 +94,9 @@ class _Given:
 
 
 class _Stateless:
-    def __init__(self, text_model: TextModel) -> None:
-        self._model, self._context = text_model.model, text_model.context
-        self._hide_empty = text_model.hide_empty
-        config, context = self._model.config, self._context
+    def __init__(self, model: TransformerXL, context: ContextConfig, hide_empty: bool) -> None:
+        self._model, self._context, self._hide_empty = model, context, hide_empty
+        config = model.config
         self.memory_shape = (config.n_layer, 2, config.n_head, context.mem_len, config.d_head)
         table = position_table(context.mem_len + context.tgt_len, config.d_model, context.clamp_len)
         layers = self._model.weights.layers()
