@@ -136,10 +136,25 @@ def test_parquet_keeps_its_types(score, model):
     assert found["per_word"][0][1]["start"].as_py() == 2
 
 
+def test_each_score_of_a_long_parquet_file_stands_in_its_own_row(score):
+    counts = [n % 3 for n in range(2500)]
+    table = pyarrow.table({"n": counts, "text": ["a " * n or None for n in counts]})
+    pyarrow.parquet.write_table(table, "a.parquet", row_group_size=700)
+    assert "Scored 1666 records" in score("a.parquet", None, "--output=new.parquet").stderr
+    found = pyarrow.parquet.read_table("new.parquet")
+    assert found.select(["n", "text"]).equals(table)
+    assert found["tokens"].to_pylist() == [n and n + 1 for n in counts]
+
+
 def test_lines_can_become_a_table(score, tmp_path):
     score("lines.txt", "a dog\n- the cat\n", "--output=new.csv")
     header, *rows = csv.reader(io.StringIO((tmp_path / "new.csv").read_text()))
     assert header == ["text", *NEW] and [row[0] for row in rows] == ["a dog", "'- the cat"]
+    score("lines.txt", None, "--output=new.parquet")
+    score("lines.txt", None, "--output=new.jsonl")
+    rows = json_lines((tmp_path / "new.jsonl").read_text())
+    assert pyarrow.parquet.read_table("new.parquet").to_pylist() == rows
+    assert [row["text"] for row in rows] == ["a dog", "- the cat"]
 
 
 @pytest.mark.parametrize(

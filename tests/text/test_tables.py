@@ -6,6 +6,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import sys
 import tarfile
 import zipfile
@@ -133,6 +134,18 @@ def test_standard_input_is_read_as_a_file_is(save, name, monkeypatch):
         assert read("-") == TEXTS
 
 
+@pytest.mark.parametrize("line", ["a dog\n", '{"text": "a dog"}\n'])
+def test_a_record_on_a_pipe_is_read_before_the_next_is_sent(line):
+    source, sink = os.pipe()
+    os.write(sink, line.encode())
+    with Reading().records(f"/dev/fd/{source}") as table:
+        for _ in range(3):
+            assert [record.text for record in next(table.arrivals)] == ["a dog"]
+            os.write(sink, line.encode())
+    os.close(source)
+    os.close(sink)
+
+
 def written(form, header, rows):
     """A table as a program writes it, and its file's name."""
     objects = [dict(zip(header, row, strict=True)) for row in rows]
@@ -207,6 +220,13 @@ PARTS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text"
         ("a.csv", "id,text\n1,a\n2,\n4,b\n", "", ["a", None, "b"]),
         ("a.csv", "id,text,note\n1,a\n2,b\n3,c,x\n4,d\n", "", ["a", "b", "c", "d"]),
         ("a.csv", "", "", []),
+        ("a.csv", "word,RT\nThe,312\nword,300\nis,290\n", "", ["The", "word", "is"]),
+        (
+            "a.csv",
+            "ham,Go on\nspam,Free entry\nham,So early\n",
+            "",
+            ["Go on", "Free entry", "So early"],
+        ),
         ("a.json", " [ ]\n", "", []),
         ("a.parquet", parquet(text=["a", None, ""]), "", ["a", None, ""]),
         ("one.csv", 'text\nWell, yes\n""\n"No, never"\n', "", ["Well, yes", None, "No, never"]),
@@ -295,6 +315,8 @@ def test_no_prose_becomes_a_table(save, name, content):
             "Why did you come?",
             2,
         ),
+        ("a.csv", "ann,unknown,hi there\nbob,3,good day\n", "header or a record", "3", 2),
+        ("a.csv", "Words\nare\nwind\n", "header or a record", "1", 3),
         ("a.csv", "ann,hi\nbob,hello there\n", "header or a record", "2", 2),
         ("a.csv", "title,body\nA title,A longer one\n", "'title', 'body'.*field='body'", "BODY", 1),
         ("a.jsonl", '{"prompt": "a b", "completion": "c d"}', "repeat the flag", "prompt", 1),

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import csv
 import dataclasses
 import io
@@ -21,8 +22,9 @@ from ..console import log
 from ..errors import UserError
 from ..exp_utils import perplexity
 from ..files import atomic_file
-from ..text.files import MAX_SCORED_LENGTH, too_long
-from ..text.tables import FORMULA, Reading, Record, Table, pyarrow
+from ..text import files
+from ..text.files import MAX_SCORED_LENGTH, TextFile, too_long
+from ..text.tables import FORMULA, Reading, Record, Table, in_groups, pyarrow
 from .runner import Scorer
 from .scoring import Score, Text, score_groups, tokenize
 from .text_model import TextModel
@@ -37,6 +39,7 @@ _NO_SCORE: dict[str, Any] = {
     "pieces": [],
     "per_word": [],
 }
+_ROWS_WRITTEN = 1024
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -68,7 +71,8 @@ def score_file(
             yield from _score_records(model, table, config, scorer, totals, names)
         _log_totals(totals, table, left_out=model.vocabulary.unk_id is None)
 
-    with reading.records(where.input, folders=True) as table:
+    folder = _folder(where.input, reading)
+    with contextlib.nullcontext(folder) if folder else reading.records(where.input) as table:
         if table.format in _SUFFIXES:
             log.info(f"Scoring the column {' and '.join(map(repr, table.fields))}")
         if where.output:
@@ -78,6 +82,45 @@ def score_file(
             objects = ({_key(table): _label(table, record)} | cells for record, cells in rows)
             sys.stdout.write("".join(f"{_as_json(fields)}\n" for fields in objects))
             sys.stdout.flush()
+
+
+def _folder(name: str, reading: Reading) -> Table | None:
+    """A record for each text file of a folder, or of an archive that holds several."""
+    path, is_folder = Path(name), name != "-" and Path(name).is_dir()
+    found = files.members(TextFile(path)) if name != "-" and path.is_file() else []
+    if not is_folder and len(found) < 2:
+        return None
+    if reading.text_field or reading.context_field:
+        raise UserError(f"The files of {path} are read whole. For a column, name one table.")
+    texts = []
+    for file in found or map(TextFile, sorted(_files_in(path, {*path.resolve().parents}))):
+        form = "a Parquet file" if file.suffix == ".parquet" else None
+        if form := form or files.why_not_text(file, reading.encoding):
+            log.info(f"Left out {file}, which is {form}")
+        else:
+            texts.append(file)
+    if not texts:
+        raise UserError(f"{path} has no text files.")
+
+    def record(file: TextFile) -> Record:
+        text = ""
+        for piece in files.pieces(file, reading.encoding):
+            if len(text := text + piece) > MAX_SCORED_LENGTH:
+                raise too_long(str(file), MAX_SCORED_LENGTH)
+        name = file.member or str(file.path.relative_to(path))
+        return Record(text.removesuffix("\n").removesuffix("\r") if text else None, "", name)
+
+    return Table(in_groups(map(record, texts)), "files", columns=["file"])
+
+
+def _files_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Those that are not hidden. Follows links, but to no folder twice."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and not path.name.startswith(".") and path.resolve() not in seen:
+            yield from _files_in(path, seen)
+        elif not path.name.startswith(".") and (path.is_file() or not path.exists()):
+            yield path
 
 
 def _score_records(
@@ -292,18 +335,18 @@ def _write_parquet(
     types = {"tokens": whole, "unknown": whole, "per_word": arrow.list_(arrow.struct(word))}
     types["per_token"] = arrow.list_(arrow.struct({"token": text, "log_prob": real}))
     types["pieces"] = arrow.list_(text)
-    schema = table.schema or arrow.schema({_key(table): text})
+    schema = table.parquet.schema_arrow if table.parquet else arrow.schema({_key(table): text})
     for name, unused in zip(names, _unused(names, schema.names), strict=True):
         schema = schema.append(arrow.field(unused, types.get(name, real)))
+    rows = itertools.chain.from_iterable(groups)
     with arrow.parquet.ParquetWriter(file, schema) as writer:
-        for rows in filter(None, groups):
-            if table.schema:  # The user's cells never leave Arrow, so every type stays as it is.
-                runs = itertools.groupby((r.cells for r, _ in rows), lambda cells: id(cells[0]))
-                slices = (
-                    run[0][0].slice(run[0][1], len(run)) for run in (list(r) for _, r in runs)
-                )
-                own = arrow.Table.from_batches(slices).columns
-            else:
-                own = [[_label(table, record) for record, _ in rows]]
-            new = [[cells[name] for _, cells in rows] for name in names]
+        # The user's cells never leave Arrow, so every type stays as it is.
+        batches = table.parquet.iter_batches(_ROWS_WRITTEN) if table.parquet else None
+        while True:
+            with files.naming_damage("the input", "Parquet"):
+                batch = next(batches, None) if batches else None
+            if not (part := list(itertools.islice(rows, len(batch) if batch else _ROWS_WRITTEN))):
+                return
+            own = batch.columns if batch else [[_label(table, record) for record, _ in part]]
+            new = [[cells[name] for _, cells in part] for name in names]
             writer.write_table(arrow.Table.from_arrays([*own, *new], schema=schema))

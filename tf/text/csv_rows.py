@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import UserError
+from .files import MAX_RECORD_LENGTH
 
 NO_SEPARATOR = "\x1f"  # For a table of one column, whose commas are text.
 SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_word)(_\d+)?")
@@ -66,6 +67,7 @@ def has_scores(header: Sequence[str]) -> bool:
 
 def find_layout(lines: Callable[[], Iterator[str]], fields: Sequence[str], name: str) -> Layout:
     """Each call of `lines` reads the file from its start. `fields` are those of --text_field."""
+    csv.field_size_limit(MAX_RECORD_LENGTH)
     start, length = [], 0
     for line in itertools.islice(lines(), _SAMPLE_LINES):
         start.append(line)

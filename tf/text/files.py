@@ -9,6 +9,8 @@ import itertools
 import json
 import os
 import re
+import sys
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
@@ -21,7 +23,7 @@ from ..files import file_state
 
 MAX_RECORD_LENGTH = 2**27  # Characters in a row of a corpus.
 MAX_SCORED_LENGTH = 2**22  # Characters in a text to score.
-ZIP_START, PARQUET_START = b"PK\x03\x04", b"PAR1\x15"
+_ZIP_START, PARQUET_START = b"PK\x03\x04", b"PAR1\x15"
 
 _BLOCK_BYTES = 2**16
 _COMPRESSION = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
@@ -44,7 +46,7 @@ _FIX = "Unpack it, or save it as plain text, CSV, JSON Lines or Parquet, with th
 
 @dataclasses.dataclass(frozen=True)
 class TextFile:
-    """A file, or a `member` of a zip archive. `label` names a copy of a pipe's content."""
+    """A file, or a `member` of a zip archive. `label` names what came through a pipe."""
 
     path: Path
     member: str = ""
@@ -72,10 +74,64 @@ class TextFile:
         else:  # Without its name, so that xopen goes by the content.
             file = os.fdopen(os.open(self.path, os.O_RDONLY), "rb")
         with file:
-            yield from unpack(file, str(self))
+            yield from _unpack(file, str(self))
+
+    def head(self) -> bytes:
+        return next(self.blocks(), b"")
+
+    def stored(self) -> "TextFile":
+        """The same content, in a form that can be read more than once."""
+        return self
+
+    def seekable(self) -> Any:
+        """Its unpacked bytes, for a format that is read from its end."""
+        if not self.member and not self.label and _starts_with(self.path, self.head()[:8]):
+            return str(self.path)
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        copy.writelines(self.blocks())
+        return copy
 
 
-def unpack(file: Any, name: str, *, wait: bool = True) -> Iterator[bytes]:
+@dataclasses.dataclass(frozen=True)
+class Pipe(TextFile):
+    """Can be read once. Its head is only what came first, as the sender may await an answer."""
+
+    first: bytes = b""
+    rest: Iterable[bytes] = ()
+
+    def blocks(self) -> Iterator[bytes]:
+        return itertools.chain([self.first], self.rest)
+
+    def stored(self) -> TextFile:
+        with self.path.open("wb") as copy:
+            copy.writelines(self.blocks())
+        return TextFile(self.path, label=self.label)
+
+
+@contextlib.contextmanager
+def opened(name: str) -> Iterator[TextFile]:
+    """A file, the only one in an archive, a pipe, or for `-` standard input."""
+    path = Path(name).expanduser()
+    with contextlib.ExitStack() as stack:
+        file = TextFile(path)
+        if name == "-" or not path.is_file():
+            pipe = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
+            name = "Standard input" if name == "-" else name
+            blocks = _unpack(pipe, name, wait=False)
+            copy = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
+            file = Pipe(copy, "", name, next(blocks, b""), blocks)
+        inside = members(file.stored() if file.head().startswith(_ZIP_START) else file)
+        if len(inside) != 1:
+            raise UserError(f"{file} holds {len(inside)} files. Unpack it, and name one of them.")
+        yield inside[0]
+
+
+def _starts_with(path: Path, start: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
+
+
+def _unpack(file: Any, name: str, *, wait: bool = True) -> Iterator[bytes]:
     """Whole blocks, or without `wait` what a pipe has sent so far."""
     with naming_damage(name, _COMPRESSION.get(PurePath(name).suffix.lower(), "")):
         unpacked: Any = xopen(file, "rb", threads=0)
@@ -108,9 +164,8 @@ def _open_archive(path: Path, *identity: int) -> zipfile.ZipFile:
 
 def members(file: TextFile) -> list[TextFile]:
     """The files in a zip archive that are not hidden; of any other file, itself."""
-    with file.path.open("rb") as opened:
-        if opened.read(4) != ZIP_START and file.path.suffix.lower() != ".zip":
-            return [file]
+    if file.path.suffix.lower() != ".zip" and not _starts_with(file.path, _ZIP_START):
+        return [file]
     with naming_damage(str(file), "a zip archive"):
         entries = _archive(file).infolist()
     names = sorted({entry.filename for entry in entries if not entry.is_dir()}, key=PurePath)
@@ -122,30 +177,22 @@ def members(file: TextFile) -> list[TextFile]:
     return [dataclasses.replace(file, member=name) for name in names if not hidden.search(name)]
 
 
-def in_folder(folder: Path) -> list[TextFile]:
-    """The files that are not hidden, in order of path. Follows links, but to no folder twice."""
-    found, seen = [], {*folder.resolve().parents}
-    for above, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        is_new = (real := Path(above).resolve()) not in seen
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
-        found += [Path(above, name) for name in names if is_new and not name.startswith(".")]
-    return [TextFile(path) for path in sorted(found) if path.is_file() or not path.exists()]
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
 def encoding_of(head: bytes, given: str | None) -> str:
     """A byte-order mark beats the flag."""
     found = json.detect_encoding(head)
     return found if found in ("utf-8-sig", "utf-16", "utf-32") else given or found
 
 
+def start_of_text(head: bytes, given: str | None) -> str:
+    try:
+        return head.decode(encoding_of(head, given), "replace")
+    except UnicodeError as error:  # A few codecs cannot replace.
+        raise UserError(f"Cannot read text with --encoding={given}: {error}.") from None
+
+
 def why_not_text(file: TextFile, encoding: str | None = None) -> str | None:
     """What the file is, going by its first block, if it is neither text nor Parquet."""
-    head = next(file.blocks(), b"")
+    head = file.head()
     return None if head.startswith(PARQUET_START) else _other_format(head, encoding)
 
 
@@ -154,19 +201,15 @@ def _other_format(head: bytes, given: str | None) -> str | None:
         if re.match(start, head, re.DOTALL):
             return form
     # Any bytes decode as Latin-1, so control characters have to tell.
-    encoding = encoding_of(head, given)
-    text = head.decode(encoding, "replace")
+    text = start_of_text(head, given)
     controls, few = len(re.findall("[\0-\x08]", text)), len(text) // 100
     garbled = text.count("\ufffd", 0, -1) > few and bool(re.search(b"[\0-\x08]", head))
     return "a binary file" if given != "utf-8" and (controls > few + 1 or garbled) else None
 
 
-def pieces(file: TextFile, encoding: str | None = None) -> Iterator[str]:
-    """The text in pieces that are not empty, with its line ends as they are."""
-    return decode(file.blocks(), str(file), encoding)
-
-
-def decode(blocks: Iterator[bytes], name: str, given: str | None) -> Iterator[str]:
+def pieces(file: TextFile, given: str | None = None) -> Iterator[str]:
+    """The text in pieces that are not empty, with its own line ends. `given` is --encoding."""
+    name, blocks = str(file), file.blocks()
     head = next(blocks, b"")
     encoding, line = encoding_of(head, given), 1
     try:

@@ -1,25 +1,19 @@
 """A file or a pipe as records: lines of plain text, or rows of CSV, JSON or Parquet."""
 
-import codecs
 import collections
 import contextlib
-import csv
 import dataclasses
 import functools
 import itertools
 import json
 import re
-import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..console import log
 from ..errors import UserError
 from . import csv_rows, files
 from .fields import choose_fields, find_name, require_fields, text_of
-from .files import MAX_RECORD_LENGTH, MAX_SCORED_LENGTH, PARQUET_START, TextFile
+from .files import MAX_RECORD_LENGTH, MAX_SCORED_LENGTH, TextFile
 
 TABLE_SUFFIXES = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -29,21 +23,20 @@ TABLE_SUFFIXES = {
 # A spreadsheet would compute such a cell, so `score` writes an apostrophe before it.
 FORMULA = re.compile(r"'*(?![-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*\Z)([\t\r]|\s*[-+=@])")
 
-_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 1024, 2**22
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE, _PARQUET_ROWS = 1024, 2**22, 256
 _JSON_START = re.compile(r'(\s*null\s*\n)*\s*(\[\s*)?\{\s*"')
 _NAMES_TEXT = re.compile(
     r'(\s*null\s*\n)*\s*(\[\s*)?\{(.*,|[^}]*,)?\s*"(text|messages)"\s*:'
     r'|(?=[^\r\n]*[,;\t])([^\s,;]*( [^\s,;]+)*[,;\t])*(?<! )"?text"?([,;\t](?! )|\r|\n)',
     re.IGNORECASE,
 )
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_NEXT_VALUE = re.compile(r"[^\s,]")
 
 
 class Record(NamedTuple):
     """`text` is None for a null or an empty cell. Only a line of plain text has a `line_end`.
 
-    `cells` are the user's own: CSV's list, JSON's source and keys, Parquet's batch and row, or
-    a file's name.
+    `cells` are the user's own: CSV's list, JSON's source and keys, or a file's name.
     """
 
     text: str | None
@@ -64,8 +57,7 @@ class Table:
     fields: Sequence[str] = ("text",)
     columns: Sequence[str] = ("text",)
     separator: str = ","
-    schema: Any = None
-    other_bytes: int = 0  # Of a Parquet file's other columns.
+    parquet: Any = None
     has_mark: bool = False  # Excel takes CSV for UTF-8 only after a byte-order mark.
 
     def __iter__(self) -> Iterator[Record]:
@@ -86,141 +78,63 @@ class Reading:
             raise UserError("Give only one of --text_field and --plain_text.")
 
     def is_table(self, file: TextFile) -> bool:
-        return not self.plain_text and (file.suffix in TABLE_SUFFIXES or bool(self.text_field))
+        format = TABLE_SUFFIXES.get(file.suffix)
+        return format == "parquet" or (not self.plain_text and bool(format or self.text_field))
 
     def documents(
         self, file: TextFile, left_out: collections.Counter[str] | None = None
     ) -> Iterator[Iterable[str]]:
         """A plain file, or each row that has text, in pieces. Counts the rest in `left_out`."""
-        if not self.is_table(file) and TABLE_SUFFIXES.get(file.suffix) != "parquet":
-            yield self._plain(file)
+        if not (format := self._format(file)):
+            yield files.pieces(file, self.encoding)
             return
-        found = read = 0
-
-        def counted() -> Iterator[str]:
-            nonlocal found
-            found = 0  # The last reading is the whole one.
-            for piece in files.pieces(file, self.encoding):
-                found += len(piece.encode())
-                yield piece
-
-        table = self._table(file, counted, MAX_RECORD_LENGTH, all_columns=False)
+        table, read = format(file, MAX_RECORD_LENGTH), 0
         for record in table:
             if record.text:
                 read += len(record.text.encode())
                 yield (record.text,)
         if left_out is not None:
+            sizes: Iterable[int] = map(len, file.blocks())
+            if whole := table.parquet and table.parquet.metadata:
+                sizes = (whole.row_group(n).total_byte_size for n in range(whole.num_row_groups))
             reason = f"what tables hold besides {', '.join(map(repr, table.fields))}"
-            left_out[reason] += max(0, found - read) + table.other_bytes
+            left_out[reason] += max(0, sum(sizes) - read)
 
     @contextlib.contextmanager
-    def records(
-        self, name: str, limit: int = MAX_SCORED_LENGTH, *, folders: bool = False
-    ) -> Iterator[Table]:
-        """Of a file, a pipe, or `-` for standard input. `limit` is in characters.
+    def records(self, name: str, limit: int = MAX_SCORED_LENGTH) -> Iterator[Table]:
+        """Of a file, a pipe, or `-` for standard input. `limit` is in characters."""
+        with files.opened(name) as file:
+            table = (self._format(file) or self._lines)(file, limit)
+            table.has_mark = files.encoding_of(file.head(), "utf-8") != "utf-8"
+            yield table
 
-        With `folders`, each file of a folder, or of an archive that holds several, is a record.
-        """
-        path = Path(name).expanduser()
-        if name != "-" and (path.is_file() or (folders and path.is_dir())):
-            inside = files.members(TextFile(path)) if path.is_file() else files.in_folder(path)
-            if folders and (path.is_dir() or len(inside) > 1):
-                yield self._files(inside, path, limit)
-            else:
-                yield self._only_file(TextFile(path), limit)
-            return
-        with contextlib.ExitStack() as stack:
-            pipe = sys.stdin.buffer if name == "-" else stack.enter_context(path.open("rb"))
-            name = "Standard input" if name == "-" else name
-            # Only the bytes that came first decide, as their sender may be waiting for an answer.
-            blocks = files.unpack(pipe, name, wait=False)
-            head = next(blocks, b"")
-            blocks, start = itertools.chain([head], blocks), self._start(head)
-            is_table = not self.plain_text and bool(self.text_field or _NAMES_TEXT.match(start))
-            is_packed = head.startswith((PARQUET_START, files.ZIP_START))
-            pieces = files.decode(blocks, name, self.encoding)
-            if not is_table and not is_packed:
-                yield self._lines(pieces, name, limit)
-            elif _JSON_START.match(start):
-                yield self._json(pieces, name, limit, sample_size=1)
-            else:  # The other formats are read more than once.
-                copy = stack.enter_context(tempfile.NamedTemporaryFile())
-                copy.writelines(blocks)
-                copy.flush()
-                yield self._only_file(TextFile(Path(copy.name), label=name), limit)
+    def _format(self, file: TextFile) -> Callable[[TextFile, int], Table] | None:
+        """What reads the file, if it is a table."""
+        head, format = file.head(), TABLE_SUFFIXES.get(file.suffix)
+        if format == "parquet" or head.startswith(files.PARQUET_START):
+            return self._parquet
+        start = files.start_of_text(head, self.encoding)
+        if not self.is_table(file):
+            if self.plain_text or not _NAMES_TEXT.match(start):
+                return None
+            if not isinstance(file, files.Pipe):  # Which can have no suffix.
+                raise UserError(
+                    f"{file} starts like a table, but has no table's suffix. Read its column of"
+                    " text, as with --text_field=text, or all of it with --plain_text."
+                )
+        is_json = format == "json" or (not format and _JSON_START.match(start))
+        return self._json if is_json else self._csv
 
-    def _start(self, head: bytes) -> str:
-        with contextlib.suppress(UnicodeError):  # Decoding the whole will say what is wrong.
-            return head.decode(files.encoding_of(head, self.encoding), "replace")
-        return ""
-
-    def _plain(self, file: TextFile) -> Iterator[str]:
-        pieces = files.pieces(file, self.encoding)
-        first = next(pieces, "")
-        if not self.plain_text and _NAMES_TEXT.match(first):
-            raise UserError(
-                f"{file} starts like a table, but has no table's suffix. Read its column of text"
-                " with --text_field, as in --text_field=text, or all of it with --plain_text."
-            )
-        return itertools.chain([first] * bool(first), pieces)
-
-    def _files(self, found: Sequence[TextFile], folder: Path, limit: int) -> Table:
-        if self.text_field or self.context_field:
-            raise UserError(f"The files of {folder} are read whole. For a column, name one table.")
-        texts = []
-        for file in found:
-            form = "a Parquet file" if file.suffix == ".parquet" else None
-            if form := form or files.why_not_text(file, self.encoding):
-                log.info(f"Left out {file}, which is {form}")
-            else:
-                texts.append(file)
-        if not texts:
-            raise UserError(f"{folder} has no text files.")
-
-        def record(file: TextFile) -> Record:
-            text = ""
-            for piece in files.pieces(file, self.encoding):
-                if len(text := text + piece) > limit:
-                    raise files.too_long(str(file), limit)
-            name = file.member or str(file.path.relative_to(folder))
-            return Record(text.removesuffix("\n").removesuffix("\r") if text else None, "", name)
-
-        return Table(_groups(map(record, texts)), "files", columns=["file"])
-
-    def _only_file(self, file: TextFile, limit: int) -> Table:
-        inside = files.members(file)
-        if len(inside) != 1:
-            raise UserError(f"{file} holds {len(inside)} files. Unpack it, and name one of them.")
-        [file] = inside
-        head = next(file.blocks(), b"")
-        is_piped_table = bool(file.label) and not file.member
-        if self.is_table(file) or is_piped_table or head.startswith(PARQUET_START):
-            pieces = functools.partial(files.pieces, file, self.encoding)
-            table = self._table(file, pieces, limit, all_columns=True)
-        else:
-            table = self._lines(self._plain(file), str(file), limit)
-        table.has_mark = head.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE))
-        return table
-
-    def _table(
-        self, file: TextFile, pieces: Callable[[], Iterator[str]], limit: int, *, all_columns: bool
-    ) -> Table:
-        head, format = next(file.blocks(), b""), TABLE_SUFFIXES.get(file.suffix)
-        if format == "parquet" or head.startswith(PARQUET_START):
-            return self._parquet(file, limit, all_columns=all_columns)
-        if format == "json" or (not format and _JSON_START.match(self._start(head))):
-            return self._json(pieces(), str(file), limit, sample_size=_ROWS_AT_ONCE)
-        return self._csv(pieces, str(file), limit)
-
-    def _lines(self, pieces: Iterator[str], name: str, limit: int) -> Table:
+    def _lines(self, file: TextFile, limit: int) -> Table:
         if self.context_field:
-            raise UserError(f"--context_field names no column of {name}, which is plain text.")
+            raise UserError(f"--context_field names no column of {file}, which is plain text.")
 
         def record(line: str) -> Record:
             text = line.rstrip("\r\n")
             return Record(text, line[len(text) :])
 
-        return Table(list(map(record, lines)) for lines in files.split_lines(pieces, name, limit))
+        groups = files.split_lines(files.pieces(file, self.encoding), str(file), limit)
+        return Table(list(map(record, lines)) for lines in groups)
 
     def _fields(self, columns: Sequence[str], sample: Sequence[Any], name: str) -> Sequence[str]:
         fields = self.text_field or choose_fields(columns, sample, name)
@@ -238,11 +152,8 @@ class Reading:
             raise files.too_long(place, limit)
         return Record(text, "", cells, context or "")
 
-    def _csv(self, pieces: Callable[[], Iterator[str]], name: str, limit: int) -> Table:
-        def lines() -> Iterator[str]:
-            return itertools.chain.from_iterable(files.split_lines(pieces(), name, limit))
-
-        csv.field_size_limit(MAX_RECORD_LENGTH)
+    def _csv(self, file: TextFile, limit: int) -> Table:
+        name, lines = str(file), functools.partial(files.lines, file.stored(), self.encoding, limit)
         layout = csv_rows.find_layout(lines, self.text_field, name)
         columns = layout.header or [str(number + 1) for number in range(layout.width)]
         if is_scored := csv_rows.has_scores(columns):
@@ -264,16 +175,18 @@ class Reading:
 
         rows = csv_rows.rows(lines(), layout, max(places[field] for field in fields) + 1, name)
         separator = layout.separator.replace(csv_rows.NO_SEPARATOR, ",")
-        return Table(_groups(itertools.starmap(record, rows)), "csv", fields, columns, separator)
+        return Table(in_groups(itertools.starmap(record, rows)), "csv", fields, columns, separator)
 
-    def _json(self, pieces: Iterator[str], name: str, limit: int, *, sample_size: int) -> Table:
-        arrivals, first, length = _json_values(pieces, name, limit), [], 0
+    def _json(self, file: TextFile, limit: int) -> Table:
+        name, first, length = str(file), [], 0
+        arrivals = _json_values(files.pieces(file, self.encoding), name, limit)
+        enough = 1 if isinstance(file, files.Pipe) else _ROWS_AT_ONCE  # Its sender may be waiting.
         sample: list[dict[str, Any]] = []
         for values in arrivals:
             first += values
             sample += [value for _, value, _ in values if value]
             length += sum(len(source) for _, _, source in values)
-            if len(sample) >= sample_size or length > _CHARACTERS_AT_ONCE:
+            if len(sample) >= enough or length > _CHARACTERS_AT_ONCE:
                 break
         columns = list(dict.fromkeys(key for value in sample for key in value))
         fields = self._fields(columns, sample, name) if sample else self.text_field or ["text"]
@@ -285,51 +198,36 @@ class Reading:
         groups = filter(None, itertools.chain([first], arrivals))
         return Table((list(itertools.starmap(record, g)) for g in groups), "json", fields, columns)
 
-    def _parquet(self, file: TextFile, limit: int, *, all_columns: bool) -> Table:
+    def _parquet(self, file: TextFile, limit: int) -> Table:
         name, arrow = str(file), pyarrow()
 
-        def batches(columns: list[str] | None) -> Iterator[Any]:
+        def rows(columns: list[str]) -> Iterator[dict[str, Any]]:
             with files.naming_damage(name, "Parquet"):
-                yield from table.iter_batches(_ROWS_AT_ONCE // 4, columns=columns)
+                for batch in table.iter_batches(_PARQUET_ROWS, columns=columns):
+                    yield from batch.to_pylist()
 
-        def values(batch: Any, columns: list[str]) -> list[dict[str, Any]]:
-            with files.naming_damage(name, "Parquet"):
-                return list(batch.select(columns).to_pylist())
-
-        def holding(paths: Sequence[str | None]) -> list[str]:
-            starts = [start for path in paths if path for start in (path, path.partition(".")[0])]
-            return list(dict.fromkeys(filter(None, (find_name(names, s, name) for s in starts))))
+        def holding(*paths: str | None) -> list[str]:
+            starts = {s.casefold() for path in paths if path for s in (path, path.split(".")[0])}
+            return [column for column in names if column.strip().casefold() in starts]
 
         with files.naming_damage(name, "Parquet"):
-            table = arrow.parquet.ParquetFile(_seekable(file), buffer_size=2**20)
+            table = arrow.parquet.ParquetFile(file.seekable(), buffer_size=2**20)
             schema, names = table.schema_arrow, table.schema_arrow.names
-        sampled = holding([*(self.text_field or ["text"])])
-        sampled = sampled or [field.name for field in schema if "string" in str(field.type)]
-        sampled = list(dict.fromkeys([*sampled, *holding([self.context_field])]))
-        sample = [row for b in itertools.islice(batches(sampled), 1) for row in values(b, sampled)]
+        texts = [column.name for column in schema if "string" in str(column.type)]
+        sample = list(itertools.islice(rows(texts), _PARQUET_ROWS))
         fields = self._fields(names, sample, name)
-        needed = holding([*fields, self.context_field])
-
-        def records() -> Iterator[Record]:
-            numbers = itertools.count(1)
-            for batch in batches(None if all_columns else needed):
-                for n, row in enumerate(values(batch, needed)):
-                    place = f"Row {next(numbers)} of {name}"
-                    yield self._record(row, fields, (batch, n), place, limit)
-
-        groups = map(table.metadata.row_group, range(table.num_row_groups))
-        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
-        read = tuple(f"{field}.".casefold() for field in fields)
-        others = (c for c in chunks if not f"{c.path_in_schema}.".casefold().startswith(read))
-        other_bytes = sum(chunk.total_uncompressed_size for chunk in others)
-        return Table(_groups(records()), "parquet", fields, names, ",", schema, other_bytes)
+        records = (
+            self._record(row, fields, None, f"Row {number} of {name}", limit)
+            for number, row in enumerate(rows(holding(*fields, self.context_field)), 1)
+        )
+        return Table(in_groups(records), "parquet", fields, names, parquet=table)
 
 
 def _unguarded(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
 
 
-def _groups(records: Iterator[Record]) -> Iterator[list[Record]]:
+def in_groups(records: Iterator[Record]) -> Iterator[list[Record]]:
     group, length = [], 0
     for record in records:
         group.append(record)
@@ -352,9 +250,10 @@ def _json_values(
         if piece and MAX_SCORED_LENGTH < len(text) < min(2 * tried, limit):
             continue  # Parsing a long record anew after each piece would take quadratic time.
         found, end = [], 0
-        while (start := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        while next_value := _NEXT_VALUE.search(text, end):
+            start = next_value.start()
             line, end = line + text.count("\n", end, start), start
-            if brackets + text[start] in (("[]",) if count or brackets else ("[",)):
+            if brackets + text[start] == ("[]" if count or brackets else "["):
                 brackets, end = brackets + text[start], start + 1
                 continue
             try:
@@ -393,13 +292,3 @@ def pyarrow() -> Any:
     except ImportError:
         raise UserError("Parquet needs the pyarrow package: pip install pyarrow") from None
     return pyarrow
-
-
-def _seekable(file: TextFile) -> Any:
-    """Parquet is read from its end, so a packed one is unpacked into a temporary file."""
-    with file.path.open("rb") as opened:
-        if opened.read(len(PARQUET_START)) == PARQUET_START:
-            return str(file.path)
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    copy.writelines(file.blocks())
-    return copy
