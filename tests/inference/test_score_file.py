@@ -266,6 +266,8 @@ def test_every_record_of_any_table_comes_out_once(score, tmp_path_factory, texts
     assert [row["text"] or "" for row in first] == texts and again == first
 
 
-@pytest.mark.parametrize("flag", ["--per_word", "--per_token", "--context_field=id"])
+@pytest.mark.parametrize(
+    "flag", ["--per_word", "--per_token", "--context_field=id", "--end_of_line"]
+)
 def test_a_flag_that_cannot_apply_is_refused(score, flag):
     assert "--word_rows" in score("a.csv", "id,text\n1,a\n", "--word_rows", flag, status=1).stderr

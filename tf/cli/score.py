@@ -24,5 +24,7 @@ class ScoreSettings(ModelSettings):
 def run(settings: ScoreSettings) -> None:
     if settings.cache.cache and not settings.score.document:
         raise UserError("--cache remembers the lines before, so it needs --document.")
+    if settings.files.word_rows and settings.given.get("end_of_line"):
+        raise UserError("--word_rows scores no line end. Leave out --end_of_line.")
     scorer = functools.partial(caching_scorer, settings) if settings.cache.cache else None
     score_file(lambda: load_model(settings), settings.files, settings.input, settings.score, scorer)
