@@ -187,7 +187,8 @@ def prepare(
         is_default = not store.own or store.own.dataset in ("custom", ids.recipe.dataset)
         if has_foreign_records(place):
             is_default = _is_the_originals(store, ids) or bool(main and main.recipe == ids.recipe)
-        target, wanted = place if is_default else stored.aside(place), {}
+        target = place if is_default else stored.aside(place)
+        wanted: dict[RecordLayout, int] = {}
         for layout, count in copies.items():  # All are checked before any is written.
             layout = dataclasses.replace(layout, split=corpus._serving(layout.split))
             count = shuffles if stored.is_sharded(layout) else count

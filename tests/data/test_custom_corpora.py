@@ -121,6 +121,7 @@ def test_words_are_cut_and_spaced_as_in_their_corpus(tmp_path, line, flags):
     ids = prepared.vocabulary.lookup(line)
     assert [prepared.vocabulary.tokens[id] for id in ids] == line.split()
     assert prepared.vocabulary.decode(ids) == line
+    assert prepared.vocabulary.public_order == ("as custom" in prepared.log)
 
 
 def test_wikitext_in_three_files_gets_the_originals_ids(tmp_path):

@@ -92,7 +92,8 @@ class Recipe(CorpusConfig):
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Recipe":
         """From flags or from JSON. A flag that is off equals one that was left out."""
-        return cls(**{n: tuple(v) if isinstance(v, list) else v for n, v in values.items() if v})
+        on: dict[str, Any] = {n: tuple(v) if type(v) is list else v for n, v in values.items() if v}
+        return cls(**on)
 
     def check(self) -> None:
         names = ("min_count", "max_vocab", "add_words", "text_field", "files", "documents")

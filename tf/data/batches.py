@@ -139,7 +139,7 @@ class Text:
                 number = ends.searchsorted(at := (position + shift) % size, "right")
                 source = int(sources[number]) - (left := int(ends[number]) - at)
                 count = min(stop - start, size - position, left)
-                file = self._starts.searchsorted(source, "right") - 1
+                file = int(self._starts.searchsorted(source, "right")) - 1
                 source -= int(self._starts[file])
                 pieces.append(self._files[file].read(source, source + count))
                 start += count

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,11 +59,9 @@ class Request:
         if not (given := model or listed):
             return None
         # A command that resumes may repeat the flags that made the vocabulary.
-        made_by = (
-            self.recorded if "tokenizer" in self.recorded or self._fine_tuning else self._typed
-        )
-        other = [n for n in _LIMITS if n in self._typed and not config.add_words]
-        other = [n for n in other if not model or made_by.get(n) != self._typed[n]]
+        is_known = "tokenizer" in self.recorded or self._fine_tuning or not model
+        other = [n for n in _LIMITS if n in self._typed and is_known and not config.add_words]
+        other = [n for n in other if self.recorded.get(n) != self._typed[n]]
         other += ["tokenizer"] * (config.tokenizer not in (None, given.kind))
         # The model may have more tokens at its end, or be from before line ends were added.
         if listed and given.tokens[: len(listed) - 1] != listed.tokens[:-1]:
@@ -82,11 +80,10 @@ class Request:
             found = [ids for ids in found if not ids.recipe.vocabulary or not self._fine_tuning]
         found = [ids for ids in found if model and ids.has_tokens_of(model)]
         held_out, text = self.recorded.get("held_out"), self.recorded.get("text")
-        if len(found) > 1:
-            found.sort(key=self.store.has_the_files_of, reverse=True)
-            found.sort(
-                key=lambda i: (i.recipe.held_out != held_out, text_digest(i.sources) != text)
-            )
+        found = sorted(
+            found, key=lambda ids: len(found) > 1 and not self.store.has_the_files_of(ids)
+        )
+        found.sort(key=lambda i: (i.recipe.held_out != held_out, text_digest(i.sources) != text))
         return next((ids for ids in found if ids.is_intact), None)
 
     def _is_recorded_text(self) -> bool:
@@ -154,68 +151,72 @@ class Request:
 
     def ids(self, *, read_only: bool, processes: int) -> tuple[Prepared | None, Sources | None]:
         """Makes them if they are not stored. None stands for records without their text."""
-        store, trained, recipe = self.store, self.trained, self.recipe
-        if trained and any(getattr(trained.recipe, n) != getattr(recipe, n) for n in _READING):
-            same_reading = False
-        else:
-            same_reading = not recipe.add_words
-        is_released = bool(trained and trained.recipe.held_out == AT_THE_END)
-        if trained and same_reading and is_released and store.has_the_files_of(trained):
-            return trained, None  # Its release may have chosen other files than we would.
+        store, recipe, trained = self.store, self.recipe, self.trained
+        changed = [n for n in _READING if trained and vars(trained.recipe)[n] != vars(recipe)[n]]
+        if changed or recipe.add_words:
+            trained = None
+        if trained and trained.recipe.held_out == AT_THE_END and store.has_the_files_of(trained):
+            log.info("Keeping to the files and the splits that the model's release chose")
+            return trained, None
         try:
             sources = find_sources(store.folders.text, recipe)
         except MissingText as missing:
             return self._without_text(missing), None
         files = store.files_of(sources)
-        if trained and same_reading:
-            moved = is_released and text_digest(trained.sources) == text_digest(files)
-            if moved or sorted(digests(trained.sources)) == sorted(digests(files)):
-                return trained, sources
+        if trained and sorted(digests(trained.sources)) == sorted(digests(files)):
+            return trained, sources
 
-        def made(held_out: str | None = None) -> Prepared:
+        def made(held_out: str | None) -> Prepared:
             full = dataclasses.replace(recipe, held_out=held_out)
             return store.find(full, files) or store.make(
                 full, self.given, sources, files, read_only=read_only, processes=processes
             )
 
-        is_resumed = self.model is not None and not (read_only or self._fine_tuning)
-        if is_resumed and not self.is_own and "text" in self.recorded:
+        held_out = self.trained.recipe.held_out if self.trained else self.recorded.get("held_out")
+        held_out = held_out if held_out == AT_THE_END else None
+        resumes = self.model is not None and not (read_only or self._fine_tuning)
+        if resumes and not self.is_own and "text" in self.recorded:
             raise UserError(
                 f"{sources.path} is not the corpus that this run was trained on. Leave --data_dir"
                 " out, or train on it in a new --model_dir, with this one as --warm_start_path."
             )
-        held_out = trained.recipe.held_out if trained else self.recorded.get("held_out")
-        if recipe.dataset != "custom" or not (self.is_own or (is_resumed and held_out)):
-            return made(), sources
-        held_out = held_out if held_out == AT_THE_END else None
+        if recipe.dataset != "custom" or not (self.is_own or (resumes and held_out)):
+            return made(None), sources
         if self._fine_tuning:
             return made(
                 held_out if text_digest(files) == self.recorded.get("text") else None
             ), sources
-        if is_resumed and not sources.cut_splits:
+        if resumes and not sources.cut_splits:
             return made(held_out), sources
-        # What is held out now must not have been trained on before.
+        return self._with_unseen_held_out(made, held_out, sources, files, resumes)
+
+    def _with_unseen_held_out(
+        self,
+        made: Callable[[str | None], Prepared],
+        held_out: str | None,
+        sources: Sources,
+        files: Files,
+        resumes: bool,
+    ) -> tuple[Prepared, Sources | None]:
+        """The model's text or its ids have changed. It must not be scored on what it has learnt."""
+        trained, cut = self.trained, sources.cut_splits
         if not trained:
             ids = made(held_out)
-            is_fair = ids.identity("train") == self.recorded.get("train_ids")
-        elif is_resumed:
+            is_unseen = ids.identity("train") == self.recorded.get("train_ids")
+        elif resumes:
             ids = made(held_out or trained.key)
-            is_fair = not held_out or all(
-                ids.splits[s] == trained.splits.get(s) for s in sources.cut_splits
-            )
-        elif not sources.cut_splits and _training_text(files) == _training_text(trained.sources):
-            return made(held_out), sources
+            is_unseen = not held_out or all(ids.splits[s] == trained.splits.get(s) for s in cut)
+        elif not cut and _training_text(files) == _training_text(trained.sources):
+            ids, is_unseen = made(held_out), True
         else:
             log.info(f"{sources.path} has changed, so this is the text as the model knew it")
             return trained, None
-        if not is_fair:
+        if not is_unseen:
             way = (
-                "start a new run with --warm_start_path"
-                if is_resumed
-                else "name a file with --input"
+                "start a new run with --warm_start_path" if resumes else "name a file with --input"
             )
             raise UserError(
-                f"The text that the model held out can no longer be told from what it was trained"
+                "The text that the model held out can no longer be told from what it was trained"
                 f" on in {sources.path}. Restore the text and its txl-prepared folder, or {way}."
             )
         return ids, sources

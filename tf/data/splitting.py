@@ -159,7 +159,7 @@ def _in_common(
     owners, passages = map(np.concatenate, found)
     wanted, which, uses = np.unique(passages, return_inverse=True, return_counts=True)
     # A template, such as the prompt of every chat, makes no record a copy.
-    is_own = uses <= max(4, np.count_nonzero(held) // 4)
+    is_own = uses <= max(4, int(held.sum()) // 4)
     likely, is_seen = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
     likely[wanted[is_own] >> np.uint64(40)] = True
     copies = np.zeros(len(blocks), bool)

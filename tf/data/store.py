@@ -188,11 +188,8 @@ class Store:
         known = {(k, *file["state"]): file for i in self.stored for k, file in i.sources.items()}
         files = {}
         for key, path in paths:
-            state = file_state(path)
-            files[key] = known.get((key, *state)) or {
-                "state": state,
-                "sha256": _sha256(path, *state),
-            }
+            file = known.get((key, *(state := file_state(path))))
+            files[key] = file or {"state": state, "sha256": _sha256(path, *state)}
         return files
 
     def files_of(self, sources: Sources) -> Files:
@@ -202,9 +199,7 @@ class Store:
     def has_the_files_of(self, ids: Prepared) -> bool:
         """Whether they are there and unchanged, whatever lies beside them."""
         text = self.folders.text
-        paths = {
-            key: text / key.partition(":")[2] if text.is_dir() else text for key in ids.sources
-        }
+        paths = {k: text / k.partition(":")[2] if text.is_dir() else text for k in ids.sources}
         there = all(map(Path.is_file, paths.values()))
         return there and digests(self.describe(paths.items())) == digests(ids.sources)
 
@@ -234,13 +229,9 @@ class Store:
                 draft = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             else:
                 stack.enter_context(folders.lock())
-                is_new = target not in (ids.folder for ids in self.stored)
-                if (
-                    is_new
-                    and (target / _MANIFEST).exists()
-                    and (ids := Prepared.load(target)).is_intact
-                ):
-                    return ids  # Another process has made them meanwhile.
+                if target.exists() and target not in (ids.folder for ids in self.stored):
+                    with contextlib.suppress(FileNotFoundError):
+                        return Prepared.load(target)  # Another process has made them meanwhile.
                 draft = target.with_name(".draft")
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
@@ -261,8 +252,7 @@ class Store:
                 shutil.rmtree(target, ignore_errors=True)  # Damaged ids.
                 draft = draft.rename(target)
             ids = Prepared.load(draft)
-            if not ids.is_intact:
-                raise UserError(f"The disk did not keep the ids in {draft}. Check it.")
+            _ = ids.ids, ids.vocabulary  # Opened while they are there.
             return ids
 
     def _fill(

@@ -101,8 +101,10 @@ class Tokenizer:
         else:  # The files of a standard data set hold spaced symbols, whatever those stand for.
             vocabulary, drafts, table = self._number_words()
         if not given:
+            # A user's three files may pass for WikiText, whose words come in order of appearance.
+            public = bool(self._text) or vocabulary.style == self._rules.style
             controls = "" if self._text else None
-            vocabulary = dataclasses.replace(vocabulary, public_order=True, controls=controls)
+            vocabulary = dataclasses.replace(vocabulary, public_order=public, controls=controls)
         if self._text:
             vocabulary = self._with_habits(vocabulary, drafts["train"][0][1], given)
         return vocabulary, *self._renumber(vocabulary, drafts, table.astype(ID_TYPE))
