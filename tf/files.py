@@ -81,7 +81,6 @@ def read_json(
     *,
     fix: str,
     format: str | None = None,
-    version: int | None = None,
 ) -> dict[str, Any]:
     """A JSON object that has `fields`. `fix` tells the user what to do if it has not.
 
@@ -92,12 +91,6 @@ def read_json(
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). {fix}") from None
     value = value if isinstance(value, dict) else {}
-    found = value.get("format_version", value.get("version"))
-    if version is not None and isinstance(found, int) and found > version:
-        raise UserError(
-            f"{path} has format version {found}, and this release reads up to {version}."
-            " Upgrade transformer-xl."
-        )
     if format:
         value = migrate.current(format, value, path, fix)
     for name, kind in fields.items():

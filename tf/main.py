@@ -21,6 +21,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from . import compile_cache
 from .cli import (
     commands,
     convert,
@@ -146,6 +147,9 @@ def main() -> int:
     except Exception as error:
         if os.environ.get("TXL_TRACEBACK"):
             raise
+        if complaint := compile_cache.complaint(error):
+            _complain(complaint)
+            return 1
         cause = printable(traceback.format_exception_only(error)[-1].strip()[:500])
         _complain(f"{_culprit(error)}: {cause}. TXL_TRACEBACK=1 shows where.")
         return _UNEXPECTED_ERROR

@@ -19,6 +19,7 @@ from .config.model import ModelConfig
 from .config.outputs import ModelPaths
 from .config.presets import AUTO, PRESETS, BudgetConfig
 from .config.run import CommandSettings, RunSettings
+from .data_utils import is_own_text
 from .distributed.cluster import placement
 from .errors import UserError
 from .training import auto
@@ -108,7 +109,7 @@ def _for_training(given: Flags) -> tuple[Flags, Flags | None]:
     planned = {} if "preset" in recorded else _preset(recorded, given, start, resumes)
     if BudgetConfig.among(given) and (planned | recorded).get("preset") != AUTO:
         raise UserError("--minutes and --max_passes are for runs of auto. Set --train_steps.")
-    return planned | recorded, _corpus_record(folder if own else start)
+    return planned | recorded, _corpus_record(start)
 
 
 def _of_the_run(own: Description, folder: ModelFolder, given: Flags, resumes: bool) -> Flags:
@@ -141,7 +142,7 @@ def _preset(recorded: Flags, given: Flags, start: ModelFolder | None, resumes: b
     name, chosen = given.get("preset"), recorded | given
     if name is None and not resumes and "data_dir" in given:
         paths, corpus = DataPaths(**DataPaths.among(given)), CorpusConfig.among(given)
-        plain = not ModelConfig.among(given) and not (paths and corpus is not None)  # is_own_text
+        plain = not ModelConfig.among(given) and is_own_text(paths, CorpusConfig(**corpus))
         name = AUTO if plain or BudgetConfig.among(given) else None
     if name is None:
         return {}

@@ -14,6 +14,7 @@ from ..config.fields import from_json, is_path
 from ..config.model import ContextConfig, ModelConfig
 from ..config.run import RunSettings
 from ..config.training import Stretch
+from ..data_utils import Corpus
 from ..errors import UserError
 from ..nn.specs import specs
 
@@ -89,6 +90,26 @@ class Description:
                 options = (*paths, self.training.get(name) or paths[-1])
                 found[name] = next(filter(_is_there, options), paths[-1])
         return found
+
+    def require_corpus(self, corpus: Corpus, given: Mapping[str, Any], where: Path) -> None:
+        """Refuses `given` flags, or a corpus, that the model at `where` contradicts."""
+        config, folder = self.model, where if where.is_dir() else where.parent
+        fix = (
+            f"To read this text in the model's tokens, give --vocabulary={folder} in place of"
+            " other flags for tokens. To train a new model, choose another --model_dir."
+        )
+        if corpus.info.vocab_size != config.vocab_size:
+            raise UserError(
+                f"{where} has a vocabulary of {config.vocab_size} tokens, and this corpus has"
+                f" {corpus.info.vocab_size}. {fix}"
+            )
+        vocabulary = corpus.vocabulary() if self.vocabulary else None
+        if vocabulary and vocabulary.fingerprint != self.vocabulary:
+            raise UserError(
+                f"{where} has another vocabulary than this corpus, though of the same size. {fix}"
+            )
+        cutoffs = {"cutoffs": corpus.info.cutoffs} if "cutoffs" in given else {}
+        require_agreement(config, ModelConfig.among(given) | cutoffs, where)
 
     def without_paths(self) -> "Description":
         flags = RunSettings.flags()

@@ -2,19 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ..config.model import ContextConfig, ModelConfig
+from ..config.model import ContextConfig
 from ..console import log
-from ..data_utils import Corpus
 from ..errors import UserError
 from ..model import TransformerXL
 from ..runtime import Execution
 from ..vocabulary import Vocabulary
 from .bundle import Checkpoint, DamagedCheckpoint
-from .description import Description, differences, require_agreement
+from .description import Description, differences
 from .folder import DESCRIPTION, ModelFolder, candidates
 
 T = TypeVar("T")
@@ -57,26 +56,6 @@ class SavedCheckpoint:
     def vocabulary(self) -> Vocabulary | None:
         return ModelFolder(self.folder).vocabulary()
 
-    def require_agreement(self, given: Mapping[str, Any], corpus: Corpus) -> None:
-        """Refuses `given` flags, or a corpus, that the checkpoint contradicts."""
-        config, where = self.description.model, self.checkpoint.prefix
-        fix = (
-            f"To read this text in the model's tokens, give --vocabulary={self.folder} in place of"
-            " other flags for tokens. To train a new model, choose another --model_dir."
-        )
-        if corpus.info.vocab_size != config.vocab_size:
-            raise UserError(
-                f"{where} has a vocabulary of {config.vocab_size} tokens, and this corpus has"
-                f" {corpus.info.vocab_size}. {fix}"
-            )
-        vocabulary = corpus.vocabulary() if self.description.vocabulary else None
-        if vocabulary and vocabulary.fingerprint != self.description.vocabulary:
-            raise UserError(
-                f"{where} has another vocabulary than this corpus, though of the same size. {fix}"
-            )
-        cutoffs = {"cutoffs": corpus.info.cutoffs} if "cutoffs" in given else {}
-        require_agreement(config, ModelConfig.among(given) | cutoffs, where)
-
 
 def open_checkpoint(path: Path, use: Callable[[SavedCheckpoint], T], which: str = "") -> T:
     """Calls `use` on the checkpoint that `path` names or, in a folder, the "best" or "newest".
@@ -111,15 +90,3 @@ def _first_sound(prefixes: list[Path], use: Callable[[SavedCheckpoint], T]) -> T
         except DamagedCheckpoint:
             log.warning("%s is damaged or gone; using %s", prefix, following.name)
     return use(SavedCheckpoint.open(prefixes[-1]))
-
-
-def chosen_path(paths: Any) -> Any:
-    return paths
-
-
-def load_preferred(path: Any, load: Callable[[SavedCheckpoint], T]) -> T:
-    return open_checkpoint(getattr(path, "source", path), load, getattr(path, "which", ""))
-
-
-def load_newest(path: Path, load: Callable[[SavedCheckpoint], T]) -> T:
-    return open_checkpoint(path, load, "newest")

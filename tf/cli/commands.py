@@ -82,5 +82,5 @@ def _check_the_evaluation(run: RunSettings, flags: dict[str, Any]) -> None:
         candidates(paths.source)
     evaluate.check_files(planned, [run.model_dir])
     if planned.rows and not planned.file.input:
-        with launch.open_corpus(run) as corpus:
-            corpus.records(run.evaluation.eval_split, planned.rows, run.evaluation_context.tgt_len)
+        split, length = run.evaluation.eval_split, run.evaluation_context.tgt_len
+        launch.open_corpus(run).records(split, planned.rows, length)

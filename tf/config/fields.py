@@ -66,10 +66,6 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def flag_fields(group: type["Settings"]) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(group) if "help" in field.metadata]
-
-
 @dataclasses.dataclass(frozen=True)
 class Flag:
     """What a group's field says of itself. `kind` is its annotation, without `| None`."""
@@ -146,7 +142,7 @@ class Settings:
     @functools.cache
     def flags(cls) -> dict[str, Flag]:
         found, hints = {}, typing.get_type_hints(cls)
-        for field in flag_fields(cls):
+        for field in filter(lambda field: field.metadata, dataclasses.fields(cls)):
             hint, said = hints[field.name], dict(field.metadata)
             kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
             said["kept"] = said["kept"] or cls.KEPT

@@ -116,7 +116,7 @@ class Pacer:
         # However long the start took, a third of the time is left for training.
         deadline = max(self._deadline, self._marks[0][1] + self._seconds / 3)
         fitting = done + (deadline - now) * (done - since) / max(now - then, 1e-6)
-        shortest = max(done, self._warm_up) / (1 - self._cooldown) + 1
+        shortest = max(done, self._warm_up) / (1 - self._cooldown) + 1e-6
         return self._first + math.ceil(max(min(fitting, self._longest), shortest))
 
     def move_on(self, step: int, length: int) -> None:
@@ -168,6 +168,6 @@ def _scaled(sample: TextSample, count: int, vocab_size: int) -> Tokens:
 
 
 def _stored_tokens(paths: DataPaths, config: CorpusConfig) -> Tokens:
-    with Corpus.open(paths, config, read_only=True) as corpus:
-        # Records without their text are taken to be many.
-        return Tokens(corpus.tokens("train") or 10**9, corpus.info.vocab_size)
+    corpus = Corpus.open(paths, config, read_only=True)
+    # Records without their text are taken to be many.
+    return Tokens(corpus.tokens("train") or 10**9, corpus.info.vocab_size)

@@ -44,22 +44,16 @@ def run_as_a_rank(file: Path) -> int:
 def open_corpus(settings: RunSettings) -> Corpus:
     """The text, in the ids of the model that the run starts from."""
     folder = ModelFolder(settings.model_dir)
-    if folder.checkpoints() and not settings.train.restart:
-        vocabulary = folder.vocabulary()
-    else:
-        start = warm_start_folder(settings.train.warm_start_path)
-        vocabulary = start.vocabulary() if start else None
-        if settings.corpus.add_words and not (vocabulary and vocabulary.kind == "word"):
-            raise UserError(
-                "--add_words needs a --warm_start_path whose folder holds a vocabulary of words."
-                " Leave it out for any other run."
-            )
+    resumes = bool(folder.checkpoints()) and not settings.train.restart
+    start = folder if resumes else warm_start_folder(settings.train.warm_start_path)
+    vocabulary = start.vocabulary() if start else None
     return Corpus.open(
         settings.data,
         settings.corpus,
         seed=settings.init.seed,
         vocabulary=vocabulary,
-        recorded=settings.corpus_record,
+        recorded=settings.corpus_record if vocabulary else None,
+        fine_tuning=bool(vocabulary) and not resumes,
     )
 
 
@@ -73,8 +67,8 @@ def warm_start_folder(path: str | None) -> ModelFolder | None:
 
 
 def _train_here(settings: RunSettings) -> int:
-    with open_corpus(settings) as corpus:
-        runtime.start_tensorflow(processes=placement().local_size)
-        from .train import train
+    corpus = open_corpus(settings)
+    runtime.start_tensorflow(processes=placement().local_size)
+    from .train import train
 
-        return train(settings, corpus)
+    return train(settings, corpus)

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from ..console import log, nvidia_log, progress_bar
 from ..data_utils import Batch
-from ..distributed.first_rank import on_first_rank
-from ..distributed.signals import on_stop_signal
+from ..distributed.engine import on_first_rank
+from ..distributed.supervisor import on_stop_signal
 from ..errors import UserError
 from ..exp_utils import Profiler, SpeedMeter, loss_columns, perplexity
 from .auto import Pacer

@@ -50,7 +50,7 @@ class StartingPoint:
         old, new = saved.vocabulary(), self._vocabulary
         grows = old and new and list(new.tokens[: min(len(old), len(new) - 1)]) == list(old.tokens)
         if self._resumes or not grows:
-            saved.require_agreement(self._settings.given, self._corpus)
+            saved.description.require_corpus(self._corpus, self._settings.given, saved.folder)
         return saved
 
     def _take_up(self, saved: SavedCheckpoint) -> None:

@@ -11,7 +11,7 @@ from ..checkpoints.bundle import Checkpoint
 from ..checkpoints.folder import ModelFolder
 from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY
 from ..console import log, nvidia_log
-from ..distributed.first_rank import on_first_rank
+from ..distributed.engine import on_first_rank
 from .step import Progress, Trainer
 
 SINCE_BEST_KEY = "run/validations_since_best"

@@ -16,18 +16,17 @@ import tensorflow as tf
 from .. import runtime
 from ..checkpoints.description import Description
 from ..checkpoints.folder import ModelFolder
-from ..config.inference import GenerateConfig, SamplingConfig
+from ..config.inference import GenerateConfig, SamplingConfig, TextModelConfig
 from ..config.presets import AUTO
 from ..config.run import RunSettings
 from ..console import log, nvidia_log
 from ..data_utils import Corpus, Records
-from ..distributed.engine import Engine, start
-from ..distributed.first_rank import on_first_rank
+from ..distributed.engine import Engine, on_first_rank, start
 from ..errors import UserError
 from ..exp_utils import Profiler, Report, exit_status
 from ..inference import generation
+from ..inference.loading import load_text_model
 from ..inference.runner import Layout, total_loss
-from ..inference.text_model import TextModel
 from ..inference.tf_runner import TensorFlowRuntime
 from ..model import TransformerXL
 from ..nn.specs import count_parameters
@@ -232,7 +231,8 @@ class Run:
             execution = runtime.Execution(
                 frozen=True
             )  # For so few tokens, compiling would not pay.
-            model = TextModel.load(self.folder.path, execution=execution)
+            paths, device = self.settings.paths, self.settings.device
+            model = load_text_model(paths, TextModelConfig(), {}, device, lambda _: execution)
             length = round(_SAMPLE_BYTES * (tokens / size if tokens and size else 0.2)) + 1
             config = GenerateConfig(max_tokens=length, seed=self.settings.init.seed)
             log.info("A sample:")

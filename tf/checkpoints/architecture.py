@@ -1,1 +1,0 @@
-from .description import differences  # noqa: F401

@@ -1,1 +1,0 @@
-from . import VERSION  # noqa: F401
