@@ -29,9 +29,8 @@ class Model:
         self._model = model
         self._lock = threading.Lock()
 
-    # A str is an Iterable[str] too, so mypy finds that the two signatures overlap.
     @overload
-    def score(self, text: str, **options: Any) -> Score: ...  # type: ignore[overload-overlap]
+    def score(self, text: str, **options: Any) -> Score: ...
     @overload
     def score(self, text: Iterable[str], **options: Any) -> list[Score]: ...
     def score(  # type: ignore[misc]

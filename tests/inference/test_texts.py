@@ -359,7 +359,7 @@ def test_the_command_stops_at_any_of_its_stop_strings(command):
 
 
 def test_a_reader_adds_the_pieces_as_they_are_taken():
-    model, runtime = toy(LETTERS)
+    model, _ = toy(LETTERS)
     reader = model.reader("ab")
     pieces = reader.stream(seed=0)
     taken = next(pieces) + next(pieces)

@@ -82,18 +82,3 @@ class GenerateConfig(Settings):
         super().__post_init__()
         if "" in self.stop:
             raise UserError("--stop needs a text. An empty one would end every sample at once.")
-
-
-@dataclasses.dataclass(frozen=True)
-class ExportConfig(Settings):
-    """Export."""
-
-    export_dir: str = setting("", "The new folder for the SavedModel.")
-
-
-@dataclasses.dataclass(frozen=True)
-class ImportConfig(Settings):
-    """Import."""
-
-    model_dir: str = setting("", "The new model folder.")
-    revision: str | None = setting(None, "The branch or commit on the hub, if not main.")

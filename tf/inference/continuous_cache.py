@@ -8,26 +8,17 @@ Two things are not in the paper. A state counts more if the same tokens led up t
 grows with the total weight of the states.
 """
 
-import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..config.evaluation import CacheConfig
-from ..console import log
-from ..data_utils import Batch, Corpus
+from ..data_utils import Batch
 from .runner import PADDING, Reading, Scorer, total_loss
 
 _THETAS, _LAMBDAS = (2, 4, 6, 8, 11, 15, 20, 27), np.arange(0, 0.61, 0.01)
-_USUAL = {"cache_theta": 11.0, "cache_lambda": 0.1}
 _LONGEST_MATCH = 8
-_FITTING_TOKENS = 16_384
 _QUERIES_AT_ONCE = 128
-_PASSAGE = 32  # Tokens. Texts that share most runs of this length are the same text.
-
-Scored = str | Callable[[], Iterable[np.ndarray]]  # A split's name, or what yields a text's ids.
 
 
 class ContinuousCache:
@@ -127,9 +118,9 @@ def _mixed(
     return np.where(np.isnan(guess), losses, mixed).astype(np.float32)
 
 
-def fit(runner: Scorer, batches: Iterable[Batch], config: CacheConfig) -> dict[str, float]:
-    """The best theta and lambda for the start of one stream, of those that `config` leaves open."""
-    batches, read = _first_tokens(batches), []
+def fit(runner: Scorer, batches: Sequence[Batch], config: CacheConfig) -> dict[str, float]:
+    """The best theta and lambda for one stream, of those that `config` leaves open."""
+    read: list[tuple[np.ndarray, np.ndarray]] = []
     thetas = _THETAS if config.cache_theta is None else [config.cache_theta]
     shares = _LAMBDAS if config.cache_lambda is None else [config.cache_lambda]
     endings = np.zeros(max(batch.labels.max() for batch in batches) + 1, bool)
@@ -142,62 +133,3 @@ def fit(runner: Scorer, batches: Iterable[Batch], config: CacheConfig) -> dict[s
         for share in shares
     )
     return {"cache_theta": theta, "cache_lambda": share}
-
-
-def settled(
-    config: CacheConfig,
-    one_stream: Callable[[], Scorer],
-    tgt_len: int,
-    corpus: Corpus | None,
-    scored: Scored,
-    kept: Mapping[str, Any],
-    keep: Callable[..., None] | None,
-) -> CacheConfig:
-    """`config` with a theta and a lambda, never fitted on the text that is `scored`.
-
-    `kept` are the folder's, from the valid split. `keep` stores new ones there, and is None where
-    the model does not read as its folder says, so that other values may suit it better.
-    """
-    if not config.needs_fitting:
-        return config
-    given = {name: value for name in _USUAL if (value := getattr(config, name)) is not None}
-    keep = keep if config == CacheConfig(cache=True) else None
-    values, source = _USUAL, "The usual values, as no other held-out text is at hand"
-    split, batches = "", []
-    for name in ("valid", "test"):
-        if corpus and corpus.has(name) and name != scored:
-            batches = _first_tokens(corpus.records(name, 1, tgt_len).batches())
-            if isinstance(scored, str) or not _is_among(batches, scored()):
-                split = name
-                break
-    if _USUAL.keys() <= kept.keys() and (not corpus or (keep and split == "valid")):
-        values, source = {name: kept[name] for name in _USUAL}, "From the model folder"
-    elif split:
-        values = fit(one_stream(), batches, config)
-        source = f"Fitted on {sum(b.labels.size for b in batches)} tokens of the {split} split"
-        if keep and split == "valid":
-            keep(fitted=values)
-    values = values | given
-    log.info("%s: --cache_theta=%g --cache_lambda=%g", source, *values.values())
-    return dataclasses.replace(config, **values)  # type: ignore[arg-type]
-
-
-def _first_tokens(batches: Iterable[Batch]) -> list[Batch]:
-    first = next(rest := iter(batches))
-    return [first, *itertools.islice(rest, (_FITTING_TOKENS - 1) // first.labels.size)]
-
-
-def _is_among(batches: Sequence[Batch], pieces: Iterable[np.ndarray]) -> bool:
-    """Whether most of the shorter of two texts is in the other."""
-    own, found, count = _passages(np.hstack([b.labels[0] for b in batches])), 0, 0
-    for passages in map(_passages, pieces):
-        found, count = found + int(np.isin(passages, own).sum()), count + len(passages)
-    return 2 * found > min(len(own), count)
-
-
-def _passages(ids: np.ndarray) -> np.ndarray:
-    """A hash of each run."""
-    hashes = np.zeros(max(0, len(ids) - _PASSAGE + 1), np.int64)
-    for start in range(_PASSAGE):
-        hashes = hashes * 1_000_003 + ids[start : start + len(hashes)]
-    return hashes

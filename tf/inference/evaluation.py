@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,20 +13,20 @@ import numpy as np
 from .. import data_utils, memory, runtime
 from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
-from ..checkpoints.folder import ModelFolder, folder_of
 from ..checkpoints.ownership import require_outputs
-from ..config.data import CorpusConfig, DataPaths
-from ..config.evaluation import STATISTICS_ROWS, CacheConfig, EvalConfig
+from ..config.data import CorpusConfig
+from ..config.evaluation import STATISTICS_ROWS, EvalConfig
 from ..config.model import ContextConfig
-from ..config.run import CommandSettings, EvalSettings
+from ..config.run import EvalSettings
 from ..console import log, nvidia_log, progress_bar
 from ..data_utils import Batch, Corpus
 from ..errors import UserError
 from ..exp_utils import Profiler, Report, SpeedMeter, exit_status, loss_columns, perplexity
 from ..nn.specs import count_parameters
 from ..vocabulary import UNKNOWN, Vocabulary
-from .continuous_cache import ContinuousCache, Scored, settled
-from .loading import Opened, open_model, start_device
+from .continuous_cache import ContinuousCache
+from .fitting import cache_values, is_among, own_corpus
+from .loading import Opened, model_folder, open_model, start_device
 from .runner import PADDING, Layout, Scorer, spans, total_loss
 from .text_model import opening_ids
 
@@ -36,37 +36,53 @@ _BYTES_A_TOKEN = 24  # Its id, as it is joined and laid out, and its loss.
 _LESS_MEMORY = "Lower --eval_batch_size, --tgt_len or --mem_len."
 
 
-class _WholeText(NamedTuple):
-    """`ids` start with the one that is only read."""
+class _Text(NamedTuple):
+    """A `split` of `corpus`, or a whole text's `ids`, of which the first is only read.
+
+    Beside a whole text, a corpus serves only to fit the cache and to adapt the weights.
+    """
 
     name: str
-    ids: np.ndarray
-    bytes: int
+    corpus: Corpus | None
+    vocabulary: Vocabulary | None
+    split: str = ""
+    ids: np.ndarray = np.zeros(0)
+    bytes: int = 0
+
+    def batches(self, rows: int, tgt_len: int) -> tuple[int, Iterator[Batch]]:
+        """With their number. A whole text's last row may end in padding."""
+        if self.split and self.corpus:
+            records = self.corpus.records(self.split, rows, tgt_len)
+            return records.num_batch, records.batches()
+        padding = (0, -(len(self.ids) - 1) % rows)
+        inputs = np.pad(self.ids[:-1], padding).reshape(rows, -1)
+        labels = np.pad(self.ids[1:], padding, constant_values=PADDING).reshape(rows, -1)
+        segments = spans(inputs.shape[1], tgt_len)
+        return len(segments), (Batch(inputs[segment], labels[segment]) for segment in segments)
+
+    def holds(self, split: str, batches: list[Batch]) -> bool:
+        pieces = np.array_split(self.ids, len(self.ids) // 2**20 + 1)
+        return split == self.split if self.split else is_among(batches, pieces)
 
 
 def evaluate(settings: EvalSettings, *, append: bool = False) -> int:
     """Returns the exit status. With `append`, the report keeps the rows that it has."""
-    paths, config = settings.paths, settings.evaluation
+    paths, learns = settings.paths, settings.dynamic.dynamic_eval
     folder = None if paths.eval_ckpt_path == "random" else model_folder(paths.source)
-    if settings.dynamic.dynamic_eval:
-        onnx_folder.refuse(paths.source, "--dynamic_eval")
+    for flag in filter(settings.given.get, ("dynamic_eval", "profile")):
+        onnx_folder.refuse(paths.source, f"--{flag}")
     check_files(settings, [folder.path] if folder else [])
-    text, corpus, vocabulary = _find_text(settings, folder.vocabulary() if folder else None)
-    rows = settings.rows or config.eval_batch_size
-    if text:
-        count = len(text.ids) - 1
-        if not ("eval_batch_size" in settings.given or settings.dynamic.dynamic_eval):
-            rows = min(EvalConfig.eval_batch_size, max(1, count // _SHORTEST_ROW))
-        rows = math.ceil(count / math.ceil(count / rows))
-    opened = _open(settings, corpus, rows)
+    text = _find_text(settings, folder.vocabulary() if folder else None)
+    rows = settings.rows or settings.evaluation.eval_batch_size
+    if not text.split:
+        tokens = len(text.ids) - 1
+        if not ("eval_batch_size" in settings.given or learns):
+            rows = min(EvalConfig.eval_batch_size, max(1, tokens // _SHORTEST_ROW))
+        rows = math.ceil(tokens / math.ceil(tokens / rows))
+    opened = _open(settings, text.corpus, rows)
     context, model = _context(settings, opened.description), opened.runtime
-    if text:
-        count, batches = _in_rows(text.ids, rows, context.tgt_len)
-    else:
-        assert corpus
-        records = corpus.records(config.eval_split, rows, context.tgt_len)
-        count, batches = records.num_batch, records.batches()
-    count = min(count, config.max_eval_batch) if config.max_eval_batch > 0 else count
+    count, batches = text.batches(rows, context.tgt_len)
+    count = min(count, limit) if (limit := settings.evaluation.max_eval_batch) > 0 else count
     nvidia_log.info("n_token %d", model.config.vocab_size)
     nvidia_log.info("num of batches %d", count)
     nvidia_log.info("Evaluate %s", opened.source)
@@ -74,24 +90,63 @@ def evaluate(settings: EvalSettings, *, append: bool = False) -> int:
     nvidia_log.info("Evaluating with: bs %d, math %s", rows, "amp" if model.is_amp else "fp32")
     described = ", ".join(f"{name} {value}" for name, value in vars(context).items())
     log.info("Context: %s; %s", described, model.description)
-
     report = Report(Path(settings.report.raport_file))
-    token_bytes = vocabulary.token_bytes() if vocabulary else None
-    profiler = Profiler(Path(paths.model_dir) if settings.report.profile else None)
     try:
-        runner = _runner(settings, opened, context, rows, corpus, text)
+        runner = _runner(settings, opened, context, rows, text)
         if not (append and report.path.exists()):
             report.begin()
-        with progress_bar("Evaluating", count, unit="batch") as bar, profiler:
-            watch = _Watch(count, config, report, token_bytes, bar.update, profiler)
-            total, tokens = total_loss(runner, itertools.islice(batches, count), watch)
+        return _measure(settings, runner, text, itertools.islice(batches, count), count, report)
     except model.memory_errors:
         raise UserError(f"The evaluation is out of memory. {_LESS_MEMORY}") from None
-    split = config.eval_split if corpus and corpus.has(config.eval_split) else "valid"
-    log.info("Mean over %d tokens of %s", tokens, text.name if text else f"the {split} split")
-    whole = text.bytes if text and tokens == len(text.ids) - 1 else 0
-    watch.summarize(total / tokens, tokens, whole or watch.bytes)
-    return exit_status(settings.report, total / tokens, watch.speed.throughput)
+
+
+def _measure(
+    settings: EvalSettings,
+    runner: Scorer,
+    text: _Text,
+    batches: Iterator[Batch],
+    count: int,
+    report: Report,
+) -> int:
+    """Latencies come only from the batches that were read alone."""
+    config, speed, latency = settings.evaluation, SpeedMeter(_WARM_UP), SpeedMeter(_WARM_UP)
+    profiler = Profiler(Path(settings.paths.model_dir) if settings.report.profile else None)
+    token_bytes = text.vocabulary.token_bytes() if text.vocabulary else None
+    done, size, kept, tenth = 0, 0, [], max(1, count // 10)
+    last: dict[str, float] = {}
+
+    def watch(read: int, labels: np.ndarray, losses: np.ndarray, seconds: float) -> None:
+        nonlocal done, size
+        speed.add(tokens := len(labels := labels[labels != PADDING]), seconds)
+        if read == 1:
+            latency.add(tokens, seconds)
+            last.update(eval_latency=1000 * seconds, eval_throughput=tokens / seconds)
+        kept.extend([losses] if config.token_losses else [])
+        size += 0 if token_bytes is None else int(token_bytes[labels].sum())
+        for step in range(done // tenth * tenth + tenth, (done := done + read) + 1, tenth):
+            report.log(step, last)
+            nvidia_log.info("  >> processing batch %*d/%d", len(str(count)), step, count)
+        bar.update(read)
+        profiler.step()
+
+    with progress_bar("Evaluating", count, unit="batch") as bar, profiler:
+        total, tokens = total_loss(runner, batches, watch)
+    if config.token_losses:
+        with Path(config.token_losses).open("wb") as file:
+            np.save(file, np.concatenate(kept, axis=1))
+    loss, rate, ms = total / tokens, speed.throughput, 1000 * np.array(latency.seconds)
+    log.info("Mean over %d tokens of %s", tokens, text.name)
+    nvidia_log.info("| %s, tok/s %6.1f, ms/batch %.2f", loss_columns(loss), rate, ms.mean())
+    summary = {"eval_loss": loss, "eval_ppl": perplexity(loss), "eval_tokens": tokens}
+    summary |= {"eval_avg_throughput": rate, "eval_avg_latency": float(ms.mean())}
+    if size := text.bytes if tokens == len(text.ids) - 1 else size:
+        summary["eval_bits_per_byte"] = bits = total / size / math.log(2)
+        log.info("Bits per byte: %.4f, over %d bytes; bpc above is bits per token", bits, size)
+    for percentile in config.percentiles:
+        summary[f"eval_{percentile:g}%_latency"] = found = float(np.percentile(ms, percentile))
+        nvidia_log.info("Latency %g%%: %.2f ms", percentile, found)
+    report.log(None, summary)
+    return exit_status(settings.report, loss, rate)
 
 
 def check_files(settings: EvalSettings, folders: list[Path]) -> None:
@@ -103,49 +158,8 @@ def check_files(settings: EvalSettings, folders: list[Path]) -> None:
     require_outputs(settings.chosen, folders)
 
 
-def model_folder(source: Path) -> ModelFolder:
-    return ModelFolder(source) if onnx_folder.is_onnx(source) else folder_of(source)
-
-
-def own_corpus(settings: CommandSettings, named: str, vocabulary: Vocabulary) -> Corpus | None:
-    """The corpus that is `named`, or else the model's own if that is still there."""
-    record = settings.corpus_record
-    place = named or (record or {}).get("path")
-    if not (named or (place and any(Path(f"{place}{end}").exists() for end in ("", ".prepared")))):
-        return None
-    paths = DataPaths(**DataPaths.among(settings.chosen) | {"data_dir": place})
-    return Corpus.open(
-        paths, CorpusConfig(), read_only=True, vocabulary=vocabulary, recorded=record
-    )
-
-
-def cache_values(
-    settings: CommandSettings,
-    config: CacheConfig,
-    folder: ModelFolder | None,
-    one_stream: Callable[[], Scorer],
-    context: ContextConfig,
-    corpus: Corpus | None,
-    scored: Scored,
-) -> CacheConfig:
-    """The folder keeps the values that suit the model as it stands there."""
-    own, record = folder.description() if folder else None, settings.corpus_record or {}
-    unusual = ("eval_ckpt_path", "dynamic_eval", "hide_empty")
-    usual = own and own.context == context and not any(map(settings.given.get, unusual))
-    same_text = corpus and corpus.settings().get("text") == record.get("text")
-    keep = folder.remember if folder and usual and same_text else None
-    return settled(
-        config, one_stream, context.tgt_len, corpus, scored, own.fitted if own else {}, keep
-    )
-
-
-# The text.
-
-
-def _find_text(
-    settings: EvalSettings, vocabulary: Vocabulary | None
-) -> tuple[_WholeText | None, Corpus | None, Vocabulary | None]:
-    """A text without splits is scored whole. The corpus then serves only to fit and to adapt."""
+def _find_text(settings: EvalSettings, vocabulary: Vocabulary | None) -> _Text:
+    """A text that has no splits is scored whole."""
     name, data, record = settings.file.input, settings.data, settings.corpus_record
     named = settings.given.get("data_dir", "")
     other = vocabulary and named and not name
@@ -160,12 +174,16 @@ def _find_text(
         corpus = own_corpus(settings, named, vocabulary)
     if settings.dynamic.dynamic_eval and not corpus:
         raise UserError("--dynamic_eval needs the model's training text. Name it with --data_dir.")
-    return _read(name, vocabulary, settings.corpus) if name else None, corpus, vocabulary
-
-
-def _read(name: str, vocabulary: Vocabulary | None, reading: CorpusConfig) -> _WholeText:
-    if vocabulary is None:
+    if corpus and not name:
+        split = settings.evaluation.eval_split
+        split = split if corpus.has(split) else "valid"
+        return _Text(f"the {split} split", corpus, vocabulary, split)
+    if not (name and vocabulary):
         raise UserError("The model has no vocabulary. Give --data_dir its corpus, with the text.")
+    return _Text(name, corpus, vocabulary, "", *_read(name, vocabulary, settings.corpus))
+
+
+def _read(name: str, vocabulary: Vocabulary, reading: CorpusConfig) -> tuple[np.ndarray, int]:
     pieces, size, tokens, unknown = [opening_ids(vocabulary)[-1:]], 0, 0, 0
     limit = runtime.available_host_memory() // _BYTES_A_TOKEN
     for ids, covered in data_utils.file_ids(Path(name), vocabulary, reading):
@@ -189,19 +207,7 @@ def _read(name: str, vocabulary: Vocabulary | None, reading: CorpusConfig) -> _W
             f"{unknown} of {tokens} tokens ({unknown / tokens:.2%}) are unknown and {fate},"
             " so the figures understate what the text costs"
         )
-    return _WholeText(name, ids, size)
-
-
-def _in_rows(ids: np.ndarray, rows: int, tgt_len: int) -> tuple[int, Iterator[Batch]]:
-    """The number of batches, and the batches. The last row may end in padding."""
-    padding = (0, -(len(ids) - 1) % rows)
-    inputs = np.pad(ids[:-1], padding).reshape(rows, -1)
-    labels = np.pad(ids[1:], padding, constant_values=PADDING).reshape(rows, -1)
-    segments = spans(inputs.shape[1], tgt_len)
-    return len(segments), (Batch(inputs[segment], labels[segment]) for segment in segments)
-
-
-# The model.
+    return ids, size
 
 
 def _context(settings: EvalSettings, described: Description) -> ContextConfig:
@@ -225,8 +231,6 @@ def _open(settings: EvalSettings, corpus: Corpus | None, rows: int) -> Opened:
             memory.require(weights + need, "This evaluation", _LESS_MEMORY)
 
     if not (corpus and paths.eval_ckpt_path == "random"):
-        if settings.report.profile:
-            onnx_folder.refuse(paths.source, "--profile")
         return open_model(paths, settings.device, start, check)
     execution = start(settings.device)
     from ..model import TransformerXL
@@ -240,93 +244,21 @@ def _open(settings: EvalSettings, corpus: Corpus | None, rows: int) -> Opened:
 
 
 def _runner(
-    settings: EvalSettings,
-    opened: Opened,
-    context: ContextConfig,
-    rows: int,
-    corpus: Corpus | None,
-    text: _WholeText | None,
+    settings: EvalSettings, opened: Opened, context: ContextConfig, rows: int, text: _Text
 ) -> Scorer:
     model: Any = opened.runtime
 
     @functools.lru_cache(1)
     def runner(streams: int) -> Scorer:
-        if not (corpus and settings.dynamic.dynamic_eval):
+        if not (text.corpus and settings.dynamic.dynamic_eval):
             return opened.runtime.runner(Layout(streams, context))
         from .dynamic import DynamicRunner
 
-        training = corpus.records("train", STATISTICS_ROWS, context.tgt_len)
+        training = text.corpus.records("train", STATISTICS_ROWS, context.tgt_len)
         return DynamicRunner(model.model, streams, context, settings.dynamic, training)
 
     if not settings.cache.cache:
         return runner(rows)
-    split = settings.evaluation.eval_split
-    scored: Scored = split if corpus and corpus.has(split) else "valid"
-    if text:
-        scored = functools.partial(np.array_split, text.ids, len(text.ids) // 2**20 + 1)
-    one = functools.partial(runner, 1)  # One stream is long enough to fill its cache.
-    values = cache_values(settings, settings.cache, opened.folder, one, context, corpus, scored)
+    one = functools.partial(runner, 1)
+    values = cache_values(settings, opened.folder, one, context, text.corpus, text.holds)
     return ContinuousCache(runner(rows), values, np.zeros(model.config.vocab_size, bool))
-
-
-# The figures.
-
-
-class _Watch:
-    """Follows `total_loss`. Latencies come only from the batches that were read alone."""
-
-    def __init__(
-        self,
-        count: int,
-        config: EvalConfig,
-        report: Report,
-        token_bytes: np.ndarray | None,
-        advance: Callable[[int], Any],
-        profiler: Profiler,
-    ) -> None:
-        self._count, self._config, self._report = count, config, report
-        self._token_bytes, self._advance, self._profiler = token_bytes, advance, profiler
-        self.speed, self._latency = SpeedMeter(_WARM_UP), SpeedMeter(_WARM_UP)
-        self.bytes = self._done = 0
-        self._losses: list[np.ndarray] = []
-
-    def __call__(
-        self, batches: int, labels: np.ndarray, losses: np.ndarray, seconds: float
-    ) -> None:
-        labels, before, tenth = labels[labels != PADDING], self._done, max(1, self._count // 10)
-        self.speed.add(labels.size, seconds)
-        if batches == 1:
-            self._latency.add(labels.size, seconds)
-            self._last = {"eval_latency": 1000 * seconds, "eval_throughput": labels.size / seconds}
-        self._losses += [losses] if self._config.token_losses else []
-        self.bytes += 0 if self._token_bytes is None else int(self._token_bytes[labels].sum())
-        self._done += batches
-        for step in range(before // tenth * tenth + tenth, self._done + 1, tenth):
-            self._report.log(step, self._last)
-            nvidia_log.info(
-                "  >> processing batch %*d/%d", len(str(self._count)), step, self._count
-            )
-        self._advance(batches)
-        self._profiler.step()
-
-    def summarize(self, loss: float, tokens: int, text_bytes: int) -> None:
-        if self._config.token_losses:
-            with Path(self._config.token_losses).open("wb") as file:
-                np.save(file, np.concatenate(self._losses, axis=1))
-        latencies, speed = 1000 * np.array(self._latency.seconds), self.speed.throughput
-        nvidia_log.info(
-            "| %s, tok/s %6.1f, ms/batch %.2f", loss_columns(loss), speed, latencies.mean()
-        )
-        summary = {"eval_loss": loss, "eval_ppl": perplexity(loss), "eval_tokens": tokens}
-        summary |= {"eval_avg_throughput": speed, "eval_avg_latency": float(latencies.mean())}
-        if text_bytes:
-            summary["eval_bits_per_byte"] = bits = loss * tokens / text_bytes / math.log(2)
-            log.info(
-                "Bits per byte: %.4f, over %d bytes; bpc above is bits per token", bits, text_bytes
-            )
-        for percentile in self._config.percentiles:
-            summary[f"eval_{percentile:g}%_latency"] = ms = float(
-                np.percentile(latencies, percentile)
-            )
-            nvidia_log.info("Latency %g%%: %.2f ms", percentile, ms)
-        self._report.log(None, summary)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .. import runtime
 from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
-from ..checkpoints.folder import ModelFolder
+from ..checkpoints.folder import ModelFolder, folder_of
 from ..config.data import CorpusConfig, DataPaths
 from ..config.device import DeviceConfig
 from ..config.inference import TextModelConfig
@@ -27,6 +27,10 @@ class Opened(NamedTuple):
     description: Description
     folder: ModelFolder | None
     source: Path
+
+
+def model_folder(source: Path) -> ModelFolder:
+    return ModelFolder(source) if onnx_folder.is_onnx(source) else folder_of(source)
 
 
 def start_device(device: DeviceConfig, *, learns: bool = False) -> runtime.Execution:
@@ -98,16 +102,3 @@ def vocabulary_of(folder: ModelFolder, described: Description, data_dir: str) ->
             " Restore it, or delete it and name the model's corpus with --data_dir."
         )
     return vocabulary
-
-
-# TEMPORARY, until their owners land these.
-if not hasattr(Description, "require_corpus"):
-
-    def _require(self: Any, corpus: Any, given: Any, where: Any) -> None:
-        import types
-
-        from ..checkpoints.loading import SavedCheckpoint
-
-        SavedCheckpoint(types.SimpleNamespace(prefix=where), self).require_agreement(given, corpus)  # type: ignore
-
-    Description.require_corpus = _require  # type: ignore

@@ -19,6 +19,7 @@ from .text_model import Prefix, TextModel
 MAX_PROMPT_LENGTH = 2**24  # Characters.
 _HELD_TOKENS = 2**24  # Of the samples that wait for the first of their group to be printed.
 _BETWEEN_SAMPLES = "---\n"
+_LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # To some readers.
 
 
 def continue_prompts(
@@ -109,7 +110,8 @@ def _print_samples(
                     "tokens": own.tokens,
                     "end": own.ended,
                 }
-                print(json_line(({"prompt": prompt} if source.echo else {}) | row))
+                row = ({"prompt": prompt} if source.echo else {}) | row
+                print(json.dumps(row, ensure_ascii=False).translate(_LINE_SEPARATORS))
             elif own is not streamed:
                 print(_BETWEEN_SAMPLES + (shown + text).removesuffix("\n"))
         sys.stdout.flush()
@@ -117,9 +119,3 @@ def _print_samples(
     later = tokens - cold_tokens
     speed = later / (time.perf_counter() - warm) if later > 0 else tokens / (warm - started)
     log.info("Generated %d tokens, %.1f tok/s", tokens, speed)
-
-
-def json_line(row: dict[str, object]) -> str:
-    """Some readers take these three for line ends."""
-    text = json.dumps(row, ensure_ascii=False)
-    return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,13 +16,12 @@ from ..exp_utils import perplexity
 from ..vocabulary import UNKNOWN
 from .continuous_cache import ContinuousCache
 from .runner import PADDING, Runner, Scorer, spans
-from .text_model import Prefix, TextModel, with_marks
+from .text_model import ENTRY, Prefix, TextModel
 
 _LINE_SEGMENT = 16
 _SHORT_LINE, _SHORT_LINE_SEGMENT = 48, 8
 _TOKENS_AT_ONCE = 2**14
 _WORTH_SHARING = 256  # Tokens that reading a prefix only once must save.
-_ENTRY = re.compile(r"\S+|\r\n?|\n")
 
 # A runner, ids and labels [streams, length], to results for each place [streams, length, any].
 Measure = Callable[[Scorer, np.ndarray, np.ndarray], np.ndarray]
@@ -82,9 +80,13 @@ class Tokens(NamedTuple):
     prefix: Prefix
     ids: np.ndarray
     after: np.ndarray
-    starts: np.ndarray | None
+    entries: np.ndarray | None
     unknown: int
     bytes: int
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + len(self.after)
 
 
 def score_groups(
@@ -151,27 +153,25 @@ def _tokens(
     end = vocabulary.line_end(text.line_end) if model.knows_line_ends else ""
     end = "" if document and text.text.endswith("\n") else end
     whole = prefix.space + text.text + end * config.end_of_line
-    cut = model.cut(whole, prefix.tail, starts=config.per_word, row=row)
+    cut = model.cut(whole, prefix.tail, words=config.per_word, row=row)
     marked = document and (row or not vocabulary.lines_are_documents)
-    after = np.zeros(0, np.int32)
+    after: np.ndarray = np.zeros(0, np.int32)
     if config.end_of_line and marked:
-        cut = with_marks(cut, [len(cut.ids)], vocabulary)
+        cut = cut.marked([len(cut.ids)], vocabulary.document_end_id)
     elif not config.end_of_line and (config.document or config.per_word):
         after = vocabulary.resolve(model.cut(end, row=row).ids)
         after = np.append(after, model.opening) if marked else after
         if config.per_word and not config.document:  # The place at which the last word may end.
             after = np.flatnonzero(model.ends_a_word)[:1]
-    ids, starts = cut
+    ids, entries = cut
     if end and config.end_of_line and vocabulary.style == "lm1b" and not config.document:
         ids = ids[:-1]  # The second <S> opens the next sentence.
-    if starts is not None:
-        kept = ids != UNKNOWN if vocabulary.unk_id is None else slice(None)
-        starts = starts[: len(ids)][kept] - len(prefix.space)
     if unknown := int(np.count_nonzero(ids == UNKNOWN)):
+        if entries is not None and vocabulary.unk_id is None:
+            entries = entries[: len(ids)][ids != UNKNOWN]
         ids = vocabulary.resolve(ids)
-    return Tokens(
-        text.text, prefix, ids, after, starts, unknown, len(whole.encode(errors="replace"))
-    )
+    size = len(whole.encode(errors="replace"))
+    return Tokens(text.text, prefix, ids, after, entries, unknown, size)
 
 
 # From tokens to log-probabilities.
@@ -199,7 +199,8 @@ def read_apart(
                 ids[stream, : sizes[i]] = np.concatenate(parts[i])
                 scored = stream, slice(len(parts[i][0]), sizes[i])
                 labels[scored] = ids[scored]
-            found = _measured(runner, ids[:, :-1], labels[:, 1:], measure, runner.layout.context)
+            segment = runner.layout.context.tgt_len
+            found = _measured(runner, ids[:, :-1], labels[:, 1:], measure, segment)
             for stream, i in enumerate(batch):
                 results[i] = found[stream, len(parts[i][0]) - 1 : sizes[i] - 1].copy()
 
@@ -253,29 +254,26 @@ def _score_document(
     # `found` starts with `skipped` places of the context, and goes on with those of `waiting`.
     unread, found, skipped = start.ids, np.zeros((0, 2), np.float32), len(start.ids) - 1
     prefixes = itertools.chain([start], itertools.repeat(Prefix(model)))
-    marks = model.vocabulary.document_end_id is not None
+    marks, segment = model.vocabulary.document_end_id is not None, model.context.tgt_len
     for texts in itertools.chain(groups, [None]):
         pairs = zip(texts or (), prefixes, strict=False)
         cut = [_tokens(model, t, prefix, config, marks and not t.line_end) for t, prefix in pairs]
         waiting += cut
         unread = np.concatenate([unread, *(ids for own in cut for ids in (own.ids, own.after))])
-        count = len(unread) - 1
-        count -= 0 if texts is None else count % model.context.tgt_len
+        count = len(unread) - 1 if texts is None else (len(unread) - 1) // segment * segment
         ids, labels = unread[None, :count], unread[None, 1 : count + 1]
-        found = np.concatenate([found, _measured(runner, ids, labels, measure, model.context)[0]])
+        found = np.concatenate([found, _measured(runner, ids, labels, measure, segment)[0]])
         unread, scores = unread[count:], []
-        while waiting and (end := skipped + len(waiting[0].ids) + len(waiting[0].after)) <= len(
-            found
-        ):
+        while waiting and (end := skipped + waiting[0].length) <= len(found):
             scores.append(_score(model, waiting.popleft(), found[skipped:end], config))
             found, skipped = found[end:], 0
         yield scores
 
 
 def _measured(
-    runner: Scorer, ids: np.ndarray, labels: np.ndarray, measure: Measure, context: Any
+    runner: Scorer, ids: np.ndarray, labels: np.ndarray, measure: Measure, tgt_len: int
 ) -> np.ndarray:
-    size = max(1, _TOKENS_AT_ONCE // (len(ids) * context.tgt_len)) * context.tgt_len
+    size = max(1, _TOKENS_AT_ONCE // (len(ids) * tgt_len)) * tgt_len
     parts = [measure(runner, ids[part], labels[part]) for part in spans(ids.shape[1], size)]
     return np.concatenate(parts, 1) if parts else np.zeros((len(ids), 0, 2), np.float32)
 
@@ -298,15 +296,11 @@ def _with_endings(
     ending = model.ends_a_word
     places, endings = ending[labels] & (labels != PADDING), np.zeros_like(losses)
     blocks = model.runtime.distributions(hidden[places])
-    endings[places] = np.concatenate([[], *(_log_sum_exp(block[:, ending]) for block in blocks)])
+    shares = (np.exp(block[:, ending], dtype=np.float64).sum(1) for block in blocks)
+    endings[places] = np.log(np.concatenate([[], *shares]))
     if isinstance(runner, ContinuousCache):
         endings = np.where(places, -runner.mixed(-endings, of_endings=True), 0)
     return np.stack([0 - losses, endings], -1)
-
-
-def _log_sum_exp(values: np.ndarray) -> np.ndarray:
-    peak = values.max(1)
-    return np.asarray(peak + np.log(np.exp(values - peak[:, None]).sum(1)))
 
 
 # From log-probabilities to scores.
@@ -333,11 +327,10 @@ def _words(tokens: Tokens, found: np.ndarray, with_end: bool) -> tuple[Word, ...
     That is the correction of Pimentel and Meister (arXiv 2406.14561). A space counts towards what
     follows it. The last entry has all that is no word's, so that the entries add up to the text.
     """
-    assert tokens.starts is not None
+    assert tokens.entries is not None
     text, prefix, count = tokens.text, tokens.prefix, len(tokens.ids)
-    entries = [match.span() for match in _ENTRY.finditer(text)]
-    owners = np.searchsorted([end for _, end in entries], tokens.starts, side="right")
-    owners = np.append(owners, len(entries))[: len(found)]
+    entries = [match.span() for match in ENTRY.finditer(text)]
+    owners = np.append(tokens.entries[:count], len(entries)).clip(max=len(entries))[: len(found)]
     # Entry -1, the text's end, also stands for a last word of the context.
     is_word = np.array([not text[start].isspace() for start, _ in entries] + [False])
     before = np.append(-1, owners[:-1])[: len(owners)]

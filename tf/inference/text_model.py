@@ -22,13 +22,22 @@ _SMALL_CACHE = 2**27  # Bytes.
 _PROMPT_SEGMENT = 32  # The cache has this many slots beyond the memory, which every step reads.
 _TAIL = 32  # Characters that can decide how the text after them is cut.
 _CONTROL = re.compile("[\0-\t\v-\x1f\x7f-\x9f]")
+ENTRY = re.compile(r"\S+|\r\n?|\n")  # What has a surprisal of its own: a word, or a line end.
 
 
 class Cut(NamedTuple):
-    """A text's ids, with UNKNOWN among them, and if asked for where each starts in it."""
+    """A text's ids, with UNKNOWN among them, and if asked for the number of each one's `ENTRY`."""
 
     ids: np.ndarray
-    starts: np.ndarray | None = None
+    entries: np.ndarray | None = None
+
+    def marked(self, places: Any, mark: int | None) -> "Cut":
+        """With the `mark` of a document's end before each of `places`, as part of the line end."""
+        ids, entries = np.insert(self.ids, places, mark or 0), self.entries
+        return Cut(
+            ids,
+            None if entries is None else np.insert(entries, places, np.append(0, entries)[places]),
+        )
 
 
 class TextModel:
@@ -87,24 +96,22 @@ class TextModel:
         fitting = int(free / 4 / (one + 4 * config.vocab_size))
         return max(1, min(wanted or next(small, 16), MAX_STREAMS, fitting))
 
-    def cut(self, text: str, before: str = "", *, starts: bool = False, row: bool = False) -> Cut:
+    def cut(self, text: str, before: str = "", *, words: bool = False, row: bool = False) -> Cut:
         """The tokens of `text`, which follows `before`.
 
         Loose accents join their letters, if that finds more tokens in the vocabulary. Where lines
         are documents each gets its mark, unless the text is a table's `row`.
         """
-        found, vocabulary = self._cut(text, before, starts), self.vocabulary
+        found, vocabulary = self._cut(text, before, words), self.vocabulary
         if UNKNOWN in found.ids and not unicodedata.is_normalized("NFC", text):
-            joined = self._cut(unicodedata.normalize("NFC", text), before, starts)
-            if np.count_nonzero(joined.ids == UNKNOWN) <= np.count_nonzero(found.ids == UNKNOWN):
-                found = Cut(
-                    joined.ids, joined.starts if not starts else _loose(text)[joined.starts]
-                )
+            joined = self._cut(unicodedata.normalize("NFC", text), before, words)
+            found = min(joined, found, key=lambda cut: np.count_nonzero(cut.ids == UNKNOWN))
         if row or not vocabulary.lines_are_documents:
             return found
-        return with_marks(found, np.flatnonzero(found.ids == vocabulary.eos_id) + 1, vocabulary)
+        line_ends = np.flatnonzero(found.ids == vocabulary.eos_id)
+        return found.marked(line_ends + 1, vocabulary.document_end_id)
 
-    def _cut(self, text: str, before: str, starts: bool) -> Cut:
+    def _cut(self, text: str, before: str, words: bool) -> Cut:
         vocabulary, skipped = self.vocabulary, 0
         ids = vocabulary.lookup(before + text)
         if before:
@@ -112,10 +119,12 @@ class TextModel:
             skipped = len(earlier)
             merged = vocabulary.kind == "word" and UNKNOWN in earlier[-1:] and text[:1].strip()
             if merged or not np.array_equal(ids[:skipped], earlier):
-                return self._cut(text, "", starts)  # No token may lie across the border.
-        if not starts:
+                return self._cut(text, "", words)  # No token may lie across the border.
+        if not words:
             return Cut(ids[skipped:])
-        return Cut(ids[skipped:], vocabulary.spans(before + text)[skipped:, 0] - len(before))
+        starts = vocabulary.spans(before + text)[skipped:, 0] - len(before)
+        ends = [entry.end() for entry in ENTRY.finditer(text)]  # A space goes with what follows.
+        return Cut(ids[skipped:], np.searchsorted(ends, starts, side="right"))
 
     @functools.cached_property
     def ends_a_word(self) -> np.ndarray:
@@ -160,21 +169,6 @@ def _is_text(begun: bytes, spelling: bytes, controls: str) -> bool:
     surrogate = b"\xed\xa0" <= data[used:] < b"\xee"  # Python refuses these a byte later.
     lacking = any(found not in controls for found in _CONTROL.findall(text))
     return not (surrogate or lacking or (begun and not spelling))
-
-
-def _loose(text: str) -> np.ndarray:
-    """For each place in the NFC form of `text`, one in the same word or space of `text`."""
-    parts = re.finditer(r"\S+|\s", text)
-    places = [p.start() for p in parts for _ in unicodedata.normalize("NFC", p[0])]
-    return np.array([*places, len(text)])
-
-
-def with_marks(cut: Cut, places: Any, vocabulary: Vocabulary) -> Cut:
-    """Puts the mark that ends a document before each of `places`. It is part of its line end."""
-    ids = np.insert(cut.ids, places, vocabulary.document_end_id or 0)
-    if cut.starts is None:
-        return Cut(ids)
-    return Cut(ids, np.insert(cut.starts, places, np.append(0, cut.starts)[places]))
 
 
 def opening_ids(vocabulary: Vocabulary, *, line: bool = False) -> np.ndarray:
