@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tiny
 from corpora import (
     Prepared,
     all_ids,
@@ -20,6 +21,7 @@ from corpora import (
     write_splits,
 )
 from miniatures import joined, prose
+from support import report_rows, run_here
 
 from transformer_xl.checkpoints.folder import ModelFolder
 from transformer_xl.config.data import CorpusConfig, DataPaths
@@ -61,6 +63,23 @@ def test_eval_scores_the_models_own_held_out_text_or_refuses(trained, change):
     shutil.rmtree(folder / "txl-prepared")
     with pytest.raises(UserError, match=f"{UNFAIR}.*--input"):
         open_corpus(folder, **model, read_only=True)
+
+
+@pytest.mark.slow
+def test_the_commands_keep_to_that_text(tmp_path):
+    folder = write_files(tmp_path / "books", {"a.txt": TEXT, "b.txt": MORE})
+    run_here(*tiny.train_flags(folder, tmp_path / "m", tokenizer="char", train_steps=2))
+
+    def evaluated():
+        run_here(*tiny.eval_flags(folder, tmp_path / "m"))
+        return report_rows(tmp_path / "m-eval.json")[-1]["data"]["eval_loss"]
+
+    before = evaluated()
+    (folder / "c.txt").write_text(joined(prose(900, seed=2)).replace("a", "ä"), encoding="utf-8")
+    assert evaluated() == before
+    flags = tiny.train_flags(folder, tmp_path / "n", warm_start_path=tmp_path / "m", train_steps=2)
+    run_here(*flags)
+    assert Vocabulary.load(tmp_path / "n").tokens == [*Vocabulary.load(tmp_path / "m").tokens, "ä"]
 
 
 def test_eval_reads_an_edited_test_file_while_train_is_as_it_was(tmp_path):

@@ -19,6 +19,7 @@ from miniatures import sentences, write_miniature
 
 from transformer_xl.config.data import CorpusConfig, DataPaths
 from transformer_xl.data_utils import chosen_by_prepare, is_own_text
+from transformer_xl.training import auto
 
 TEXT = "".join(f"{line}\n" for line in sentences(200))
 TRAIN = {"eval_batch_size": 0, "valid_batch_size": 0, "train_batch_size": 4, "tgt_len": 8}
@@ -114,6 +115,14 @@ def test_only_tokens_that_the_user_named_count_as_chosen(book):
     assert is_own_text(paths, CorpusConfig()) and not chosen_by_prepare(paths)
     assert prepare(book) == 0 and not chosen_by_prepare(paths)
     assert prepare(book, tokenizer="char") == prepare(book) == 0 and chosen_by_prepare(paths)
+
+
+def test_prepare_with_auto_makes_the_ids_that_auto_would(book):
+    flags, _ = auto.choose_tokens({"data_dir": str(book)})
+    prepared = Prepared(book, preset="auto")
+    assert prepared.vocabulary.kind == "bpe"
+    assert auto.choose_tokens({"data_dir": str(book)})[0] == flags
+    assert open_corpus(book, **flags).prepared.folder == prepared.folder
 
 
 def test_standard_data_sets_and_bare_records_are_no_own_text(tmp_path):

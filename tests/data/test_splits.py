@@ -69,6 +69,12 @@ def test_a_sorted_list_is_learnt_evenly(tmp_path):
     assert Prepared(tmp_path, documents="files").vocabulary.document_end_id is None
 
 
+def test_a_dated_log_is_no_list(tmp_path):
+    log = [f"[2024-01-02T10:{n // 60:02}:{n % 60:02}] {line}" for n, line in enumerate(BOOK[:300])]
+    corpus = prepared(tmp_path, {"chat.txt": joined(log)}, tokenizer="byte")
+    assert corpus.vocabulary.document_end_id is None
+
+
 COPIES = {
     "the same": joined(BOOK),
     "with a new preface": joined(prose(7, seed=2) + BOOK),
@@ -85,6 +91,11 @@ def test_no_held_out_text_has_a_copy_in_train(tmp_path, copy):
     seen = sum(line[:40] in train for line in held) / len(held)
     assert seen <= (0.1 if copy in ("wrapped anew", "its first half") else 0)
     assert len(held) > 50 and ("copies of held-out text" in corpus.log) == (copy == "wrapped anew")
+
+
+def test_many_copies_of_a_short_text_fall_on_one_side(tmp_path):
+    corpus = prepared(tmp_path, {f"{n}.txt": joined(BOOK[:400]) for n in range(6)})
+    assert not set(corpus.lines("train")) & set(corpus.lines(*HELD_OUT))
 
 
 def test_a_shared_prompt_makes_no_record_a_copy(tmp_path):

@@ -32,6 +32,9 @@ _CHUNK = 2**18
 _SHORTEST_BLOCK, _LONGEST_SHORTEST = 512, 4096  # A block is about twice its shortest length.
 _WORD = re.compile(rb"(?!\Z)[^ \r\n]{0,64}[\x80-\xbf]* {0,64}(?:\r\n?|\n)?")
 _FEWEST_IN_A_LIST = 20
+_STAMP = re.compile(
+    rb"\A\W*\d[\dTZ:.,/ \t)\]-]*"
+)  # Lines that are numbered or dated are running text.
 
 
 @dataclasses.dataclass
@@ -86,9 +89,9 @@ class Documents:
 
     def _is_sorted(self, start: int) -> bool:
         """Nearly, as each program sorts accents and letter case in its own way."""
-        lines = filter(bytes.strip, self._lines(start, self.size, _CHUNK))
+        lines = filter(None, map(bytes.strip, self._lines(start, self.size, _CHUNK)))
         rising = falling = 0
-        for before, line in itertools.pairwise(line.strip().lower() for line in lines):
+        for before, line in itertools.pairwise(_STAMP.sub(b"", x).lower() or x for x in lines):
             rising, falling = rising + (before < line), falling + (before > line)
             if min(rising, falling) > 3 + max(rising, falling) // 10:
                 return False

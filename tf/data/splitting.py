@@ -83,6 +83,7 @@ class SplitText:
         # A text with many copies would swamp the split that it fell into.
         _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
         free = (uses[which] < 4) | (uses[which] * shown < total / 100)
+        free |= 10 * shown[free].sum() < total
         if earlier is None:
             held = _first(cut, _mixed(hashes), shown, free, floor)
         else:
@@ -91,15 +92,13 @@ class SplitText:
         copied, copies = _in_common(documents, blocks, shown, train)
         # A held-out block that train has too goes there. If few would stay, its copies must go.
         is_starved = any(2 * shown[h & copied].sum() > shown[h].sum() for h in held.values())
-        if is_starved and 4 * shown[copies].sum() < total:
+        if is_starved and 4 * shown[copies].sum() < total and all(map(np.any, held.values())):
             train &= ~copies
             self.ledger.read -= (size := int(blocks["size"][copies].sum()))
             self.ledger.left_out["copies of held-out text"] = size
         else:
-            held, train = (
-                {split: chosen & ~copied for split, chosen in held.items()},
-                train | copied,
-            )
+            held = {split: chosen & ~copied for split, chosen in held.items()}
+            train |= copied
         if not (train.any() and all(chosen.any() for chosen in held.values())):
             self.repeats_itself, places = True, np.arange(len(blocks))
             held = _first(cut, _mixed(places), shown, places > 0, floor)
