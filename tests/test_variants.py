@@ -42,6 +42,10 @@ def test_training_a_resume_the_cache_and_the_export_match_numpy(changes, tmp_pat
     for split in ("train", "valid", "test"):
         (tmp_path / f"text/{split}.txt").write_text(" ".join(WORDS) + "\n", encoding="utf-8")
 
+    layout = as_flags(train_batch_size=1, valid_batch_size=1, eval_batch_size=0, tgt_len=LENGTH)
+    layout += ["--num_passes=1"]  # Several would each be rotated.
+    run_here("prepare", "--data_dir=text", f"--vocabulary={start}", *layout)
+
     # Only the first command names the variant.
     recipe = {"train_batch_size": 1, "dropout": 0, "clip": 1e6, "warmup_steps": 0, "save_steps": 1}
     recipe |= {"log_interval": 1, "jit_optimizer": False, "raport_file": "report.json"}
