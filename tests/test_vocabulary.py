@@ -4,7 +4,7 @@ import json
 from itertools import chain
 
 import pytest
-from corpora import open_corpus, refusal, tokens_of, write_files, write_splits
+from corpora import decode, encode, open_corpus, refusal, tokens_of, write_files, write_splits
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import sentences
@@ -32,8 +32,8 @@ def test_decoding_gives_the_text_back(vocabularies, kind, data):
         st.text(LETTERS) if kind == "char" else st.text().filter(lambda t: MARK not in t)
     )
     vocabulary = vocabularies[kind]
-    ids = vocabulary.encode(text)
-    assert vocabulary.decode(ids) == text
+    ids = encode(vocabulary, text)
+    assert decode(vocabulary, ids) == text
     assert vocabulary.token_bytes()[ids].sum() == len(text.encode())
     assert ids.count(vocabulary.eos_id) == text.count("\n")
 
@@ -41,27 +41,26 @@ def test_decoding_gives_the_text_back(vocabularies, kind, data):
 def test_a_character_is_held_back_until_it_is_whole(vocabularies):
     decoder = vocabularies["byte"].decoder()
     assert [decoder.push(byte) for byte in "a語é".encode()[:-1]] == ["a", "", "", "語", ""]
-    assert decoder.flush() == "\ufffd"
 
 
 def test_tokens_outside_the_vocabulary(vocabularies):
-    assert vocabularies["char"].encode("Z\udce9") == [vocabularies["char"].unk_id] * 2
+    assert encode(vocabularies["char"], "Z\udce9") == [vocabularies["char"].unk_id] * 2
     without_unk = Vocabulary.from_words(["<eos>", "a"])
-    assert without_unk.encode("a zebra\r\na") == [1, 0, 1]
+    assert encode(without_unk, "a zebra\r\na") == [1, 0, 1]
     assert without_unk.lookup("a zebra").tolist() == [1, UNKNOWN]
-    assert without_unk.encode("") == []
+    assert encode(without_unk, "") == []
 
 
 @pytest.mark.parametrize("kind", ["word", "char", "byte", "bpe"])
 def test_saving_keeps_everything(vocabularies, tmp_path, kind):
     vocabulary = vocabularies[kind].with_document_end()
-    assert vocabulary.document_end_id not in vocabulary.encode(f"{MARK} <end of document>")
+    assert vocabulary.document_end_id not in encode(vocabulary, f"{MARK} <end of document>")
     assert vocabulary.controls == "\t\n\r\x85" and vocabulary.public_order
     assert not Vocabulary.exists(tmp_path)
     vocabulary.save(tmp_path)
     loaded = Vocabulary.load(tmp_path)
     assert loaded == vocabulary
-    assert loaded.encode(LETTERS) == vocabulary.encode(LETTERS)
+    assert encode(loaded, LETTERS) == encode(vocabulary, LETTERS)
     assert (tmp_path / "vocabulary.txt").read_bytes().count(b"\n") == len(vocabulary)
 
 
@@ -93,7 +92,7 @@ def test_a_word_list_or_a_tokenizer_file_gives_the_ids(tmp_path):
     corpus = open_corpus(folder, vocabulary=str(tmp_path / "tokenizer.json"))
     assert tokens_of(corpus, "test") == ["the", "cat", "##s", "[UNK]", "\n"]
     assert corpus.prepared.splits["test"].unknown == 1
-    assert corpus.vocabulary().decode([1, 2, 3, 1]) == "the cats the"
+    assert decode(corpus.vocabulary(), [1, 2, 3, 1]) == "the cats the"
 
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(UserError, match="is not a valid tokenizer"):
@@ -125,8 +124,8 @@ def test_a_list_of_subwords_is_refused(tmp_path):
 def test_wikitext_is_split_and_joined(raw, tokenized):
     assert [*chain(*wikitext.split_words(raw.split(), {}, mark_joins=True))] == tokenized.split()
     vocabulary = Vocabulary.from_words(dict.fromkeys(["<eos>", "@-@", *tokenized.split()]))
-    assert vocabulary.encode(raw) == vocabulary.encode(tokenized)
-    assert vocabulary.decode(vocabulary.encode(f"{raw}\n{raw}")) == f"{raw}\n{raw}"
+    assert encode(vocabulary, raw) == encode(vocabulary, tokenized)
+    assert decode(vocabulary, encode(vocabulary, f"{raw}\n{raw}")) == f"{raw}\n{raw}"
 
 
 def test_wikitext_103_passes_unchanged_but_its_stray_tokens_end_no_sentence():
@@ -134,11 +133,13 @@ def test_wikitext_103_passes_unchanged_but_its_stray_tokens_end_no_sentence():
     words = read_word_list(folder / "train-word-counts.txt")
     vocabulary = Vocabulary.from_words(["<eos>", "<unk>", *words])
     text = (folder / "wiki.test.tokens").read_text(encoding="utf-8")
-    tokens = list(map(vocabulary.token, vocabulary.encode(text)))
+    tokens = list(map(vocabulary.tokens.__getitem__, encode(vocabulary, text)))
     assert tokens == text.replace("\n", " <eos> ").split()
     assert "world." in words
-    ids = vocabulary.encode("Hello world. J. Doe, Ltd. saw it.")
-    assert " ".join(map(vocabulary.token, ids)) == "Hello world . J. Doe , Ltd. saw it ."
+    ids = encode(vocabulary, "Hello world. J. Doe, Ltd. saw it.")
+    assert (
+        " ".join(map(vocabulary.tokens.__getitem__, ids)) == "Hello world . J. Doe , Ltd. saw it ."
+    )
 
 
 def test_lm1b_keeps_numbers_and_hyphenated_words_whole():

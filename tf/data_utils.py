@@ -89,15 +89,6 @@ class Corpus:
         records = RecordStore(store.folders, ids, info.vocab_size, seed, read_only, must_hold)
         return cls(info, ids, records)
 
-    def __enter__(self) -> "Corpus":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-    def cut_from(self, split: str) -> None:
-        pass
-
     def records(self, split: str, batch_size: int, tgt_len: int) -> Records:
         """The split's stored records, or batches straight from its ids.
 

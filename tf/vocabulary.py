@@ -124,17 +124,12 @@ class Vocabulary:
         """Equal for two vocabularies if each id means the same token in both."""
         return hashlib.sha256(json.dumps([self.kind, *self.tokens]).encode()).hexdigest()[:16]
 
-    def encode(self, text: str) -> list[int]:
+    def lookup(self, text: str) -> np.ndarray:
         """The ids of raw text, cut into tokens as this vocabulary's corpus was.
 
         A line end becomes the end-of-line token, and none is added at the end. A token outside
-        the vocabulary becomes the unknown token, or is left out if there is none; `lookup` tells
-        where that happens.
+        the vocabulary gives UNKNOWN.
         """
-        return self.resolve(self.lookup(text)).tolist()
-
-    def lookup(self, text: str) -> np.ndarray:
-        """As `encode`, but with UNKNOWN for each token outside the vocabulary."""
         text = _as_text(text)
         if self.subwords:
             return self._mark_unknown(np.array(self.subwords.encode(text), np.int32))
@@ -241,9 +236,6 @@ class Vocabulary:
     def _id_of_byte(self) -> np.ndarray:
         return self.lookup_tokens([*map(str, range(255)), DOCUMENT_END])
 
-    def token(self, id: int) -> str:
-        return self.tokens[id]
-
     @functools.cached_property
     def spellings(self) -> Sequence[bytes] | None:
         """The bytes of text that each id stands for. None for words, whose spacing is lost."""
@@ -274,10 +266,6 @@ class Vocabulary:
         if self.spellings is not None:
             return ByteDecoder(self.spellings)
         return WordDecoder(self.tokens, self.eos_id, self.document_end_id, self.style)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        decoder = self.decoder()
-        return "".join(decoder.push(int(id)) for id in ids) + decoder.flush()
 
     @staticmethod
     def exists(folder: Path | str) -> bool:

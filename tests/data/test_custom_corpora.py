@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from corpora import (
     Prepared,
+    decode,
+    encode,
     ids_of,
     open_corpus,
     prepare,
@@ -120,7 +122,7 @@ def test_words_are_cut_and_spaced_as_in_their_corpus(tmp_path, line, flags):
     prepared = Prepared(write_splits(tmp_path, f"{line}\n" * 9), **flags)
     ids = prepared.vocabulary.lookup(line)
     assert [prepared.vocabulary.tokens[id] for id in ids] == line.split()
-    assert prepared.vocabulary.decode(ids) == line
+    assert decode(prepared.vocabulary, ids) == line
     assert prepared.vocabulary.public_order == ("as custom" in prepared.log)
 
 
@@ -160,7 +162,7 @@ def test_real_text_survives_preparation(tmp_path, name, flags):
 def test_subwords_do_not_depend_on_how_the_text_was_cut(tmp_path):
     corpus = open_corpus(write_splits(tmp_path, TEXT.replace("\n", " \n\n  ") * 5), tokenizer="bpe")
     text = (tmp_path / "test.txt").read_text(encoding="utf-8")
-    assert ids_of(corpus, "test") == corpus.vocabulary().encode(text)
+    assert ids_of(corpus, "test") == encode(corpus.vocabulary(), text)
 
 
 def test_text_without_spaces_gets_a_hint(tmp_path, capsys):
@@ -253,7 +255,7 @@ run(["prepare", "--eval_batch_size=1", "--tgt_len=9", "--data_dir", sys.argv[2]]
     killed = subprocess.run([sys.executable, "-c", script, str(renames), tmp_path])
     assert killed.returncode == -signal.SIGKILL
     corpus = open_corpus(tmp_path)
-    assert corpus.vocabulary().decode(rows_of(corpus.records("test", 1, 9))[0]) == "d c b b\n"
+    assert decode(corpus.vocabulary(), rows_of(corpus.records("test", 1, 9))[0]) == "d c b b\n"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A model and its text: what it holds out stays held out, whatever happens to the folder."""
 
 import dataclasses
+import functools
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from corpora import (
     Prepared,
     all_ids,
     as_model,
+    decode,
     ids_of,
     open_corpus,
     rows_of,
@@ -137,7 +139,7 @@ def test_a_model_finds_its_ids_on_a_fresh_copy_but_lends_no_encoding(tmp_path):
     copy = open_corpus(tmp_path / "copy.txt", **model, tokenizer="bpe", max_vocab=280)
     assert all_ids(copy) == all_ids(trained) and copy.settings()["max_vocab"] == 280
     other = open_corpus(tmp_path / "other.txt", **model, fine_tuning=True)
-    assert "été\n" in "".join(map(trained.vocabulary().decode, all_ids(other)))
+    assert "été\n" in "".join(map(functools.partial(decode, trained.vocabulary()), all_ids(other)))
     assert open_corpus(tmp_path / "other.txt").vocabulary().kind == "word"
     for flag in ({"tokenizer": "char"}, {"max_vocab": 300}):
         with pytest.raises(UserError, match="The model fixes the tokens"):

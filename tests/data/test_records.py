@@ -13,6 +13,7 @@ import pytest
 from corpora import (
     NO_RECORDS,
     copy_reference,
+    decode,
     ids_of,
     open_corpus,
     prepare,
@@ -302,7 +303,7 @@ def test_each_pass_has_whole_documents_in_its_own_order(tmp_path, monkeypatch, m
     corpus = open_corpus(folder, documents="lines")
     direct = corpus.records("train", 2, 50)
     # The rotation cuts one document in two.
-    first, second = (corpus.vocabulary().decode(row).splitlines()[1:-1] for row in rows_of(direct))
+    first, second = (decode(corpus.vocabulary(), row).splitlines()[1:-1] for row in rows_of(direct))
     for order in (first, second):
         assert len(set(order) & set(lines)) == len(order) >= 198
     assert (

@@ -7,7 +7,17 @@ import json
 
 import numpy as np
 import pytest
-from corpora import ids_of, open_corpus, prepare, rows_of, snapshot, tokens_of, write_splits
+from corpora import (
+    decode,
+    encode,
+    ids_of,
+    open_corpus,
+    prepare,
+    rows_of,
+    snapshot,
+    tokens_of,
+    write_splits,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from miniatures import LM1B_SHARD_COUNT, STANDARD_DATASETS, sentences, write_miniature
@@ -59,7 +69,7 @@ def test_wikitext_2_has_its_published_sizes(tmp_path):
     assert (corpus.info.vocab_size, corpus.info.cutoffs) == (33278, ())
     assert [corpus.prepared.splits[split].tokens for split in SPLITS] == [2088628, 217646, 245569]
     raw = (tmp_path / "wiki.valid.tokens").read_text(encoding="utf-8")
-    assert corpus.vocabulary().encode(raw) == ids_of(corpus, "valid")
+    assert encode(corpus.vocabulary(), raw) == ids_of(corpus, "valid")
 
 
 @pytest.mark.parametrize(("words", "cutoffs"), [(50, []), (20_100, [0, 19997, 20101])])
@@ -121,7 +131,7 @@ def test_lm1b_shards_hold_their_sentences_shuffled(tmp_path, monkeypatch):
     for shuffle, file in enumerate(train.files[2:4]):
         assert file.path.name == f"train-001-{shuffle:02}.bsz-1.tlen-64.tfrecords"
         ids = rows_of(dataclasses.replace(train, files=[file]))[0]
-        words = " ".join(map(vocabulary.token, ids))
+        words = " ".join(map(vocabulary.tokens.__getitem__, ids))
         orders.append(words.removeprefix("<S> ").removesuffix(" <S>").split(" <S> <S> "))
     expected = [line.replace("<unk>", "<UNK>") for line in sentences(130, seed=2)]
     assert sorted(orders[0]) == sorted(orders[1]) == sorted(expected)
@@ -177,7 +187,7 @@ def test_lm1b_does_not_depend_on_the_number_of_processes(tmp_path):
 def test_raw_text_follows_the_data_sets_conventions(tmp_path, dataset, raw, readable):
     corpus = open_corpus(write_miniature(dataset, tmp_path), dataset=dataset)
     vocabulary = corpus.vocabulary()
-    assert vocabulary.decode(np.array(vocabulary.encode(raw))) == readable
+    assert decode(vocabulary, np.array(encode(vocabulary, raw))) == readable
     by_byte = dataset in ("text8", "enwik8")
     assert (vocabulary.eos_id is None) == by_byte
     size = len(ids_of(corpus, "valid")) if by_byte else (tmp_path / "valid.txt").stat().st_size

@@ -1,5 +1,6 @@
 """What the tests of the data side share: small corpora, and ways to look inside them."""
 
+import functools
 import json
 import shutil
 import tarfile
@@ -17,6 +18,14 @@ from transformer_xl.vocabulary import Vocabulary
 NO_RECORDS = {"eval_batch_size": 0, "train_batch_size": 0, "valid_batch_size": 0}
 
 
+def encode(vocabulary, text):
+    return vocabulary.resolve(vocabulary.lookup(text)).tolist()
+
+
+def decode(vocabulary, ids):
+    return "".join(map(vocabulary.decoder().push, map(int, ids)))
+
+
 class Prepared:
     """Runs `prepare`, and reads the files that it wrote. `log` is what it said."""
 
@@ -30,7 +39,7 @@ class Prepared:
         self.ids = {s: np.fromfile(f, "<i4").tolist() for s, f in files.items() if f.exists()}
 
     def text(self, split):
-        return self.vocabulary.decode(self.ids[split])
+        return decode(self.vocabulary, self.ids[split])
 
     def tokens(self, split):
         return [self.vocabulary.tokens[id] for id in self.ids[split]]
@@ -43,7 +52,7 @@ class Prepared:
         found = []
         for ids in map(np.array, map(self.ids.get, splits or self.ids)):
             ends = np.flatnonzero(ids == self.vocabulary.document_end_id) + 1
-            found += map(self.vocabulary.decode, np.split(ids, ends)[:-1])
+            found += map(functools.partial(decode, self.vocabulary), np.split(ids, ends)[:-1])
         return found
 
 
@@ -102,11 +111,11 @@ def ids_of(corpus, split):
 
 
 def tokens_of(corpus, split):
-    return list(map(corpus.vocabulary().token, ids_of(corpus, split)))
+    return list(map(corpus.vocabulary().tokens.__getitem__, ids_of(corpus, split)))
 
 
 def text_of(corpus, split):
-    return corpus.vocabulary().decode(ids_of(corpus, split))
+    return decode(corpus.vocabulary(), ids_of(corpus, split))
 
 
 def all_ids(corpus):

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from corpora import ids_of, open_corpus, prepare, write_files, write_splits
+from corpora import decode, encode, ids_of, open_corpus, prepare, write_files, write_splits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -95,7 +95,7 @@ GIVEN = [*OURS, "bert", "t5", "list", "wikitext", "lm1b", "ptb", "lf"]
 
 
 def line_by_line(vocabulary, text):
-    return [id for line in text.split("\n")[:-1] for id in vocabulary.encode(f"{line}\n")]
+    return [id for line in text.split("\n")[:-1] for id in encode(vocabulary, f"{line}\n")]
 
 
 @pytest.mark.parametrize("kind", OURS)
@@ -153,13 +153,13 @@ def test_spans_are_of_the_raw_text(vocabularies, name, text, expected):
 def test_line_ends_are_kept_and_joined_back(vocabularies, name):
     vocabulary = vocabularies[name]
     text = "The cat\n\ncat The\n" if name == "list" else "the cats\n\ncat the cat.\n"
-    ids = vocabulary.encode(text)
-    assert ids.count(vocabulary.eos_id) == 3 and vocabulary.decode(ids) == text
+    ids = encode(vocabulary, text)
+    assert ids.count(vocabulary.eos_id) == 3 and decode(vocabulary, ids) == text
 
 
 def test_tokens_can_be_read(vocabularies):
     def spelt(name, text):
-        return list(map(vocabularies[name].spelling, vocabularies[name].encode(text)))
+        return list(map(vocabularies[name].spelling, encode(vocabularies[name], text)))
 
     assert spelt("bert", "the cats\n") == spelt("t5", "the cats\n") == [" the", " cat", "s", "\n"]
     assert "".join(spelt("bpe", "The cat café")) == "The cat café"

@@ -11,9 +11,6 @@ class Decoder(Protocol):
     def push(self, id: int) -> str:
         """The text that `id` completes, which may be none yet."""
 
-    def flush(self) -> str:
-        """Whatever was held back."""
-
 
 class WordDecoder:
     def __init__(
@@ -32,9 +29,6 @@ class WordDecoder:
         self._line_just_ended = ends_line and not opens_next
         return "" if opens_next else self._joiner.push("\n" if ends_line else self._words[id])
 
-    def flush(self) -> str:
-        return ""
-
 
 class ByteDecoder:
     """Holds a character back until its last byte. Bytes that form none show as U+FFFD."""
@@ -45,9 +39,6 @@ class ByteDecoder:
 
     def push(self, id: int) -> str:
         return self._utf8.decode(self._spellings[id])
-
-    def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
 
 
 class ContextDecoder:
@@ -60,14 +51,14 @@ class ContextDecoder:
 
     def push(self, id: int) -> str:
         if id == self._eos_id:  # Each line was cut on its own, so no space stands beside its end.
-            text, self._context = self.flush(), []
+            text, self._context = self._flush(), []
             return text + "\n"
         self._pending.append(id)
         # A character has at most four bytes, each of which may be a token.
         unfinished = len(self._pending) < 4 and self._decode(self._pending).endswith("\ufffd")
-        return "" if unfinished else self.flush()
+        return "" if unfinished else self._flush()
 
-    def flush(self) -> str:
+    def _flush(self) -> str:
         text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
         self._context, self._pending = self._pending or self._context, []
         return text
