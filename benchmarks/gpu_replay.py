@@ -10,6 +10,7 @@ A step is one program here, so the time is the device's, without TensorFlow's la
 
 import argparse
 import concurrent.futures
+import contextlib
 import functools
 import gc
 import gzip
@@ -188,11 +189,14 @@ def time_peer(job: str, precision: str, own: argparse.Namespace) -> float:
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
     torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
     half = getattr(torch, precision) if precision.endswith("16") else None
-    memory = None
+    autocast = functools.partial(torch.autocast, device, half, enabled=bool(half))
+    # The peer needs its softmax in float32, which autocast sees to only on a GPU.
+    logits, memory = model.crit._compute_logit, None
+    model.crit._compute_logit = lambda *arguments: logits(*arguments).float()
 
     def step() -> None:
         nonlocal memory
-        with torch.set_grad_enabled(trains), torch.autocast(device, half, enabled=bool(half)):
+        with torch.set_grad_enabled(trains), autocast():
             output = model(ids, mems=memory, labels=ids, return_dict=True)
         memory = output.mems
         if trains:
@@ -202,8 +206,9 @@ def time_peer(job: str, precision: str, own: argparse.Namespace) -> float:
             optimizer.zero_grad()
         output.loss.item()
 
-    step()
-    return median_seconds(step, own.repeats)
+    with contextlib.nullcontext() if trains else autocast():  # Then each weight is cast once.
+        step()
+        return median_seconds(step, own.repeats)
 
 
 def half_in_a_process(python: str, half: str) -> dict[str, Any]:

@@ -9,12 +9,6 @@ from running import on_stand_in, slow, soak
 from support import MAIN, ROOT
 
 
-def score(tiny_run, tmp_path, **machine):
-    (tmp_path / "line.txt").write_text("w1 w2\n")
-    flags = [f"--model_dir={tiny_run.folder}", f"--input={tmp_path / 'line.txt'}"]
-    return on_stand_in(sys.executable, MAIN, "score", *flags, **machine)
-
-
 def start_on_stand_in(before="", after="runtime.choose_execution(DeviceConfig())", **machine):
     """What every command does before its work."""
     script = f"""
@@ -46,8 +40,9 @@ def cuda_13(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_b200_is_named_before_any_work_with_the_way_that_works(tiny_run, tmp_path):
-    (line,) = score(tiny_run, tmp_path, FAKE_CC="10", status=1).splitlines()
+def test_a_b200_is_named_before_any_work_with_the_way_that_works(tiny_run):
+    command = [sys.executable, MAIN, "generate", f"--model_dir={tiny_run.folder}"]
+    (line,) = on_stand_in(*command, FAKE_CC="10", status=1).splitlines()
     assert re.match(r"Error: .*capability 10\.0\) needs CUDA 12\.8.*NVIDIA's container", line)
 
 

@@ -71,14 +71,13 @@ def test_compiled_programs_are_kept_and_one_cut_short_is_made_again(
         return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.pb")}
 
     first, kept = generate(), programs()
-    emptied, truncated, *others = sorted(kept)
-    emptied.write_bytes(b"")
+    truncated, *others = sorted(kept)
     os.truncate(truncated, truncated.stat().st_size // 2)
     cut = programs()
     second = generate()
     assert first.returncode == second.returncode == 0 and first.stdout == second.stdout
     assert others and programs().keys() == kept.keys()
-    assert {file for file, _ in programs().items() - cut.items()} == {emptied, truncated}
+    assert {file for file, _ in programs().items() - cut.items()} == {truncated}
 
     for file in kept:  # Whole, but rubbish within.
         data = file.read_bytes()

@@ -1,5 +1,6 @@
 """The GPU's path, on the stand-in. It computes nothing, but counts are not timings."""
 
+import gzip
 import json
 import sys
 
@@ -30,3 +31,12 @@ def test_the_base_models_steps_stay_on_the_device(tmp_path):
     assert counts["Launches, a decoded token"] > 16 * 7  # It does count: that many are products.
     peak = counts["The allocator's peak at 32 streams, GB"]
     assert counts["The run's own estimate of it, GB"] == pytest.approx(peak, rel=0.15)
+
+
+def test_programs_are_exported_for_a_replay_without_their_weights(tmp_path):
+    sizes = ["--jobs=auto", "--precisions=tf32", "--n_layer=1", "--max_streams=1"]
+    run(sys.executable, ROOT / "benchmarks/gpu_replay.py", "export", tmp_path, *sizes)
+    exact, fast = (tmp_path / f"auto-{name}.json.gz" for name in ("float32", "tf32"))
+    assert exact.stat().st_size < 1e6
+    assert b"HIGHEST" in gzip.decompress(exact.read_bytes())
+    assert b"HIGHEST" not in gzip.decompress(fast.read_bytes())

@@ -1,0 +1,152 @@
+"""Times ONNX exports in float32 and 8 bits, beside TensorFlow and Hugging Face's model.
+
+The sides take turns. Give --work the folder of speed.py, to share its corpus and models.
+"""
+
+import argparse
+import re
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from measure import GB, MAIN, ROOT, Caps, fresh_corpus, print_table, run, write_json
+from speed import SMALL_TEXTS
+from workloads import Figures, Peer, Product, made_once
+
+EXPORTS = {"float32": (), "int8": ("--int8",)}
+SIDES = ("tensorflow", *EXPORTS, "peer")
+# A row's job, its figure, and whether less is better.
+ROWS = {
+    "From the command to `score`'s first answer, demo model, s": ("first_answer", "seconds", True),
+    "Decoding with the base model, memory full, tok/s": ("decode", "speed", False),
+    "Its peak memory, GB": ("decode", "peak", True),
+    "Scoring one long text with it at batch 1, tok/s": ("long_text", "speed", False),
+    "Its peak memory in that, GB": ("long_text", "peak", True),
+    "Its weights and vocabulary on disk, GB": ("export", "size", True),
+    "Exporting it, s": ("export", "seconds", True),
+    "The export's peak memory, GB": ("export", "peak", True),
+}
+Results = dict[str, dict[str, list[Figures]]]  # By job, side and turn.
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--turns", type=int, default=3, help="default: 3; 0 only makes the corpus and models")
+    add("--peer_turns", type=int, default=1, help="default: 1, as the peer is slow")
+    add("--work", type=Path, help="keeps the corpus and models here, for the next time")
+    add("--corpus", type=Path, help="WikiText-103, or a stand-in of its size")
+    add("--peer_python", type=Path, default=ROOT / ".venv-peer/bin/python")
+    add("--json", type=Path, default=ROOT / "results" / "onnx_speed.json")
+    flags = parser.parse_args()
+    if flags.turns and flags.peer_turns and not flags.peer_python.exists():
+        parser.error(f"{flags.peer_python} does not exist. Give --peer_turns=0 to leave it out.")
+    return flags
+
+
+def write(command: str, model: Path, folder: Path, *flags: str) -> Figures:
+    shutil.rmtree(folder, ignore_errors=True)
+    done = run([*MAIN, command, f"--model_dir={model}", *flags])
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    return {"seconds": done.seconds, "peak": done.peak_bytes / GB, "size": size / GB}
+
+
+def export(model: Path, side: str) -> Figures:
+    folder = folder_of(model, side)
+    return write("export", model, folder, "--format=onnx", f"--export_dir={folder}", *EXPORTS[side])
+
+
+def folder_of(model: Path, side: str) -> Path:
+    return model.with_name(f"{model.name}-{side}")
+
+
+def first_answer(folder: Path, text: Path) -> Figures:
+    done = run([*MAIN, "score", f"--model_dir={folder}", f"--input={text}"])
+    return {"seconds": done.times_of("{")[0]}
+
+
+def decode(folder: Path, text: Path) -> Figures:
+    flags = [f"--prompt_file={text}", "--noecho", "--max_tokens=150", "--seed=1"]
+    done = run([*MAIN, "generate", f"--model_dir={folder}", *flags])
+    speed = float(re.findall(r"Generated \d+ tokens, ([\d.]+) tok/s", done.output)[-1])
+    return {"speed": speed, "peak": done.peak_bytes / GB}
+
+
+def long_text(folder: Path, text: Path) -> Figures:
+    flags = [f"--model_dir={folder}", f"--input={text}", "--eval_batch_size=1"]
+    done = run([*MAIN, "eval", *flags], text.with_suffix(".json"))
+    return {"speed": done.summary["eval_avg_throughput"], "peak": done.peak_bytes / GB}
+
+
+def first_words(source: Path, count: int, work: Path) -> Path:
+    text = work / f"first-{count}-words.txt"
+    words = re.findall(r"\s*\S+", source.read_text("utf-8"))
+    text.write_text("".join(words[:count]).lstrip(), "utf-8")
+    return text
+
+
+def measure(flags: argparse.Namespace, work: Path) -> Results:
+    large = made_once(work / "wikitext-103", lambda: fresh_corpus(flags.corpus, work))
+    ours = Product(ROOT, work / "checkout", large, SMALL_TEXTS[0])
+    base, demo = ours.model("base"), ours.model("demo")
+    if not flags.turns:
+        return {}
+    results: Results = {"export": {}}
+    for model in (demo, base):  # TensorFlow's side, too, gets a folder with only the weights.
+        shared = folder_of(model, "tensorflow")
+        size = write("share", model, shared, f"--output={shared}")["size"]
+        results["export"] = {side: [export(model, side)] for side in EXPORTS}
+        results["export"]["tensorflow"] = [{"size": size}]
+    jobs: list[tuple[Callable[[Path, Path], Figures], Path, int, str]] = [
+        (first_answer, demo, 12, ""),
+        (decode, base, 700, "decode"),
+        (long_text, base, 5000, "eval"),
+    ]
+    peer = Peer(flags.peer_python, ours, Caps(120, 12 * GB))
+    for job, model, words, peers_work in jobs:
+        text = first_words(large / "test.txt", words, work)
+        found = results[job.__name__] = {side: [] for side in SIDES}
+        for turn in range(flags.turns):
+            for side in reversed(SIDES) if turn % 2 else SIDES:
+                if side != "peer":
+                    found[side].append(job(folder_of(model, side), text))
+                elif peers_work and turn < flags.peer_turns:
+                    found[side].append(peer.measure(peers_work, 1))
+    write_json(flags.json, results)
+    return results
+
+
+def cell(turns: list[float], baseline: list[float], less_is_better: bool) -> str:
+    """The median, then the gain over TensorFlow in the same turn, with its range."""
+    if not turns:
+        return ""
+    median = statistics.median(turns)
+    text = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
+    pairs = zip(turns, baseline, strict=False)
+    if gains := [b / a if less_is_better else a / b for a, b in pairs]:
+        text += f", {statistics.median(gains):.2f}×"
+        text += f" ({min(gains):.2f}–{max(gains):.2f})" * (len(gains) > 1)
+    return text
+
+
+def show(results: Results) -> None:
+    rows = []
+    for title, (job, figure, less) in ROWS.items():
+        sides = ([t[figure] for t in results[job].get(side, []) if figure in t] for side in SIDES)
+        baseline, *others = sides
+        rows.append([title, cell(baseline, [], less), *(cell(o, baseline, less) for o in others)])
+    header = ["Work", "TensorFlow", "ONNX, float32", "ONNX, 8 bits", "Hugging Face"]
+    print_table("Each figure, and how many times better than TensorFlow's it is", header, rows)
+
+
+def main() -> None:
+    flags = parse_flags()
+    with tempfile.TemporaryDirectory() as temporary:
+        if results := measure(flags, (flags.work or Path(temporary)).resolve()):
+            show(results)
+
+
+if __name__ == "__main__":
+    main()
