@@ -1,1 +1,0 @@
-from .engine import on_first_rank  # noqa: F401

@@ -1,1 +1,0 @@
-from .supervisor import on_stop_signal  # noqa: F401
