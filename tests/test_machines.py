@@ -48,7 +48,7 @@ def test_a_b200_is_named_before_any_work_with_the_way_that_works(tiny_run):
 
 @pytest.mark.soak
 def test_were_it_not_named_its_abort_would_show_its_last_words():
-    if_unknown = "gpus.check_served = lambda *_: None"
+    if_unknown = "gpus.why_unserved = lambda *_: None"
     assert "does not support target 'sm_100a'" in start_on_stand_in(
         if_unknown, FAKE_CC="10", status=1
     )

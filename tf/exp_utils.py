@@ -15,7 +15,6 @@ from .console import log
 Row = dict[str, Any]
 REPORT_PREFIX = "DLLL "
 MISSED_TARGET = 3  # An exit status.
-_SKIPPED_STEPS, _TRACED_STEPS = 1, 3
 _UNITS = {
     "eval_avg_latency": "ms",
     "eval_ppl": None,
@@ -55,35 +54,22 @@ class SpeedMeter:
         return sum(self._tokens[-len(self.seconds) :]) / sum(self.seconds)
 
 
-class Profiler:
-    """Traces a few steps after the first, if it has a folder. Call `step` after each step."""
+class Profiler(contextlib.ExitStack):
+    """Traces three steps after the first, if it has a folder. Call `step` after each step."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder, self._steps, self._running = folder, 0, False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *error: object) -> None:
-        self.stop()
+        super().__init__()
+        self._folder, self._steps = folder, 0
 
     def step(self) -> None:
         self._steps += 1
-        if self._folder and self._steps == _SKIPPED_STEPS:
+        if self._folder and self._steps == 1:
             import tensorflow as tf
 
-            tf.profiler.experimental.start(str(self._folder))
-            self._running = True
-        elif self._steps == _SKIPPED_STEPS + _TRACED_STEPS:
-            self.stop()
-
-    def stop(self) -> None:
-        if self._running:
-            import tensorflow as tf
-
-            self._running = False
-            tf.profiler.experimental.stop()
-            log.info("Trace written. Open it with: tensorboard --logdir %s", self._folder)
+            self.callback(log.info, "Trace written. See: tensorboard --logdir %s", self._folder)
+            self.enter_context(tf.profiler.experimental.Profile(str(self._folder)))
+        elif self._steps == 4:
+            self.close()
 
 
 class Report:
@@ -112,12 +98,8 @@ class Report:
 
     def _row(self, **fields: Any) -> Row:
         now = time.time()
-        times = {
-            "timestamp": str(now),
-            "datetime": str(datetime.datetime.fromtimestamp(now)),
-            "elapsedtime": str(now - self._start),
-        }
-        return times | fields
+        date, elapsed = datetime.datetime.fromtimestamp(now), now - self._start
+        return {"timestamp": str(now), "datetime": str(date), "elapsedtime": str(elapsed), **fields}
 
 
 def _line(row: Row) -> str:

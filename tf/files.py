@@ -76,11 +76,7 @@ def write_json(path: Path, value: Mapping[str, Any], *, indent: int | None = Non
 
 
 def read_json(
-    path: Path,
-    fields: Mapping[str, type],
-    *,
-    fix: str,
-    format: str | None = None,
+    path: Path, fields: Mapping[str, type], *, fix: str, format: str | None = None
 ) -> dict[str, Any]:
     """A JSON object that has `fields`. `fix` tells the user what to do if it has not.
 

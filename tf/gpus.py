@@ -1,28 +1,47 @@
-"""The machine's NVIDIA GPUs, and what to do about one that the installed TensorFlow cannot use."""
+"""The machine's NVIDIA GPUs, and what to do about one that the installed TensorFlow cannot use.
+
+`make setup` runs this file before anything is installed, so it needs only the standard library.
+"""
 
 import ctypes
 import os
 import platform
 import re
+import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
-
 _CONTAINER = "use NVIDIA's container (tf/scripts/docker/build.sh)"
 _OR_THE_CPU = "CUDA_VISIBLE_DEVICES= runs on the CPU."
+_MAJOR, _MINOR = 75, 76  # The driver's numbers for the two parts of a compute capability.
 
 
 def count_gpus() -> int:
-    """The visible GPUs. The driver answers at once, where TensorFlow takes seconds to load."""
+    return len(_capabilities())
+
+
+def _capabilities() -> list[tuple[int, ...]]:
+    """Of the visible GPUs. The driver answers at once, where TensorFlow takes seconds to load."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return 0
-    count = ctypes.c_int(0)
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
+        return []
+
+    def ask(function: str, *arguments: int) -> int:
+        getattr(driver, function)(ctypes.byref(answer := ctypes.c_int(0)), *arguments)
+        return answer.value
+
+    count = 0 if driver.cuInit(0) else ask("cuDeviceGetCount")
+    cards = [ask("cuDeviceGet", index) for index in range(count)]
+    return [tuple(ask("cuDeviceGetAttribute", part, c) for part in (_MAJOR, _MINOR)) for c in cards]
+
+
+def requirements(version: str = "") -> str:
+    """What pip must install for these GPUs, as words for a shell."""
+    old = any(card < (7, 5) for card in _capabilities())
+    cudnn = ["nvidia-cudnn-cu12<9.11"] if old else []  # 9.11 dropped the V100.
+    return shlex.join([f"tensorflow[and-cuda]{version and '=='}{version}", *cudnn])
 
 
 def prefer_pips_assembler() -> None:
@@ -46,35 +65,33 @@ def why_unused(tf: Any) -> str | None:
     else:
         built = tf.test.is_built_with_cuda()
         cause = "cannot load CUDA's libraries" if built else "was built without CUDA"
-        fix = f"run pip install 'tensorflow[and-cuda]=={tf.__version__}'"
+        fix = f"run pip install {requirements(tf.__version__)}"
     return (
         f"This machine has {count} CUDA GPU{'s' * (count > 1)}, but TensorFlow {cause}."
         f" To mend that, {fix}. TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own account."
     )
 
 
-def check_served(tf: Any, gpu: Any) -> None:
+def why_unserved(tf: Any, gpu: Any) -> str | None:
     """Blackwell needs CUDA 12.8, and XLA aborts without it. 2.22 makes do for capability 12."""
-    name, capability = _describe(tf, gpu)
-    if capability < (10, 0) or (cuda := _built_with_cuda(tf)) >= (12, 8):
-        return
-    if capability >= (12, 0) and version_numbers(tf.__version__) >= (2, 22):
-        return
-    upgrade = "run pip install 'tensorflow[and-cuda]==2.22.*', or " if capability >= (12, 0) else ""
-    raise UserError(
+    name, major = _describe(tf, gpu)
+    if major < 10 or (cuda := _built_with_cuda(tf)) >= (12, 8):
+        return None
+    if major >= 12 and version_numbers(tf.__version__) >= (2, 22):
+        return None
+    upgrade = f"run pip install {requirements('2.22.*')}, or " if major >= 12 else ""
+    return (
         f"{name} needs CUDA 12.8, and TensorFlow {tf.__version__} has {cuda[0]}.{cuda[1]}."
         f" To mend that, {upgrade}{_CONTAINER}. {_OR_THE_CPU}"
     )
 
 
-def cannot_compile(tf: Any, gpu: Any, error: Exception) -> UserError:
+def why_failed(tf: Any, gpu: Any, error: Exception) -> str:
     """For a GPU on which the smallest program has failed."""
-    name, capability = _describe(tf, gpu)
-    cudnn = " 'nvidia-cudnn-cu12<9.11'" if capability < (7, 5) else ""  # 9.11 dropped the V100.
-    return UserError(
-        f"TensorFlow cannot run a program on {name}: {' '.join(str(error).split())[:300]}"
-        " If nothing else is using the GPU, get the CUDA tools that fit both: pip install"
-        f" 'tensorflow[and-cuda]=={tf.__version__}'{cudnn}. {_OR_THE_CPU}"
+    return (
+        f"TensorFlow cannot run a program on {_describe(tf, gpu)[0]}:"
+        f" {' '.join(str(error).split())[:300]} If nothing else is using the GPU, get the CUDA"
+        f" tools that fit both: pip install {requirements(tf.__version__)}. {_OR_THE_CPU}"
     )
 
 
@@ -82,10 +99,10 @@ def version_numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _describe(tf: Any, gpu: Any) -> tuple[str, tuple[int, int]]:
+def _describe(tf: Any, gpu: Any) -> tuple[str, int]:
     details = tf.config.experimental.get_device_details(gpu)
     major, minor = details.get("compute_capability") or (0, 0)
-    return f"{details.get('device_name')} (compute capability {major}.{minor})", (major, minor)
+    return f"{details.get('device_name')} (compute capability {major}.{minor})", major
 
 
 def _built_with_cuda(tf: Any) -> tuple[int, ...]:
@@ -95,3 +112,8 @@ def _built_with_cuda(tf: Any) -> tuple[int, ...]:
     if not told and header.exists():
         told = "".join(re.findall(r'TF_CUDA_VERSION "(.*)"', header.read_text()))
     return version_numbers(told) if "." in told else (12, 8)
+
+
+if __name__ == "__main__":
+    # TensorFlow's wheel for Arm has no CUDA, so the libraries would be gigabytes for nothing.
+    print(requirements() if count_gpus() and platform.machine() != "aarch64" else "")

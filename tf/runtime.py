@@ -91,7 +91,7 @@ def choose_execution(config: DeviceConfig, *, frozen: bool = False) -> Execution
             tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros(()))
         except (tf.errors.OpError, RuntimeError) as error:
             if visible := tf.config.get_visible_devices("GPU"):
-                raise gpus.cannot_compile(tf, visible[0], error) from None
+                raise UserError(gpus.why_failed(tf, visible[0], error)) from None
             raise
     tf.config.experimental.enable_tensor_float_32_execution(config.tf32)
     xla = has_gpu() if config.execution == "auto" else config.execution == "xla"
@@ -122,7 +122,8 @@ def _set_up_gpus() -> None:
     if fault := gpus.why_unused(tf):
         log.warning(f"{fault} Until then this runs on the CPU.")
     for gpu in tf.config.get_visible_devices("GPU")[:1]:
-        gpus.check_served(tf, gpu)
+        if fault := gpus.why_unserved(tf, gpu):
+            raise UserError(fault)
     # Left alone, TensorFlow takes the whole card. A program that has set it up is left alone.
     with contextlib.suppress(RuntimeError, ValueError):
         for gpu in tf.config.list_physical_devices("GPU"):

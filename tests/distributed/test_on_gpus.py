@@ -40,7 +40,7 @@ def test_a_horovod_without_gloo_is_not_run_through_mpirun(tmp_path, monkeypatch,
     monkeypatch.setattr(launch, "run_ranks", lambda command, ranks: (command[0], list(ranks[1])))
     start_logging()
     started = launch.launch_if_asked(ClusterConfig(ranks=2), [], train_batch_size=8, batch_chunk=1)
-    assert started == (sys.executable, ["NCCL_SOCKET_IFNAME", "TF_CONFIG"])
+    assert started == (sys.executable, ["TF_CONFIG"])
     assert "built without Gloo, so this run uses tf.distribute" in capsys.readouterr().err
 
 
@@ -61,6 +61,6 @@ def test_under_horovodrun_it_is_used_with_a_warning(horovod_without_nccl, tmp_pa
     ],
 )
 def test_setup_installs_what_the_gpu_needs(gpus, capability, words):
-    script = ROOT / "tf" / "scripts" / "gpu_requirements.py"
+    script = ROOT / "tf" / "gpus.py"
     output = on_stand_in(sys.executable, "-S", script, gpus=gpus, FAKE_CC=capability)
     assert output.splitlines()[-1] == words

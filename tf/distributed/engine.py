@@ -61,33 +61,18 @@ class Engine:
             words = np.frombuffer(message[:length].ljust(length // 8 * 8 + 8), np.int64)
             return self._broadcast(tf.constant(words)).numpy().tobytes()[:length]
 
-    def close(self) -> None:
-        # Launchers end a run when one rank leaves with a status, so all wait for rank 0's last
-        # save. A rank that is failing must not wait: the others will never come.
-        try:
-            if sys.exc_info()[0] is None:
-                with self.failures():
-                    self.sum(np.zeros(1))
-        finally:
-            self._disconnect()
-
-    @contextlib.contextmanager
-    def failures(self) -> Iterator[None]:
-        """Turns the loss of another rank into one line and an exit status."""
-        try:
-            yield
-        except tf.errors.OpError as error:
-            if not self._is_lost_peer(error):
-                raise
-            self._report_lost_peer(error.message)
-            raise SystemExit(LOST_PEER) from None
-
-    def _report_lost_peer(self, details: str = "") -> None:
+    def report_lost_peer(self, details: str = "") -> None:
         advice = "To resume from the last checkpoint, run the command again without --restart."
         # To us, a fault in NCCL's set-up looks like a death. Its own words tell them apart.
         if nccl := re.search(r"nccl.*", details, re.IGNORECASE):
             advice = f"{nccl[0]} (NCCL_DEBUG=INFO shows more.)"
         print(f"Error: rank {self.rank} lost contact with another rank. {advice}", file=sys.stderr)
+
+    def is_lost_peer(self, error: tf.errors.OpError) -> bool:
+        return False
+
+    def disconnect(self) -> None:
+        pass
 
     def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return tensors
@@ -98,15 +83,25 @@ class Engine:
     def _broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
         return tensor
 
-    def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
-        return False
 
-    def _disconnect(self) -> None:
-        pass
+@contextlib.contextmanager
+def joined(config: ClusterConfig) -> Iterator[Engine]:
+    """Takes this rank's GPU and joins the run. Enter it before any TensorFlow operation."""
+    engine = _connect(config)
+    try:
+        yield engine
+        # Launchers end a run when one rank leaves with a status, so all wait for rank 0's save.
+        engine.sum(np.zeros(1))
+    except tf.errors.OpError as error:
+        if not engine.is_lost_peer(error):
+            raise
+        engine.report_lost_peer(error.message)
+        raise SystemExit(LOST_PEER) from None
+    finally:
+        engine.disconnect()
 
 
-def start(config: ClusterConfig) -> Engine:
-    """Takes this rank's GPU and joins the run. Call it before any TensorFlow operation."""
+def _connect(config: ClusterConfig) -> Engine:
     place = placement()
     pin_gpu(place.local_rank, one_of_many=place.size > 1)
     if place.size == 1:

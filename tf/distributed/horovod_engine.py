@@ -1,4 +1,4 @@
-"""The engine on Horovod. No other module imports it."""
+"""The engine on Horovod."""
 
 import os
 import sys
@@ -67,9 +67,9 @@ class HorovodEngine(Engine):
     def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return hvd.grouped_allreduce(tensors, op=hvd.Sum, name="gradients")
 
-    def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
+    def is_lost_peer(self, error: tf.errors.OpError) -> bool:
         # Horovod's errors have no code of their own. The message names the op or its source.
         return isinstance(error, tf.errors.UnknownError) and "horovod" in error.message.lower()
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         hvd.shutdown()

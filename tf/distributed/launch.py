@@ -1,14 +1,12 @@
 """Turns --ranks=N into N processes on this machine. Nothing here loads TensorFlow."""
 
 import contextlib
-import http.server
 import importlib.util
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from http import HTTPStatus
 from pathlib import Path
 
 import psutil
@@ -24,7 +22,6 @@ from .supervisor import run_ranks
 _MAIN = Path(__file__).resolve().parent.parent / "main.py"
 _ASK_HOROVOD = [sys.executable, str(_MAIN.with_name("_bootstrap.py")), "distributed.horovod_engine"]
 _BYTES_PER_RANK = 0.25e9  # About what TensorFlow takes in each process, before any model.
-_NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo"}  # Or it listens on the outside address.
 
 
 def launch_if_asked(
@@ -62,16 +59,14 @@ def launch_if_asked(
     command = [sys.executable, str(_MAIN), *argv]
     if hosts:
         addresses = tuple((host, port + i) for host, port in hosts.addresses for i in range(count))
-        first, shared = hosts.index * count, {}
     elif config.horovod and _horovod_serves(gpus):
         return _run_on_gloo(command, count)
     else:
         with contextlib.ExitStack() as stack:
             held = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
             addresses = tuple(stack.enter_context(free_port).getsockname() for free_port in held)
-        first, shared = 0, _NCCL_ON_LOOPBACK
-    configs = {rank: Workers(addresses, rank).as_json() for rank in range(first, first + count)}
-    return run_ranks(command, {rank: shared | {"TF_CONFIG": configs[rank]} for rank in configs})
+    ranks = range(place.rank * count, (place.rank + 1) * count)
+    return run_ranks(command, {n: {"TF_CONFIG": Workers(addresses, n).as_json()} for n in ranks})
 
 
 def _check_batch(ranks: int, train_batch_size: int, batch_chunk: int, max_ranks: int) -> None:
@@ -111,10 +106,16 @@ def _horovod_serves(gpus: int) -> bool:
 
 def _run_on_gloo(command: Sequence[str], size: int) -> int:
     """Stands in for horovodrun, which listens on every interface, and gives no time to save."""
-    with _Store(("127.0.0.1", 0), _StoreRequest) as store:
-        store.values = {}
+    from horovod.runner.common.util.hosts import HostInfo, get_host_assignments
+    from horovod.runner.gloo_run import create_slot_env_vars
+    from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+    slots = get_host_assignments([HostInfo("localhost", size)], size)
+    with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=False) as store:
+        store.init(slots)
         threading.Thread(target=store.serve_forever, daemon=True).start()
-        shared = _NCCL_ON_LOOPBACK | {
+        shared = {
+            "NCCL_SOCKET_IFNAME": "lo",
             "HOROVOD_CONTROLLER": "gloo",
             "HOROVOD_CPU_OPERATIONS": "gloo",
             "HOROVOD_GLOO_IFACE": "lo",
@@ -122,41 +123,8 @@ def _run_on_gloo(command: Sequence[str], size: int) -> int:
             "HOROVOD_GLOO_RENDEZVOUS_PORT": str(store.server_port),
             # The ranks may load TensorFlow far apart, and we see a death without its help.
             "HOROVOD_GLOO_TIMEOUT_SECONDS": "300",
-            "HOROVOD_SIZE": str(size),
-            "HOROVOD_LOCAL_SIZE": str(size),
         }
-        own = [{"HOROVOD_RANK": str(rank), "HOROVOD_LOCAL_RANK": str(rank)} for rank in range(size)]
         try:
-            return run_ranks(command, {rank: shared | own[rank] for rank in range(size)})
+            return run_ranks(command, {s.rank: shared | create_slot_env_vars(s) for s in slots})
         finally:
             store.shutdown()
-
-
-class _Store(http.server.ThreadingHTTPServer):
-    """The keys and values through which Gloo's ranks find each other."""
-
-    request_queue_size = socket.SOMAXCONN
-    values: dict[str, bytes]
-
-    def handle_error(self, *_request: object) -> None:
-        """A rank that dies in the middle of a request is the supervisor's to report."""
-
-
-class _StoreRequest(http.server.BaseHTTPRequestHandler):
-    server: _Store
-
-    def do_PUT(self) -> None:
-        self.server.values[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
-        self._reply(b"")
-
-    def do_GET(self) -> None:
-        self._reply(self.server.values.get(self.path))
-
-    def do_DELETE(self) -> None:
-        self._reply(b"")  # The store serves one run, so nothing needs clearing.
-
-    def _reply(self, body: bytes | None) -> None:
-        self.send_response_only(HTTPStatus.NOT_FOUND if body is None else HTTPStatus.OK)
-        self.send_header("Content-Length", str(len(body or b"")))
-        self.end_headers()
-        self.wfile.write(body or b"")

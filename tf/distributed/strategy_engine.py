@@ -62,10 +62,10 @@ class StrategyEngine(Engine):
         key = self._instance_keys.setdefault(kind, _FIRST_KEY + len(self._instance_keys))
         return {"group_size": self.size, "group_key": _FIRST_KEY, "instance_key": key}
 
-    def _is_lost_peer(self, error: tf.errors.OpError) -> bool:
+    def is_lost_peer(self, error: tf.errors.OpError) -> bool:
         return isinstance(error, tf.errors.UnavailableError) or not self._peers_answer()
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         self._closed.set()
         self._watcher.join()
 
@@ -74,7 +74,7 @@ class StrategyEngine(Engine):
         while not self._closed.wait(2):
             # The peer may have finished a moment before us, or the main thread may yet notice.
             if not self._peers_answer() and not self._closed.wait(5):
-                self._report_lost_peer()
+                self.report_lost_peer()
                 os._exit(LOST_PEER)
 
     def _peers_answer(self) -> bool:
@@ -85,6 +85,8 @@ class StrategyEngine(Engine):
 
 def _start_worker(workers: Workers, *, open_ports: bool) -> tf.distribute.Strategy:
     hosts = set(workers.hosts)
+    if one_host := hosts <= {"localhost", "127.0.0.1"}:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # Or it listens on the outside address.
     _, port = workers.addresses[workers.index]
     os.environ["TF_CONFIG"] = workers.as_json()
     os.environ.setdefault("no_grpc_proxy", ",".join(hosts))  # gRPC would obey http_proxy.
@@ -102,7 +104,7 @@ def _start_worker(workers: Workers, *, open_ports: bool) -> tf.distribute.Strate
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     except tf.errors.UnknownError:
         raise UserError(f"Cannot listen on port {port}. Name a free one in TF_CONFIG.") from None
-    if hosts <= {"localhost", "127.0.0.1"} and not (_confine_to_loopback(port) or open_ports):
+    if one_host and not (_confine_to_loopback(port) or open_ports):
         raise UserError(
             "tf.distribute listens on every network interface, without authentication, and this"
             " system does not let us close its ports. Install Horovod with"

@@ -21,7 +21,7 @@ from ..config.presets import AUTO
 from ..config.run import RunSettings
 from ..console import log, nvidia_log
 from ..data_utils import Corpus, Records
-from ..distributed.engine import Engine, on_first_rank, start
+from ..distributed.engine import Engine, joined, on_first_rank
 from ..errors import UserError
 from ..exp_utils import Profiler, Report, exit_status
 from ..inference import generation
@@ -44,7 +44,7 @@ _SAMPLE_BYTES = 300
 
 def train(settings: RunSettings, corpus: Corpus) -> int:
     """Joins the other ranks, if there are any, and trains. Returns the exit status."""
-    with contextlib.closing(start(settings.cluster)) as engine, engine.failures():
+    with joined(settings.cluster) as engine:
         return Run(settings, corpus, engine).train()
 
 
