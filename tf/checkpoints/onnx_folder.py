@@ -11,6 +11,7 @@ from ..files import read_json, write_json
 from ..migrate import VERSIONS
 
 DESCRIPTION, WEIGHTS = "onnx.json", "weights.bin"
+_SIZES = ("n_layer", "n_head", "d_head", "d_model")
 _FIX = "Copy the whole folder again, or export the model again."
 
 
@@ -33,39 +34,29 @@ def require(*packages: str) -> None:
 
 
 def describe(folder: Path, config: ModelConfig, facts: dict[str, Any]) -> None:
-    checksums = {name: _checksum(folder / name) for name in _files(config)}
-    fields = {"format_version": VERSIONS["onnx"], **facts, **_shapes(config), "crc32": checksums}
-    write_json(folder / DESCRIPTION, fields, indent=2)
-
-
-def summary(folder: Path) -> str:
-    kind, size = _read(folder)["weights"], (folder / WEIGHTS).stat().st_size
-    return f"ONNX, {size / 1e6:,.1f} MB of weights in {kind}"
+    files = [*sorted(folder.glob("*.onnx")), folder / WEIGHTS]
+    facts = {"format_version": VERSIONS["onnx"], **facts, **_shapes(config)}
+    facts["crc32"] = {file.name: _checksum(file) for file in files}
+    write_json(folder / DESCRIPTION, facts, indent=2)
 
 
 def verify(folder: Path, config: ModelConfig) -> str:
-    """Returns the weights' type. ONNX Runtime would read damaged ones without a word."""
-    recorded = _read(folder)
-    if any(recorded.get(name) != value for name, value in _shapes(config).items()):
+    """Returns a line on the weights. ONNX Runtime would read damaged ones without a word."""
+    facts = read_json(
+        folder / DESCRIPTION, {"weights": str, "crc32": dict}, fix=_FIX, format="onnx"
+    )
+    if facts | _shapes(config) != facts:
         raise UserError(f"model.json and {DESCRIPTION} in {folder} describe two models. {_FIX}")
-    for file in (folder / name for name in _files(config)):
-        if not file.is_file() or _checksum(file) != recorded["crc32"].get(file.name):
-            raise UserError(f"{file} is missing, or was changed after the export. {_FIX}")
-    return str(recorded["weights"])
-
-
-def _read(folder: Path) -> dict[str, Any]:
-    return read_json(folder / DESCRIPTION, {"weights": str, "crc32": dict}, fix=_FIX, format="onnx")
+    for name, checksum in facts["crc32"].items():
+        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+            raise UserError(f"{folder / name} is missing, or was changed after the export. {_FIX}")
+    return (
+        f"ONNX, {(folder / WEIGHTS).stat().st_size / 1e6:,.1f} MB of weights in {facts['weights']}"
+    )
 
 
 def _shapes(config: ModelConfig) -> dict[str, Any]:
-    sizes = {name: getattr(config, name) for name in ("n_layer", "n_head", "d_head", "d_model")}
-    return sizes | {"cutoffs": list(config.edges)}
-
-
-def _files(config: ModelConfig) -> list[str]:
-    clusters = (f"cluster_{i}.onnx" for i in range(len(config.cluster_sizes)))
-    return ["positions.onnx", "read.onnx", *clusters, WEIGHTS]
+    return {name: getattr(config, name) for name in _SIZES} | {"cutoffs": list(config.edges)}
 
 
 def _checksum(path: Path) -> int:

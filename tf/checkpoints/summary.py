@@ -41,7 +41,7 @@ def summarize(paths: ModelPaths) -> str:
 def _facts(paths: ModelPaths) -> Facts:
     folder = ModelFolder(paths.source)
     if onnx_folder.is_onnx(folder.path) and (described := folder.description()):
-        yield "Export", onnx_folder.summary(folder.path)
+        yield "Export", onnx_folder.verify(folder.path, described.model)
         yield from _model(described, folder)
         return
     candidates(paths.source)

@@ -1,20 +1,30 @@
 """The commands that make a new folder of a model: `import`, `export`, `share` and `average`."""
 
 import dataclasses
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from .. import runtime
 from ..checkpoints import onnx_folder
-from ..checkpoints.folder import candidates
-from ..config.convert import AverageConfig, ExportConfig, ImportConfig, ShareConfig
+from ..checkpoints.folder import ModelFolder, candidates
+from ..config.fields import Settings, setting
 from ..config.model import ContextConfig
 from ..config.outputs import ModelPaths
 from ..config.run import CommandSettings
 from ..console import log
 from ..errors import UserError
 from ..files import new_folder
+from ..inference.loading import vocabulary_of
 from .trained import ModelSettings, fitted_cache
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportConfig(Settings):
+    """Import."""
+
+    model_dir: str = setting("", "The new model folder.", path=True)
+    revision: str | None = setting(None, "The branch or commit on the hub, if not main.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,26 +50,54 @@ def import_model(settings: ImportSettings) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
+class ExportConfig(Settings):
+    """Export."""
+
+    export_dir: str = setting("", "The new folder.", path=True)
+    format: str = setting("saved_model", "What to write.", choices=("saved_model", "onnx"))
+    int8: bool = setting(False, "With --format=onnx, keep the matrices and tables in 8 bits.")
+
+
+@dataclasses.dataclass(frozen=True)
 class ExportSettings(ModelSettings):
     export: ExportConfig
 
 
 def export(settings: ExportSettings) -> None:
-    if not (target := settings.export.export_dir):
-        raise UserError("Name a new folder with --export_dir.")
-    if settings.export.format == "onnx":
+    config, reading = settings.export, settings.reading
+    if config.format == "onnx":
         onnx_folder.require("onnx", "onnxruntime")
-        if settings.reading.hide_empty:
+        if reading.hide_empty:
             raise UserError("An ONNX export takes --hide_empty when it is used. Leave it out here.")
-    with new_folder(Path(target), "--export_dir") as draft:
-        _start(settings.paths)
-        from ..checkpoints.loading import open_checkpoint
-        from ..convert import publish
+    elif config.int8:
+        raise UserError("A SavedModel has no 8-bit form. Add --format=onnx, or drop --int8.")
 
-        how = settings.export, settings.reading, ContextConfig.among(settings.chosen)
-        paths = settings.paths
-        open_checkpoint(paths.source, lambda saved: publish.export(saved, draft, *how), paths.which)
-    log.info("Exported to %s", target)
+    def write(saved: Any, draft: Path) -> None:
+        from ..convert import folders, saved_model
+
+        vocabulary = vocabulary_of(ModelFolder(saved.folder), saved.description, reading.data_dir)
+        changes = ContextConfig.among(settings.chosen)
+        context = dataclasses.replace(saved.description.context, **changes)
+        new = folders.for_others(saved, vocabulary, context=context)
+        if config.format == "saved_model":
+            return saved_model.export(new.load(reading.hide_empty), draft)
+        from ..convert import onnx_export
+
+        new.describe(draft)
+        onnx_export.export(new.load(), draft, int8=config.int8)
+
+    _from_checkpoint(settings.paths, write, config.export_dir, "--export_dir")
+    log.info("Exported to %s", config.export_dir)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShareConfig(Settings):
+    """Sharing."""
+
+    output: str = setting("", "The new model folder.", path=True)
+    data_dir: str = setting(
+        "", "The model's corpus, to fit the cache on, or if it holds no vocabulary.", path=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,16 +107,28 @@ class ShareSettings(CommandSettings):
 
 
 def share(settings: ShareSettings) -> None:
-    if not (target := settings.share.output):
-        raise UserError("Name the new folder with --output.")
-    with new_folder(Path(target), "--output") as draft:
-        _start(settings.paths)
-        from ..checkpoints.loading import open_checkpoint
-        from ..convert import publish
+    def write(saved: Any, draft: Path) -> None:
+        from ..convert import folders
 
-        how, paths = (settings.share.data_dir, partial(fitted_cache, settings)), settings.paths
-        open_checkpoint(paths.source, lambda saved: publish.share(saved, draft, *how), paths.which)
-    log.info("Model saved in path: %s", target)
+        own, vocabulary, fitted = saved.description, None, saved.description.fitted
+        if saved.vocabulary() or settings.share.data_dir:
+            vocabulary = vocabulary_of(ModelFolder(saved.folder), own, settings.share.data_dir)
+            model = folders.NewModel(own, vocabulary, saved.checkpoint.source()).load()
+            fitted = fitted_cache(settings, model, fitted)
+        folders.share(folders.for_others(saved, vocabulary, fitted=fitted), saved, draft)
+        log.info("Took the weights of %s", saved.checkpoint.prefix)
+
+    _from_checkpoint(settings.paths, write, settings.share.output, "--output")
+    log.info("Model saved in path: %s", settings.share.output)
+
+
+@dataclasses.dataclass(frozen=True)
+class AverageConfig(Settings):
+    """Averaging."""
+
+    model_dir: str = setting("LM-TFM", "Without CHECKPOINTs, average this folder's.", path=True)
+    last: int | None = setting(None, "Take only this many of its newest.", minimum=1)
+    output: str | None = setting(None, "The new folder; MODEL_DIR/average if unset.", path=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,14 +147,21 @@ def average(settings: AverageSettings) -> None:
             " a lower --save_steps."
         )
     runtime.start_tensorflow()
-    from ..convert.folders import write_average
+    from ..convert import folders
 
-    written = write_average(prefixes, Path(config.output or Path(config.model_dir, "average")))
+    written = folders.average(prefixes, Path(config.output or Path(config.model_dir, "average")))
     log.info("Averaged %s", ", ".join(map(str, prefixes)))
     log.info("Model saved in path: %s", written)
 
 
-def _start(paths: ModelPaths) -> None:
-    candidates(paths.source)  # Refuses a wrong path before TensorFlow takes its seconds.
-    runtime.start_tensorflow()
-    runtime.pin_gpu()
+def _from_checkpoint(paths: ModelPaths, write: Callable[..., None], target: str, flag: str) -> None:
+    """Calls `write` with the checkpoint that the user means, and a draft of the folder `target`."""
+    if not target:
+        raise UserError(f"Name a new folder with {flag}.")
+    with new_folder(Path(target), flag) as draft:
+        candidates(paths.source)  # Refuses a wrong path before TensorFlow takes its seconds.
+        runtime.start_tensorflow()
+        runtime.pin_gpu()
+        from ..checkpoints.loading import open_checkpoint
+
+        open_checkpoint(paths.source, lambda saved: write(saved, draft), paths.which)

@@ -4,13 +4,11 @@ The layers need fixed shapes, so the graph loops over the rows, and over padded 
 A row's memory is each layer's keys and values, [n_layer, 2, N, M, H], oldest first.
 """
 
-import contextlib
 import dataclasses
 import errno
 import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -21,61 +19,44 @@ from ..model import Attended, Layer, TransformerXL, distances, is_visible, posit
 from ..nn.adaptive import PADDING
 
 
-def export(model: TransformerXL, reading: TextModel, folder: Path) -> None:
-    graph = _Stateless(model, reading.context, reading.hide_empty)
+def export(model: TextModel, folder: Path) -> None:
+    runtime: Any = model.runtime
+    graph = _Stateless(runtime.model, model.context, model.hide_empty)
     ids, labels = (tf.TensorSpec((None, None), tf.int32, name) for name in ("ids", "labels"))
-    state = (
-        tf.TensorSpec((None, *graph.memory_shape), tf.float32, "memory"),
-        tf.TensorSpec((None,), tf.int32, "seen"),
-    )
-    with _kernels_inlined():
-        score, next_token = (
-            tf.function(f, autograph=False) for f in (graph.score, graph.next_token)
-        )
-        scoring = score.get_concrete_function(ids, labels, *state)
-        signatures = {
-            "score": scoring,
-            tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: scoring,
-            "next_token": next_token.get_concrete_function(ids, *state),
-        }
-    with tempfile.TemporaryDirectory() as assets:
-        _write_assets(reading, graph.memory_shape, Path(assets))
-        root = tf.Module()
-        root.weights = [*model.weights.parts, *graph.positions]
-        root.assets = [tf.saved_model.Asset(str(file)) for file in sorted(Path(assets).iterdir())]
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        try:
-            tf.saved_model.save(root, str(folder), signatures, options)
-        except tf.errors.ResourceExhaustedError:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
-
-
-@contextlib.contextmanager
-def _kernels_inlined() -> Iterator[None]:
-    """Traces the XLA kernels as plain operations, so that a server needs no compiler."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
+    memory = tf.TensorSpec((None, *graph.memory_shape), tf.float32, "memory")
+    seen = tf.TensorSpec((None,), tf.int32, "seen")
+    score = _traced(graph.score, ids, labels, memory, seen)
+    signatures = {"score": score, "serving_default": score}
+    signatures["next_token"] = _traced(graph.next_token, ids, memory, seen)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
+        tf.saved_model.save(graph.root, str(folder), signatures, options)
+    except tf.errors.ResourceExhaustedError:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
 
-
-def _write_assets(model: TextModel, memory_shape: tuple[int, ...], folder: Path) -> None:
-    model.vocabulary.save(folder)
+    model.vocabulary.save(folder / "assets")
     facts = {
         "format_version": 1,
         "start_ids": model.opening.tolist(),
         "eos_id": model.vocabulary.eos_id,
         "unk_id": model.vocabulary.unk_id,
-        "memory_shape": memory_shape,
+        "memory_shape": graph.memory_shape,
         "hide_empty": model.hide_empty,
-        "context": dataclasses.asdict(model.context),
+        "context": vars(model.context),
     }
     if (mark := model.vocabulary.document_end_id) is not None:  # No tokenizer.json has this id.
         facts |= {"format_version": 2, "document_end_id": mark}
         facts["lines_are_documents"] = model.vocabulary.lines_are_documents
-    write_json(folder / "export.json", facts)
+    write_json(folder / "assets" / "export.json", facts)
+
+
+def _traced(function: Any, *inputs: tf.TensorSpec) -> Any:
+    """With the XLA kernels as plain operations, so that a server needs no compiler."""
+    tf.config.run_functions_eagerly(True)
+    try:
+        return tf.function(function, autograph=False).get_concrete_function(*inputs)
+    finally:
+        tf.config.run_functions_eagerly(False)
 
 
 @dataclasses.dataclass
@@ -99,8 +80,9 @@ class _Stateless:
         config = model.config
         self.memory_shape = (config.n_layer, 2, config.n_head, context.mem_len, config.d_head)
         table = position_table(context.mem_len + context.tgt_len, config.d_model, context.clamp_len)
-        layers = self._model.weights.layers()
-        self.positions = [tf.Variable(Layer(config, w).positions(table)) for w in layers]
+        layers, self.root = model.weights.layers(), tf.Module()
+        self._positions = [tf.Variable(Layer(config, w).positions(table)) for w in layers]
+        self.root.weights = [*model.weights.parts, *self._positions]
 
     def score(
         self, ids: tf.Tensor, labels: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
@@ -169,9 +151,8 @@ class _Stateless:
         visible = is_visible(distances(mem_len, length), self._context, hidden_zeros)
         hidden, kept = self._model.embedding(ids), []
         for i, w in enumerate(self._model.weights.layers()):
-            past = _Given(
-                memory[i], self.positions[i][:, self._context.tgt_len - length :], visible
-            )
+            positions = self._positions[i][:, self._context.tgt_len - length :]
+            past = _Given(memory[i], positions, visible)
             hidden = Layer(config, w)(hidden, past)
             kept.append(past.both[:, :, count : count + mem_len])
         return [hidden, tf.ensure_shape(tf.stack(kept), self.memory_shape)]

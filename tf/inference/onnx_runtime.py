@@ -16,7 +16,7 @@ class OnnxRuntime(Runtime):
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         onnx_folder.require("onnxruntime")
         self.config, self._folder = config, folder.absolute()
-        self.description = f"CPU, ONNX Runtime, {onnx_folder.verify(folder, config)}"
+        self.description = f"CPU, {onnx_folder.verify(folder, config)}"
         # A graph is loaded when it is first needed, which for a tail may be never.
         self.graph = functools.cache(self._load)
         self.positions = functools.lru_cache(4)(self._positions)
