@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from .config.training import OptimizerConfig
+from .nn.kernels import compiled
+from .nn.ngrams import Rows
 from .nn.weights import Weights, zeros
 
 BETA_1, BETA_2 = 0.9, 0.999
@@ -61,9 +63,10 @@ class Optimizer:
     def __init__(
         self, weights: Weights, config: OptimizerConfig, working: Weights | None = None
     ) -> None:
-        self.config, self.weights, self._working = config, weights, working or weights
-        self.rule, self.gradients = RULES[config.optimizer], Weights(weights.config, zeros)
-        self.slots = {name: Weights(weights.config, zeros) for name in self.rule.slots}
+        self.config, self.rule = config, RULES[config.optimizer]
+        self.weights, self._working = weights.without_ngrams(), (working or weights).without_ngrams()
+        self.gradients = Weights(self.weights.config, zeros)
+        self.slots = {name: Weights(self.weights.config, zeros) for name in self.rule.slots}
         self.updates = tf.Variable(0.0)  # How many the slots have seen.
         # Three programs, since XLA copies what one program both reads and overwrites.
         fuse = functools.partial(tf.function, jit_compile=config.jit_optimizer, autograph=False)
@@ -93,7 +96,9 @@ class Optimizer:
             for slot, new in zip(slots, self.rule.remember(gradient * scale, *slots), strict=True):
                 slot.assign(tf.where(finite, new, slot))
 
-        lengths = dict.fromkeys(self.weights.held, tf.where(finite, rate, 0.0))
+        rate, ratio = tf.where(finite, rate, 0.0), self.config.table_lr_ratio
+        roles = {name: spec.role for name, spec in self.weights.held_specs.items()}
+        lengths = {name: rate * ratio if role == "table" else rate for name, role in roles.items()}
         for name in lengths if self.rule.uses_trust_ratio else ():
             # For its norm, a direction takes its gradient's place, and so needs no memory.
             for part, step in zip(self.gradients.held[name], self._directions(name), strict=True):
@@ -119,6 +124,31 @@ class Optimizer:
     def _clear_gradients(self) -> None:
         for part in self.gradients.parts:  # In place, whereas new zeros would get new memory.
             part.assign(tf.where(tf.math.is_finite(part), part * 0, 0.0))
+
+
+class RowOptimizer:
+    """Adagrad for the table of pairs and triples. It touches only the rows that were read.
+
+    It remembers one number for each row, so a row moves less the more often it has been met.
+    """
+
+    def __init__(self, table: tf.Variable, config: OptimizerConfig) -> None:
+        self._table, self._config = table, config
+        self.squares = tf.Variable(tf.zeros(table.shape[0]))
+
+    @compiled
+    def apply(self, rows: Rows, rate: tf.Tensor, scale: tf.Tensor, norm: tf.Tensor) -> None:
+        """`norm` is that of the other gradients. If it is not finite, nothing changes."""
+        places, count = tf.reshape(rows.numbers, [-1, 1]), rows.numbers.shape.num_elements()
+        gradients = tf.reshape(rows.gradients, [count, -1])
+        gradients = tf.where(tf.math.is_finite(norm), gradients * scale, 0.0)
+        # The last mention of a row gets the sum of all, and the others get zeros.
+        last = tf.tensor_scatter_nd_max(tf.zeros_like(self.squares, tf.int32), places, tf.range(count))
+        gradients = tf.math.unsorted_segment_sum(gradients, tf.gather_nd(last, places), count)
+        squares = tf.reduce_mean(tf.square(gradients), 1)
+        squares = self.squares.assign(tf.tensor_scatter_nd_add(self.squares, places, squares))
+        lengths = rate * self._config.ngram_lr_ratio / (tf.sqrt(tf.gather_nd(squares, places)) + 1e-8)
+        self._table.assign(tf.tensor_scatter_nd_sub(self._table, places, lengths[:, None] * gradients))
 
 
 def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:

@@ -14,14 +14,16 @@ import tensorflow as tf
 
 from .config.model import ContextConfig, DropoutConfig, ModelConfig
 from .nn import kernels
-from .nn.adaptive import AdaptiveEmbedding, AdaptiveSoftmax
+from .nn.adaptive import PADDING, AdaptiveEmbedding, AdaptiveSoftmax
 from .nn.autodiff import differentiable
 from .nn.kernels import Dropout
+from .nn.ngrams import Ngrams, Rows
 from .nn.weights import LayerWeights, Source, Weights
 from .runtime import Execution
 
 # What training remembers of its texts. Each tensor is [B, tokens, ...], with the oldest first.
 State = dict[str, tf.Tensor]
+LAST_IDS = "last_ids"  # Less PADDING, so that an empty state is all zeros.
 
 
 class TransformerXL:
@@ -31,8 +33,16 @@ class TransformerXL:
         self.config, self.execution = config, execution
         self.weights = Weights(config, source, execution.dtype if execution.frozen else "float32")
         self.working = self.weights.as_type(execution.dtype)
-        self.embedding = AdaptiveEmbedding(self.working)
+        self.words = AdaptiveEmbedding(self.working)
+        self.ngrams = Ngrams(self.working) if config.ngram_rows else None
         self.softmax = AdaptiveSoftmax(self.working, execution)
+
+    def embedding(self, ids: tf.Tensor, before: tf.Tensor | None = None) -> tf.Tensor:
+        """[B, T] to [B·T, D], in inference. `before` has the last `config.ids_before` ids."""
+        embedded = self.words(ids)
+        if self.ngrams:
+            embedded = self.ngrams.add(embedded, self.ngrams.look_up(ids, before)[1], Dropout())
+        return embedded
 
 
 class Segment(NamedTuple):
@@ -40,6 +50,12 @@ class Segment(NamedTuple):
     labels: tf.Tensor  # [B, T]
     seeds: tf.Tensor  # Of the dropout masks: a row for each layer, and one for the rest.
     routes: Sequence[tf.Tensor]  # The labels, sorted into the softmax's clusters.
+
+
+class Gradients(NamedTuple):
+    words: Sequence[Sequence[tf.Tensor]]  # Of the vectors that were looked up, and the projections.
+    ngrams: Rows | None
+    layers: Sequence[LayerWeights]
 
 
 class Forward:
@@ -61,12 +77,14 @@ class Forward:
         self._layer = differentiable(self.layer, xla=model.execution.xla, recompute=recompute)
 
     def empty_state(self, streams: int) -> State:
-        shape = (streams, self.context.mem_len, self.model.config.d_model)
-        return {name: tf.zeros(shape, self.model.execution.dtype) for name in self._memories}
+        config, dtype = self.model.config, self.model.execution.dtype
+        shape = (streams, self.context.mem_len, config.d_model)
+        state = {name: tf.zeros(shape, dtype) for name in self._memories}
+        return state | ({LAST_IDS: tf.zeros((streams, config.ids_before))} if config.ngram_rows else {})
 
     def __call__(
         self, segment: Segment, state: State, weight: tf.Tensor, gradients: Weights
-    ) -> tuple[tf.Tensor, tf.Tensor, State, Any]:
+    ) -> tuple[tf.Tensor, tf.Tensor, State, Gradients]:
         """Each label's loss, the last hidden states, what to add to `state`, and the gradients of
         `weight` times the losses' sum. The softmax adds its own straight to `gradients`."""
         model, context = self.model, self.context
@@ -76,20 +94,29 @@ class Forward:
             context.mem_len + context.tgt_len, model.config.d_model, context.clamp_len
         )
         table = kernels.dropout(tf.cast(table, model.execution.dtype), self._dropout(outer, 1))
-        looked_up = model.embedding.look_up(segment.ids), model.embedding.projections()
-        layers, added = model.working.layers(), {}
+        words = model.words.look_up(segment.ids), model.words.projections()
+        layers, added, ngrams = model.working.layers(), {}, []
+        if model.ngrams:
+            numbers, *ngrams = model.ngrams.look_up(segment.ids, state[LAST_IDS] + PADDING)
+            added[LAST_IDS] = tf.cast(segment.ids - PADDING, tf.float32)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch([looked_up, layers])
-            hidden = self._embed(looked_up, outer)
+            tape.watch([words, ngrams, layers])
+            hidden = self._embed((words, ngrams), outer)
             for name, w, seeds in zip(self._memories, layers, by_layer, strict=True):
                 added[name] = hidden
                 hidden = self._layer((w, hidden), state[name], table, seeds)
             hidden = kernels.dropout(hidden, self._dropout(outer, 2, self.rates.dropfinal))
         losses, d_hidden = model.softmax.backward(hidden, segment.routes, weight, gradients)
-        return losses, hidden, added, tape.gradient(hidden, [looked_up, layers], d_hidden)
+        d_words, d_ngrams, d_layers = tape.gradient(hidden, [words, ngrams, layers], d_hidden)
+        rows = Rows(numbers, *d_ngrams) if ngrams else None
+        return losses, hidden, added, Gradients(d_words, rows, d_layers)
 
-    def embed(self, looked_up: tuple[Sequence[tf.Tensor], ...], seeds: tf.Tensor) -> tf.Tensor:
-        embedded = self.model.embedding.project(*looked_up)
+    def embed(self, looked_up: tuple[Any, Sequence[tf.Tensor]], seeds: tf.Tensor) -> tf.Tensor:
+        (words, ngrams), model = looked_up, self.model
+        embedded = model.words.project(*words)
+        if model.ngrams:
+            drop = self._dropout(seeds, 3, self.rates.ngram_dropout)
+            embedded = model.ngrams.add(embedded, ngrams[0], drop)
         return kernels.dropout(embedded, self._dropout(seeds, 0, self.rates.dropin))
 
     def layer(

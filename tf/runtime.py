@@ -33,6 +33,7 @@ class Execution:
     dtype: str = "float32"
     xla_inference: bool = False
     frozen: bool = False
+    shares: int = 0  # Of the streams, in training: each is one program. 0 is layer by layer.
 
     @property
     def banded_decoding(self) -> bool:

@@ -46,6 +46,10 @@ class ModelConfig(Settings):
     )
     pre_lnorm: bool = setting(False, "Norm what each sublayer reads, and not the sum after it.")
     activation: str = setting("relu", "Of the feed-forward block.", choices=("relu", "gelu"))
+    ngram_rows: int = setting(
+        0, "Rows in each hashed table of token pairs, triples, ...", minimum=0, maximum=2**22
+    )
+    ngram_order: int = setting(3, "The most tokens that pick one such row.", minimum=2, maximum=5)
     vocab_size: int = 1
     cutoffs: tuple[int, ...] = ()
     layer_norm_epsilon: float = 1e-12
@@ -66,6 +70,8 @@ class ModelConfig(Settings):
                 f"--d_model must be even, as positions are pairs of a sine and a cosine."
                 f" Use {self.d_model - 1} or {self.d_model + 1}."
             )
+        if self.ngram_rows and self.vocab_size >= 2**24:  # Ids are remembered as float32.
+            raise UserError("--ngram_rows allows up to 16 million words. Use --max_vocab.")
         edges = self.edges
         if edges[0] != 0 or edges[-1] != self.vocab_size or min(self.cluster_sizes, default=0) < 1:
             raise UserError(
@@ -77,6 +83,11 @@ class ModelConfig(Settings):
                 f"--div_val={self.div_val} leaves the last of {len(edges) - 1} clusters no width"
                 f" at --d_embed={self.d_embed}. Lower --div_val or raise --d_embed."
             )
+
+    @property
+    def ids_before(self) -> int:
+        """How many of the ids before a token its embedding depends on."""
+        return self.ngram_order - 1 if self.ngram_rows else 0
 
     @property
     def edges(self) -> tuple[int, ...]:
@@ -116,6 +127,7 @@ class DropoutConfig(Settings):
     dropatt: float = setting(0.0, "Rate on attention weights.", minimum=0, below=1)
     dropin: float | None = setting(None, "Rate on the embeddings instead.", minimum=0, below=1)
     dropfinal: float | None = setting(None, "Rate before the softmax instead.", minimum=0, below=1)
+    ngram_dropout: float = setting(0.0, "Rate on whole rows of --ngram_rows.", minimum=0, below=1)
 
 
 @dataclasses.dataclass(frozen=True)

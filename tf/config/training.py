@@ -40,6 +40,12 @@ class OptimizerConfig(Settings):
         maximum=MAX_FACTOR,
     )
     decay_vectors: bool = setting(True, "Let the weight decay shrink gains and biases too.")
+    table_lr_ratio: float = setting(
+        1.0, "The embedding's and the softmax's rate, as a multiple.", minimum=0, maximum=1000
+    )
+    ngram_lr_ratio: float = setting(
+        10.0, "The rate of --ngram_rows, as a multiple.", minimum=0, maximum=10**6
+    )
     jit_optimizer: bool = setting(True, "Fuse clipping and the update with XLA.")
 
     @property
@@ -84,6 +90,13 @@ class TrainConfig(Settings):
     )
     restart: bool = setting(
         False, "Set the run in --model_dir aside and start afresh.", kept="never"
+    )
+    shares: int | None = setting(
+        None,
+        "Run the streams as this many whole programs side by side; 0 runs them layer by layer."
+        " Unset, a small model on a CPU gets one for each core.",
+        minimum=0,
+        maximum=1024,
     )
     recompute: bool = setting(False, "Save memory by recomputing layers in the backward pass.")
     memory_check: bool = setting(

@@ -37,6 +37,14 @@ class Engine:
         sums = self._all_reduce([tf.cast(tensor, self._wire_type) for tensor in tensors])
         return [tf.cast(total, tf.float32) for total in sums]
 
+    def stack(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """The ranks' tensors as [size, ...], where `sum_gradients` can be used. Integers < 2**24."""
+        if self.size == 1:
+            return [x[None] for x in tensors]
+        around = [self.rank, self.size - 1 - self.rank]
+        own = [tf.pad(tf.cast(x[None], tf.float32), [around, *[[0, 0]] * x.ndim]) for x in tensors]
+        return [tf.cast(s, x.dtype) for s, x in zip(self._all_reduce(own), tensors, strict=True)]
+
     def gather(self, array: np.ndarray) -> np.ndarray:
         """Stacks the ranks' arrays, of 32- or 64-bit numbers, on the host: [size, ...]."""
         with tf.device(_HOST):

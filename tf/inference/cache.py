@@ -24,6 +24,7 @@ class Snapshot(NamedTuple):
 
     rings: list[tf.Tensor]
     seen: int
+    last_ids: tf.Tensor
 
 
 class Ring(NamedTuple):
@@ -74,6 +75,7 @@ class CachedModel:
         ]
         self._positions = tf.Variable(self._projected_positions())
         self._seen = tf.Variable(0, dtype=tf.int64)
+        self._last_ids = tf.Variable(np.full((streams, config.ids_before), PADDING, np.int64))
         xla = model.execution.xla_inference
         self._layer = tf.function(self._cached_layer, jit_compile=xla, autograph=False)
 
@@ -84,18 +86,20 @@ class CachedModel:
     def reset(self) -> None:
         """Forgets the texts."""
         self._seen.assign(0)
+        self._last_ids.assign(np.full(self._last_ids.shape, PADDING))
         for ring in tf.nest.flatten(self._rings):
             ring.assign(tf.zeros(ring.shape, ring.dtype))
 
     def snapshot(self) -> Snapshot:
         seen = int(self._seen)
         slots = np.arange(seen - self.context.mem_len, seen) % self._slots
-        rings = tf.nest.flatten(self._rings)
-        return Snapshot([tf.gather(self._slots_of(ring), slots, axis=2) for ring in rings], seen)
+        rings = [tf.gather(self._slots_of(r), slots, axis=2) for r in tf.nest.flatten(self._rings)]
+        return Snapshot(rings, seen, self._last_ids.read_value())
 
     def restore(self, snapshot: Snapshot) -> None:
         """Takes the state of a cache with the same `mem_len`, and with these streams or one."""
         self._seen.assign(snapshot.seen)
+        self._last_ids.assign(np.broadcast_to(snapshot.last_ids, self._last_ids.shape))
         oldest = (snapshot.seen - self.context.mem_len) % self._slots
         for ring, kept in zip(tf.nest.flatten(self._rings), snapshot.rings, strict=True):
             kept = tf.pad(kept, [[0, 0], [0, 0], [0, self.context.tgt_len], [0, 0]])
@@ -118,7 +122,12 @@ class CachedModel:
     def _begin(self, ids: tf.Tensor) -> list[tf.Tensor | None]:
         """The embeddings, the positions, the segment's rows in a ring, the mask, and the order."""
         seen, slots, length = self._seen.read_value(), self._slots, ids.shape[1]
-        self._seen.assign_add(tf.reduce_sum(tf.cast(ids[0] != PADDING, tf.int64)))
+        count, before = tf.reduce_sum(tf.cast(ids[0] != PADDING, tf.int64)), None
+        self._seen.assign_add(count)
+        if kept := self.model.config.ids_before:
+            before = self._last_ids.read_value()
+            text = tf.concat([before, tf.cast(ids, tf.int64)], 1)
+            self._last_ids.assign(tf.gather(text, count + _range(kept), axis=1))
         token = seen + _range(length)
         first_rows = _range(self.model.config.n_head * self.streams)[:, None] * self._stored
         written = first_rows + token % slots
@@ -132,7 +141,8 @@ class CachedModel:
         # GPU, the positions of all layers take just one launch.
         if self.streams * length >= self.model.config.d_head or self.model.execution.xla:
             positions, order = tf.gather(positions, order, axis=2), None
-        return [self.model.embedding(ids), positions, tf.reshape(written, [-1, 1]), visible, order]
+        embedded = self.model.embedding(ids, before)
+        return [embedded, positions, tf.reshape(written, [-1, 1]), visible, order]
 
     def _cached_layer(self, w: LayerWeights, hidden: tf.Tensor, ring: Ring) -> tf.Tensor:
         if hidden.shape[0] == 1 and self.model.execution.banded_decoding:

@@ -2,6 +2,7 @@
 
 Each segment is scored first. Then the weights take a step against its gradient, divided by the
 gradient's typical size in training, and decay towards the checkpoint's. All of it stays in memory.
+The tables of pairs stay as they are.
 """
 
 import itertools
@@ -36,8 +37,9 @@ class DynamicRunner:
         training: Records,
     ) -> None:
         self.model, self.context, self.config = model, context, config
-        self.gradients, self.typical = Weights(model.config, zeros), Weights(model.config, zeros)
-        self.trained = Weights(model.config, lambda name, spec: model.weights.whole(name))
+        self.weights, self._working = model.weights.without_ngrams(), model.working.without_ngrams()
+        self.gradients, self.typical = (Weights(self.weights.config, zeros) for _ in range(2))
+        self.trained = Weights(self.weights.config, lambda name, spec: self.weights.whole(name))
         self._loss_scale = 1024.0 if model.execution.dtype == "float16" else 1.0
         self._measure_typical_gradient(training)
         self._backward = self._backward_pass(streams)
@@ -57,9 +59,9 @@ class DynamicRunner:
 
     def restore(self) -> None:
         """Forgets the text, and what it has learnt from it."""
-        for weight, trained in zip(self.model.weights.parts, self.trained.parts, strict=True):
+        for weight, trained in zip(self.weights.parts, self.trained.parts, strict=True):
             weight.assign(trained)
-        self.model.working.follow(self.model.weights)
+        self._working.follow(self.weights)
         for layer in self._backward.state.values():
             layer.assign(tf.zeros_like(layer))
 
@@ -70,7 +72,7 @@ class DynamicRunner:
         return Backward(Forward(self.model, self.context, _NO_DROPOUT), self.gradients, streams)
 
     def _gradients(self, backward: Backward, inputs: tf.Tensor, labels: tf.Tensor) -> Outcome:
-        seeds = np.zeros(backward.forward.seeds_shape, np.int64)
+        seeds = np.zeros(backward.seeds_shape, np.int64)
         return backward(
             backward.send(inputs, labels, tf.constant(seeds)), tf.constant(self._loss_scale)
         )
@@ -104,10 +106,7 @@ class DynamicRunner:
 
     @compiled
     def _learn(self) -> None:
-        config, groups = (
-            self.config,
-            (self.model.weights, self.gradients, self.typical, self.trained),
-        )
+        config, groups = self.config, (self.weights, self.gradients, self.typical, self.trained)
         for weight, gradient, typical, trained in zip(*(g.parts for g in groups), strict=True):
             usable = _finite(gradient / self._loss_scale)
             step = usable / (typical + config.dynamic_epsilon)
@@ -117,7 +116,7 @@ class DynamicRunner:
                 tf.minimum(decay, 1.0) * (trained - weight) - config.dynamic_lr * step
             )
             gradient.assign(usable * 0)
-        self.model.working.follow(self.model.weights)
+        self._working.follow(self.weights)
 
 
 def _finite(gradient: tf.Tensor) -> tf.Tensor:

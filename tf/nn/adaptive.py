@@ -143,7 +143,7 @@ def _clusters(weights: Weights) -> list[Cluster]:
 class AdaptiveSoftmax:
     def __init__(self, weights: Weights, execution: Execution) -> None:
         self.clusters = _clusters(weights)
-        self._xla = execution.xla
+        self._xla = execution.xla or bool(execution.shares)
 
     def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
         """[rows, D] to [rows, V]: the whole distribution."""

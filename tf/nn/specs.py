@@ -32,6 +32,8 @@ class ClusterNames(NamedTuple):
 
 HEAD_ROWS = "adaptive_softmax/cutoff_0/cluster_W"
 HEAD_BIAS = "adaptive_softmax/cutoff_0/cluster_b"
+NGRAM_TABLE = "ngram_embed/lookup_table"  # The rows of pairs, then those of triples, and so on.
+NGRAM_MULTIPLIER, NGRAM_MODULUS = 1_597_334_677, 2**31 - 1
 
 
 def cluster_names(config: ModelConfig) -> list[ClusterNames]:
@@ -96,6 +98,8 @@ def shared_specs(config: ModelConfig) -> dict[str, Spec]:
     if tails := len(sizes) - 1:
         found[HEAD_ROWS] = Spec((tails, config.d_embed), init="zeros")
         found[HEAD_BIAS] = Spec((tails,), "vector", "zeros", float32=True)
+    if rows := config.ids_before * config.ngram_rows:
+        found[NGRAM_TABLE] = Spec((rows, config.d_model), "table", "zeros", float32=True)
     bias = Spec((config.n_layer,) * config.untie_r + (config.n_head, config.d_head), "vector")
     return found | {"r_w_bias": bias, "r_r_bias": bias}
 

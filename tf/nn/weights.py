@@ -1,6 +1,7 @@
 """Variables by checkpoint name: the model's, and anything of the same shape, such as gradients."""
 
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..config.model import InitConfig, ModelConfig
-from .specs import Spec, layer_specs, shared_specs, specs
+from .specs import NGRAM_TABLE, Spec, layer_specs, shared_specs, specs
 
 Source = Callable[[str, Spec], np.ndarray]
 _STREAM_LENGTH = 2**24  # A larger variable is drawn in blocks, on all cores.
@@ -81,12 +82,27 @@ class Weights:
         )
         return [LayerWeights(*own) for own in zip(*map(tf.unstack, stacks), *biases, strict=True)]
 
+    def without_ngrams(self) -> "Weights":
+        """The same variables, less the table whose gradient is never held whole."""
+        other = copy.copy(self)
+        other.config = dataclasses.replace(self.config, ngram_rows=0)
+        other.specs, other.held_specs, other.held = (
+            {name: value for name, value in own.items() if name != NGRAM_TABLE}
+            for own in (self.specs, self.held_specs, self.held)
+        )
+        return other
+
+    def with_variables(self, held: dict[str, list[tf.Variable]]) -> "Weights":
+        other = copy.copy(self)
+        other.held = held
+        return other
+
     def as_type(self, dtype: str) -> "Weights":
         """These weights in `dtype`. `follow` brings those up to date."""
         if dtype == self.dtype:
             return self
-        other = copy.copy(self)
-        other.dtype, other.held = dtype, dict(self.held)
+        other = self.with_variables(dict(self.held))
+        other.dtype = dtype
         for name in (name for name, spec in self.held_specs.items() if not spec.float32):
             other.held[name] = [tf.Variable(tf.cast(part, dtype)) for part in self.held[name]]
         return other

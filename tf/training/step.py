@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..backward import Backward
+from ..backward import Backward, SharedBackward
 from ..config.run import RunSettings
 from ..config.training import OptimizerConfig, Stretch
 from ..data_utils import Batch
 from ..distributed.engine import Engine
 from ..inference.runner import padded
-from ..lamb import Optimizer, learning_rate
-from ..model import Forward, Segment, TransformerXL
+from ..lamb import Optimizer, RowOptimizer, learning_rate
+from ..model import Forward, TransformerXL
 from ..nn.kernels import compiled
+from ..nn.ngrams import Rows
+from ..nn.specs import NGRAM_TABLE
 from ..nn.transfer import on_host
 from ..runtime import return_free_heap
 
@@ -65,7 +67,10 @@ class Trainer:
         self.optimizer = Optimizer(model.weights, settings.optimizer, model.working)
         streams, context = settings.train.streams // engine.size, settings.context
         self.forward = Forward(model, context, settings.dropout, recompute=settings.train.recompute)
-        self.backward = Backward(self.forward, self.optimizer.gradients, streams)
+        job, shares = (self.forward, self.optimizer.gradients, streams), model.execution.shares
+        self.backward = SharedBackward(*job, shares) if shares else Backward(*job)
+        tables = model.weights.held.get(NGRAM_TABLE)
+        self.row_optimizer = RowOptimizer(tables[0], settings.optimizer) if tables else None
         self.scales_loss = model.execution.dtype == "float16"
         # The same fields, as variables on the device.
         start = dict.fromkeys(Metrics._fields, 0.0) | {"loss_scale": 1.0}
@@ -74,9 +79,9 @@ class Trainer:
         self.metrics: Any = Metrics(*map(tf.Variable, start.values()))
         self._chunk_losses = tf.Variable(0.0)
         self._last_chunk: list[tf.Tensor] = []
-        self._sent: Segment | None = None
+        self._sent: Any = None
         ids = tf.TensorSpec((streams, context.tgt_len), tf.int32)
-        host = [ids, ids, tf.TensorSpec(self.forward.seeds_shape, tf.int64)]
+        host = [ids, ids, tf.TensorSpec(self.backward.seeds_shape, tf.int64)]
         self._send = tf.function(self.backward.send, autograph=False).get_concrete_function(*host)
         sent = tf.nest.map_structure(tf.TensorSpec.from_tensor, self._send.structured_outputs)
         signature = [sent, host, tf.TensorSpec(())]
@@ -95,11 +100,13 @@ class Trainer:
             self.model.working.follow(self.model.weights)  # They may have been loaded since.
             self._sent = self._send(*inputs[0])
         [rate] = on_host(np.float32(self.learning_rate))
+        rows = []
         for following in inputs[1:]:
-            self._sent, sent_rate = self.run_chunk(self._sent, following, rate)
+            self._sent, sent_rate, own = self.run_chunk(self._sent, following, rate)
+            rows.append(own)
             if compiles:
                 return_free_heap()
-        self.run_update(sent_rate)
+        self.run_update(sent_rate, rows)
         if compiles:
             return_free_heap()
         self._last_chunk = inputs[-2]
@@ -109,7 +116,7 @@ class Trainer:
     def _on_host(self, chunks: Sequence[Batch], step: int) -> list[list[tf.Tensor]]:
         """Each chunk's ids, labels and seeds."""
         random = np.random.default_rng([self.settings.init.seed, self.engine.rank, step])
-        length, shape = self.settings.context.tgt_len, self.forward.seeds_shape
+        length, shape = self.settings.context.tgt_len, self.backward.seeds_shape
         return [
             on_host(*(padded(ids, length) for ids in chunk), random.integers(2**63, size=shape))
             for chunk in chunks
@@ -139,21 +146,27 @@ class Trainer:
         return Metrics(*(self.engine.sum(own) / self.engine.size).tolist())
 
     def _run_chunk(
-        self, segment: Segment, following: list[tf.Tensor], rate: tf.Tensor
-    ) -> tuple[Segment, tf.Tensor]:
+        self, segment: Any, following: list[tf.Tensor], rate: tf.Tensor
+    ) -> tuple[Any, tf.Tensor, Rows | None]:
         """Also brings the following chunk and the rate to the device."""
         sent = self.backward.send(*following), tf.abs(rate)
-        self._chunk_losses.assign_add(self.backward(segment, self.metrics.loss_scale).mean)
-        return sent
+        outcome = self.backward(segment, self.metrics.loss_scale)
+        self._chunk_losses.assign_add(outcome.mean)
+        return *sent, outcome.rows
 
-    def _run_update(self, rate: tf.Tensor) -> None:
+    def _run_update(self, rate: tf.Tensor, rows: list[Rows]) -> None:
         if self.engine.size > 1:
             gradients = self.optimizer.gradients.parts
             summed = self.engine.sum_gradients([gradient.value() for gradient in gradients])
             for gradient, value in zip(gradients, summed, strict=True):
                 gradient.assign(value, read_value=False)
-        terms = self.settings.train.batch_chunk * self.engine.size
-        self._record(self.optimizer.apply(rate, 1 / (terms * self.metrics.loss_scale)))
+        scale = 1 / (self.settings.train.batch_chunk * self.engine.size * self.metrics.loss_scale)
+        norm = self.optimizer.apply(rate, scale)
+        if self.row_optimizer:
+            with tf.control_dependencies([norm]):  # All ranks exchange in one order.
+                read = [tf.concat(parts, 0) for parts in zip(*rows, strict=True)]
+                self.row_optimizer.apply(Rows(*self.engine.stack(read)), rate, scale, norm)
+        self._record(norm)
 
     @compiled
     def _record(self, norm: tf.Tensor) -> None:
