@@ -68,7 +68,11 @@ def test_training_a_resume_the_cache_and_the_export_match_numpy(changes, tmp_pat
 
     first = read_checkpoint("m/model.ckpt-1")
     for name, weight in untrained.w.items():
-        gradient = 10 * first[f"transformer/{name}/LAMB"]  # The mean has taken a tenth of it.
+        if name == "ngram_embed/lookup_table":  # Adagrad's first step is the gradient, normed.
+            moved = (weight - first[f"transformer/{name}"]) / (0.01 * 10)
+            gradient = moved * np.sqrt(first["run/ngram_squares"])[:, None]
+        else:
+            gradient = 10 * first[f"transformer/{name}/LAMB"]  # The mean has taken a tenth of it.
         direction = np.random.default_rng(1).normal(size=weight.shape)
         slope = (first_loss(name, 1e-6 * direction) - first_loss(name, -1e-6 * direction)) / 2e-6
         assert (gradient * direction).sum() == pytest.approx(slope, rel=2e-3, abs=2e-4), name

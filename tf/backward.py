@@ -35,7 +35,9 @@ class Backward:
     def __call__(self, sent: Any, scale: tf.Tensor) -> Outcome:
         """Adds the gradients of `scale` times the mean loss."""
         state = {name: variable.value() for name, variable in self.state.items()}
-        outcome, state = self._segment(sent, state, *_count(sent.labels), scale, self.gradients.held)
+        outcome, state = self._segment(
+            sent, state, *_count(sent.labels), scale, self.gradients.held
+        )
         for name, variable in self.state.items():
             variable.assign(state[name], read_value=False)
         return outcome
@@ -82,7 +84,9 @@ class SharedBackward(Backward):
         count = _count(tf.concat([segment.labels for segment in sent], 0))
         split = {name: tf.split(variable, self._sizes) for name, variable in self.state.items()}
         results = [
-            self._program(segment, {name: split[name][i] for name in split}, *count, scale, own.held)
+            self._program(
+                segment, {name: split[name][i] for name in split}, *count, scale, own.held
+            )
             for i, (segment, own) in enumerate(zip(sent, self._sums, strict=True))
         ]
         outcome, state = tf.nest.map_structure(_joined, *results)

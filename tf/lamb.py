@@ -64,7 +64,10 @@ class Optimizer:
         self, weights: Weights, config: OptimizerConfig, working: Weights | None = None
     ) -> None:
         self.config, self.rule = config, RULES[config.optimizer]
-        self.weights, self._working = weights.without_ngrams(), (working or weights).without_ngrams()
+        self.weights, self._working = (
+            weights.without_ngrams(),
+            (working or weights).without_ngrams(),
+        )
         self.gradients = Weights(self.weights.config, zeros)
         self.slots = {name: Weights(self.weights.config, zeros) for name in self.rule.slots}
         self.updates = tf.Variable(0.0)  # How many the slots have seen.
@@ -143,12 +146,18 @@ class RowOptimizer:
         gradients = tf.reshape(rows.gradients, [count, -1])
         gradients = tf.where(tf.math.is_finite(norm), gradients * scale, 0.0)
         # The last mention of a row gets the sum of all, and the others get zeros.
-        last = tf.tensor_scatter_nd_max(tf.zeros_like(self.squares, tf.int32), places, tf.range(count))
+        last = tf.tensor_scatter_nd_max(
+            tf.zeros_like(self.squares, tf.int32), places, tf.range(count)
+        )
         gradients = tf.math.unsorted_segment_sum(gradients, tf.gather_nd(last, places), count)
-        squares = tf.reduce_mean(tf.square(gradients), 1)
-        squares = self.squares.assign(tf.tensor_scatter_nd_add(self.squares, places, squares))
-        lengths = rate * self._config.ngram_lr_ratio / (tf.sqrt(tf.gather_nd(squares, places)) + 1e-8)
-        self._table.assign(tf.tensor_scatter_nd_sub(self._table, places, lengths[:, None] * gradients))
+        squares = tf.tensor_scatter_nd_add(self.squares, places, tf.reduce_mean(gradients**2, 1))
+        self.squares.assign(squares)
+        lengths = (
+            rate * self._config.ngram_lr_ratio / (tf.sqrt(tf.gather_nd(squares, places)) + 1e-8)
+        )
+        self._table.assign(
+            tf.tensor_scatter_nd_sub(self._table, places, lengths[:, None] * gradients)
+        )
 
 
 def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:

@@ -10,9 +10,10 @@ from .runtime import available_host_memory
 GB = 1e9
 
 
-def for_weights(model: ModelConfig, itemsize: int = 4) -> int:
-    """The bytes of one copy of the weights, at `itemsize` bytes a number."""
-    return count_parameters(model) * itemsize
+def for_weights(model: ModelConfig, itemsize: int = 4, *, copies: float = 1) -> float:
+    """At `itemsize` bytes a number. The tables of pairs are held once, and in float32."""
+    in_tables = model.ids_before * model.ngram_rows * model.d_model
+    return (count_parameters(model) - in_tables) * itemsize * copies + in_tables * 4
 
 
 def for_reading(model: ModelConfig, context: ContextConfig, streams: int, itemsize: int = 4) -> int:

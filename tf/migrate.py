@@ -45,8 +45,9 @@ def _model_1(fields: Fields, folder: Path) -> Fields:
 
 
 def _model_2(fields: Fields, folder: Path) -> Fields:
-    """The evaluation context had no flags."""
+    """The evaluation context had no flags, and every run went layer by layer."""
     flags, context = fields["training"], fields["context"]
+    flags |= {"shares": 0} if flags else {}
     if any(flags.get(name, value) != value for name, value in context.items()):
         flags |= {f"eval_{name}": value for name, value in context.items()}
     flags |= {"text_field": [flags["text_field"]]} if flags.get("text_field") else {}

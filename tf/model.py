@@ -80,7 +80,9 @@ class Forward:
         config, dtype = self.model.config, self.model.execution.dtype
         shape = (streams, self.context.mem_len, config.d_model)
         state = {name: tf.zeros(shape, dtype) for name in self._memories}
-        return state | ({LAST_IDS: tf.zeros((streams, config.ids_before))} if config.ngram_rows else {})
+        return state | (
+            {LAST_IDS: tf.zeros((streams, config.ids_before))} if config.ngram_rows else {}
+        )
 
     def __call__(
         self, segment: Segment, state: State, weight: tf.Tensor, gradients: Weights

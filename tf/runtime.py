@@ -17,9 +17,12 @@ import psutil
 
 from . import compile_cache, gpus
 from .config.device import DeviceConfig
+from .config.model import ModelConfig
 from .console import log
 from .errors import UserError
 from .gpus import count_gpus as count_gpus
+
+_LEAST_TOKENS_A_SHARE = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Execution:
 
     def describe(self, *, inference: bool = False) -> str:
         compiled = self.xla_inference if inference else self.xla
-        return f"{self.dtype}, {'xla' if compiled else 'graph'} execution"
+        shares = f", in {self.shares} shares" * (self.shares > 1 and not inference)
+        return f"{self.dtype}, {'xla' if compiled or self.shares else 'graph'} execution{shares}"
 
 
 def start_tensorflow(*, processes: int = 1, as_library: bool = False) -> None:
@@ -101,10 +105,28 @@ def choose_execution(config: DeviceConfig, *, frozen: bool = False) -> Execution
         log.info(
             f"--amp uses {dtype}, the fastest type on this processor; --amp_dtype overrides it"
         )
-    # On a CPU, XLA's matrix products have caught up with oneDNN's only lately, and only forwards.
-    recent = gpus.version_numbers(tf.__version__) >= (2, 22)
-    xla_inference = xla or (config.execution == "auto" and recent and dtype != "float16")
-    return Execution(xla, dtype, xla_inference, frozen)
+    pays = config.execution == "auto" and _xla_is_fast_on_a_cpu() and dtype != "float16"
+    return Execution(xla, dtype, xla or pays, frozen)
+
+
+def shares_that_pay(config: DeviceConfig, model: ModelConfig, streams: int, length: int) -> int:
+    """One for each core, while a model is so narrow that a second core adds little to a product."""
+    import tensorflow as tf
+
+    small = model.d_model <= 256 and model.n_layer <= 6 and model.vocab_size <= 2**14
+    if has_gpu() or config.execution != "auto" or not (small and _xla_is_fast_on_a_cpu()):
+        return 0
+    cores = tf.config.threading.get_intra_op_parallelism_threads()
+    cores = cores or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or _cores_for_one_of(1)
+    most = min(cores, streams * length // _LEAST_TOKENS_A_SHARE)
+    return max((count for count in range(1, most + 1) if streams % count == 0), default=0)
+
+
+def _xla_is_fast_on_a_cpu() -> bool:
+    """Its matrix products have only lately caught up with oneDNN's; large ones only forwards."""
+    import tensorflow as tf
+
+    return gpus.version_numbers(tf.__version__) >= (2, 22)
 
 
 def fastest_type() -> str:

@@ -9,6 +9,7 @@ VARIANTS = {
     "nvidia": {},
     "pre_lnorm": {"pre_lnorm": True},
     "gelu": {"activation": "gelu"},
+    "ngrams": {"ngram_rows": 11, "tie_weight": False},
 }
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(0, x),
@@ -27,6 +28,7 @@ class NumpyModel:
         self.c, self.context = config, context
         self.w = {name: np.asarray(value, np.float64) for name, value in weights.items()}
         self.edges = config.cutoffs or (0, config.vocab_size)
+        self.read = [-1] * config.ngram_order
         self.memory = [np.zeros((context.mem_len, config.d_model)) for _ in range(config.n_layer)]
 
     def losses(self, inputs, labels):
@@ -69,7 +71,12 @@ class NumpyModel:
     def embed(self, token):
         i = self.cluster_of(token)
         row = self.table("adaptive_embed", i)[token - self.edges[i]]
-        return row @ self.embedding_projection(i) * np.sqrt(self.c.d_model)
+        row, size, code = row @ self.embedding_projection(i), self.c.ngram_rows, int(token) + 1
+        for k in range(self.c.ngram_order - 1 if size else 0):
+            code = (code * 1_597_334_677 + self.read[-1 - k] + 1) % (2**31 - 1)
+            row = row + self.w["ngram_embed/lookup_table"][k * size + code % size] / 2
+        self.read.append(int(token))
+        return row * np.sqrt(self.c.d_model)
 
     def logits(self, h, i):
         x = self.softmax_projection(i) @ h

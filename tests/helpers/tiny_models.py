@@ -84,7 +84,7 @@ class Uncached:
             tf.constant(position_table(size, config.d_model, context.clamp_len)),
             is_visible(distances(context.mem_len, context.tgt_len), context),
         )
-        hidden = model.embedding(ids)
+        hidden = model.embedding(ids, tf.fill((1, config.ids_before), -1))
         for w in model.working.layers():
             hidden = Layer(config, w)(hidden, past)
         return hidden, model.softmax.log_probs(hidden)

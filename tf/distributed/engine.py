@@ -38,7 +38,7 @@ class Engine:
         return [tf.cast(total, tf.float32) for total in sums]
 
     def stack(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        """The ranks' tensors as [size, ...], where `sum_gradients` can be used. Integers < 2**24."""
+        """The ranks' tensors as [size, ...], in a graph. Integers must be below 2**24."""
         if self.size == 1:
             return [x[None] for x in tensors]
         around = [self.rank, self.size - 1 - self.rank]

@@ -223,7 +223,7 @@ def _open(settings: EvalSettings, corpus: Corpus | None, rows: int) -> Opened:
         if corpus and paths.eval_ckpt_path != "random":
             described.require_corpus(corpus, settings.given, paths.source)
         if onnx_folder.is_onnx(paths.source) or not runtime.has_gpu():
-            weights = memory.for_weights(model) * (4 if learns else 1)
+            weights = memory.for_weights(model, copies=4 if learns else 1)
             memory.require(weights, "This model", "Use a smaller one.")
             need: float = memory.for_reading(model, context, rows)
             if learns:

@@ -28,12 +28,14 @@ class Room:
     settings: RunSettings
     ranks: int = 1
     itemsize: int = 4
+    shares: int = 0
 
     def tensor_bytes(self, batch_chunk: int = 0, *, recompute: bool = False) -> float:
         model, settings, train = self.model, self.settings, self.settings.train
         streams = train.train_batch_size // (batch_chunk or train.batch_chunk) // self.ranks
         # Weights, gradients, two moments, the all-reduce's result, and a copy in 16 bits.
-        need = (4 + (self.ranks > 1) + (self.itemsize == 2) / 2) * memory.for_weights(model)
+        copies = 3 + max(1, self.shares) + (self.ranks > 1) + (self.itemsize == 2) / 2
+        need = memory.for_weights(model, copies=copies)
         need += memory.for_gradients(
             *(model, settings.context, streams, self.itemsize),
             dropatt=bool(settings.dropout.dropatt),
@@ -79,7 +81,7 @@ class Room:
     def _require_disk(self, progress: Progress) -> None:
         model, train, folder = self.model, self.settings.train, ModelFolder(self.settings.model_dir)
         remembered = model.n_layer * train.streams * self.settings.context.mem_len * model.d_model
-        size = 3 * memory.for_weights(model) + 4 * remembered
+        size = int(memory.for_weights(model, copies=3)) + 4 * remembered
         saves = -((progress.step - progress.length) // (train.save_steps or progress.length))
         # A checkpoint is written before the oldest is deleted.
         room = train.keep_checkpoints + 1 - (len(folder.checkpoints()) if progress.step else 0)

@@ -27,7 +27,7 @@ def save(trainer: Trainer, folder: ModelFolder) -> None:
         "run/streams": np.int64(settings.train.streams),
         "run/tgt_len": np.int64(settings.context.tgt_len),
         "run/scales_loss": np.int64(trainer.scales_loss),
-        "run/optimizer_updates": optimizer.updates,
+        **{f"run/{name}": variable for name, variable in trainer.optimizer_state.items()},
         BEST_STEP_KEY: np.int64(progress.best_step),
         BEST_LOSS_KEY: np.float64(progress.best_loss),
         SINCE_BEST_KEY: np.int64(progress.since_best),
@@ -55,7 +55,10 @@ def restore(trainer: Trainer, saved: Checkpoint) -> dict[str, np.ndarray]:
     if all(map(saved.has_slot, optimizer.slots)):
         for name, slot in optimizer.slots.items():
             slot.assign(saved.source(name))
-        optimizer.updates.assign(saved.number("run/optimizer_updates", saved.step))
+        optimizer.updates.assign(saved.step)  # The original's checkpoints have no other count.
+        for name, variable in trainer.optimizer_state.items():
+            if f"run/{name}" in saved.shapes:
+                variable.assign(saved[f"run/{name}"])
     else:
         log.info("The checkpoint has no %s state; that starts afresh", settings.optimizer.optimizer)
     if saved.number("run/scales_loss", None) == trainer.scales_loss:
@@ -77,7 +80,7 @@ def share(trainer: Trainer, streams: dict[str, np.ndarray]) -> None:
     engine.broadcast(trainer.model.weights.parts)
     if trainer.progress.step:
         slots = [part for slot in optimizer.slots.values() for part in slot.parts]
-        engine.broadcast([*slots, optimizer.updates, *trainer.metrics])
+        engine.broadcast([*slots, *trainer.optimizer_state.values(), *trainer.metrics])
     for name in names:
         own = trainer.backward.state[name]
         rows = np.zeros((trainer.settings.train.streams, *own.shape[1:]), np.float32)

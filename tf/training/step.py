@@ -71,6 +71,9 @@ class Trainer:
         self.backward = SharedBackward(*job, shares) if shares else Backward(*job)
         tables = model.weights.held.get(NGRAM_TABLE)
         self.row_optimizer = RowOptimizer(tables[0], settings.optimizer) if tables else None
+        self.optimizer_state = {"optimizer_updates": self.optimizer.updates}  # Beside its slots.
+        if self.row_optimizer:
+            self.optimizer_state["ngram_squares"] = self.row_optimizer.squares
         self.scales_loss = model.execution.dtype == "float16"
         # The same fields, as variables on the device.
         start = dict.fromkeys(Metrics._fields, 0.0) | {"loss_scale": 1.0}

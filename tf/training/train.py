@@ -68,8 +68,10 @@ class Run:
                 return 0
             self._require_one_recipe()
             description = Description.from_json(described)
+            shares = description.training["shares"]
+            self.execution = dataclasses.replace(self.execution, shares=shares)
             itemsize = tf.as_dtype(self.execution.dtype).size
-            room = Room(description.model, settings, engine.size, itemsize)
+            room = Room(description.model, settings, engine.size, itemsize, shares)
             on_first_rank(engine, lambda: room.require(self._origin.progress))
             if not runtime.has_gpu():
                 runtime.reserve_host_memory(room.tensor_bytes())
@@ -90,7 +92,17 @@ class Run:
 
     def _describe_unless_finished(self) -> dict[str, Any] | None:
         self._origin = StartingPoint(self.settings, self.corpus)
-        return None if self._origin.is_finished() else self._origin.description().to_json()
+        if self._origin.is_finished():
+            return None
+        description, train = self._origin.description(), self.settings.train
+        if train.shares is None:  # They decide the dropout's masks, so a resume must keep them.
+            job = (
+                description.model,
+                train.streams // self.engine.size,
+                self.settings.context.tgt_len,
+            )
+            description.training["shares"] = runtime.shares_that_pay(self.settings.device, *job)
+        return description.to_json()
 
     def _require_one_recipe(self) -> None:
         """Under a launcher each rank resolves its settings, and may not see the folder."""
