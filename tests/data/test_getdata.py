@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tarfile
 import threading
-import types
 import zipfile
 
 import pyarrow.parquet
@@ -97,7 +96,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         server.starts.append(start)
         start = start if server.ranges else 0
-        if server.forbidden or "urllib" in self.headers["User-Agent"]:
+        if server.forbidden:
             return self.send_error(403)
         if start >= len(data):
             return self.send_error(416)
@@ -121,7 +120,6 @@ def server(monkeypatch):
     server.ranges, server.forbidden = True, False
     server.url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(download, "CHECKSUMS", CHECKSUMS)
-    monkeypatch.setattr(download, "time", types.SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -162,7 +160,7 @@ def test_all_six_arrive_ready_to_prepare(getdata, server, tmp_path):
     assert len(server.starts) == requests
 
 
-@pytest.mark.parametrize(("ranges", "starts"), [(True, [0, 500, 1200]), (False, [0, 500, 700])])
+@pytest.mark.parametrize(("ranges", "starts"), [(True, [0, 500, 1200]), (False, [0, 500, 0])])
 def test_a_cut_connection_is_resumed(getdata, server, tmp_path, ranges, starts):
     server.cuts, server.ranges = [500, 700], ranges
     assert getdata() == 0
@@ -171,7 +169,7 @@ def test_a_cut_connection_is_resumed(getdata, server, tmp_path, ranges, starts):
 
 
 def test_a_later_run_resumes_too(getdata, server, tmp_path, capsys):
-    server.cuts = [500, 0, 0, 0, 0]
+    server.cuts = [500, 0]
     assert getdata() == 1
     assert "Run this again to resume" in capsys.readouterr().err
     assert not (tmp_path / "wikitext-103").exists()
@@ -212,10 +210,10 @@ def test_a_word_list_of_the_right_length_can_be_the_wrong_one(getdata, server, c
     assert "git checksum is" in capsys.readouterr().err
 
 
-def test_a_refusal_names_the_ways_around_it(getdata, server, capsys):
+def test_a_refusal_names_the_ways_around_it(getdata, server, capfd):
     server.forbidden = True
     assert getdata("wt2") == 1
-    assert re.search("403.*--mirror.*--archive", capsys.readouterr().err)
+    assert re.search("(?s)403.*--mirror.*--archive", capfd.readouterr().err)
     assert server.starts == [0]
 
 
@@ -223,7 +221,7 @@ def test_a_refusal_names_the_ways_around_it(getdata, server, capsys):
 def test_a_wrong_file_is_not_kept(getdata, server, tmp_path, capsys, name, file):
     server.files[file] = b"<html>Please log in</html>"
     assert getdata(name) == 1
-    assert f"{file} gave the wrong file" in capsys.readouterr().err
+    assert f"{file} gave the wrong file" in "".join(capsys.readouterr())
     assert not list(tmp_path.rglob(f"{file}*"))
     assert not (tmp_path / DATASETS[name].folder).exists()
 
@@ -239,6 +237,12 @@ def test_an_archive_at_hand_needs_no_network(getdata, server, tmp_path, capsys):
     archive.write_bytes(FILES[WT103])
     assert getdata("--archive", archive) == 0
     assert has_wt103(tmp_path) and not server.starts
+
+
+def test_the_lack_of_curl_is_named(getdata, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert getdata() == 1
+    assert "Install curl" in capsys.readouterr().err
 
 
 def test_a_half_finished_folder_is_set_aside(getdata, tmp_path):
@@ -258,5 +262,5 @@ def test_the_script_runs_on_a_bare_python(server, tmp_path):
     refused = subprocess.run(command, **options)
     assert refused.returncode == 1 and b"checksum" in refused.stderr
     accepted = subprocess.run([*command, "--noverify"], **options)
-    assert accepted.returncode == 0 and b"(100%)" in accepted.stderr
+    assert accepted.returncode == 0
     assert has_wt103(tmp_path / "my data")

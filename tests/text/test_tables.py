@@ -116,6 +116,7 @@ def read(path, *fields, limit=files.MAX_SCORED_LENGTH, **flags):
 
 def documents(path, *fields, left_out=None, **flags):
     reading, found = Reading(text_field=fields, **flags), files.members(files.TextFile(path))
+    left_out = collections.Counter() if left_out is None else left_out
     return ["".join(pieces) for file in found for pieces in reading.documents(file, left_out)]
 
 

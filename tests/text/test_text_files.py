@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import re
 import zipfile
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer_xl.errors import UserError
-from transformer_xl.text import files
+from transformer_xl.text import files, pieces
 
 CLEAN = "The café is open.\r\nIt has\ttwo rooms.\n" * 40
 SAME_TEXT = {
@@ -71,8 +72,8 @@ def test_the_edges_of_blocks_change_nothing(tmp_path_factory, content, block_byt
         patch.setattr(files, "_BLOCK_BYTES", block_bytes)
         assert text_of(file) == content and all(files.pieces(file))
         assert list(files.lines(file, limit=40)) == content.splitlines(keepends=True)
-        unified = "".join(files.unify_line_ends(files.pieces(file)))
-    assert unified == content.replace("\r\n", "\n").replace("\r", "\n")
+        unified = "".join(pieces.whole_words(files.pieces(file), "text"))
+    assert unified.removesuffix("\n") == re.sub("\r\n?", "\n", content).removesuffix("\n")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,11 @@ from ..errors import UserError
 from ..inference.score_file import score_file
 from .trained import ModelSettings, caching_scorer, load_model
 
+_CLASHES = {
+    "word_rows": ("per_word", "per_token", "end_of_line"),
+    "context_field": ("context", "document", "word_rows"),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class ScoreSettings(ModelSettings):
@@ -24,7 +29,8 @@ class ScoreSettings(ModelSettings):
 def run(settings: ScoreSettings) -> None:
     if settings.cache.cache and not settings.score.document:
         raise UserError("--cache remembers the lines before, so it needs --document.")
-    if settings.files.word_rows and settings.given.get("end_of_line"):
-        raise UserError("--word_rows scores no line end. Leave out --end_of_line.")
+    for flag, others in _CLASHES.items():
+        if settings.given.get(flag) and (other := next(filter(settings.given.get, others), None)):
+            raise UserError(f"--{other} does not go with --{flag}. Leave one of them out.")
     scorer = functools.partial(caching_scorer, settings) if settings.cache.cache else None
     score_file(lambda: load_model(settings), settings.files, settings.input, settings.score, scorer)

@@ -1,25 +1,21 @@
 """Downloads the standard data sets and brings them into the form that `prepare` reads.
 
-getdata.sh runs this file before anything is installed, so it needs only the standard library;
-except pyarrow, for the second source of WikiText-103.
+getdata.sh runs this file before anything is installed, so it needs only Python 3.9 and curl;
+and pyarrow for the second source of WikiText-103.
 """
-
-from __future__ import annotations
 
 import argparse
 import fcntl
 import functools
 import hashlib
-import http.client
 import importlib.util
 import itertools
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tarfile
-import time
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
@@ -28,7 +24,10 @@ from typing import IO, NamedTuple
 
 _SPLITS = ("train", "valid", "test")
 _BLOCK = 2**16
-_ATTEMPTS = 4  # In a row, without getting any further.
+_CURL = ["curl", "--fail", "--location", "--globoff", "--progress-bar", "--continue-at", "-"]
+_CURL += ["--retry", "4", "--speed-time", "60", "--user-agent", "transformer-xl-getdata/1.0"]
+_CANNOT_RESUME = 33  # One of its exit statuses.
+_ATTEMPTS = 20  # At a file whose connection is cut again and again.
 _DAMAGE = (KeyError, ValueError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
 _LM1B = "1-billion-word-language-modeling-benchmark-r13output"
 _LM1B_TRAIN = f"{_LM1B}/training-monolingual.tokenized.shuffled"
@@ -65,14 +64,8 @@ class HostError(DownloadError):
     """The host did not give the file, which another source may."""
 
 
-def _say(message: str, end: str = "\n") -> None:
-    print(message, end=end, file=sys.stderr, flush=True)
-
-
-def _fault(path: Path, name: str, options: argparse.Namespace) -> str | None:
-    """What shows that `path` is not the published file of this name."""
-    if not options.verify:
-        return None
+def _fault(path: Path, name: str, options: argparse.Namespace) -> str:
+    """What shows that `path` is not the published file of this name, if anything does."""
     kind, _, expected = CHECKSUMS[name].rpartition(":")
     digest = hashlib.sha1() if kind else hashlib.sha256()
     digest.update(b"blob %d\0" % path.stat().st_size if kind == "git" else b"")
@@ -80,7 +73,7 @@ def _fault(path: Path, name: str, options: argparse.Namespace) -> str | None:
         while block := file.read(_BLOCK):
             digest.update(block)
     fault = f"its {kind or 'sha256'} checksum is {digest.hexdigest()}, not {expected}"
-    return None if digest.hexdigest() == expected else fault
+    return fault if options.verify and digest.hexdigest() != expected else ""
 
 
 def _copy(source: IO[bytes], target: Path) -> None:
@@ -167,45 +160,6 @@ _FROM_HUB = Source(
 )
 
 
-def _transfer(url: str, partial: Path) -> None:
-    """One request for whatever `partial` lacks."""
-    have = partial.stat().st_size
-    # The WikiText host refuses urllib's own User-Agent.
-    headers = {"User-Agent": "transformer-xl-getdata/1.0", "Range": f"bytes={have}-"}
-    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=60) as reply:
-        if not reply.headers.get("Content-Range", "").startswith(f"bytes {have}-"):
-            have = 0  # The server ignores ranges, and starts again.
-        total, shown = have + (reply.length or 0), -1
-        steps, end = (100, "\r") if sys.stderr.isatty() else (10, "\n")
-        with partial.open("ab" if have else "wb") as file:
-            while block := reply.read1(_BLOCK):
-                have += file.write(block)
-                if (step := have * steps // total if have <= total else have // 10**7) > shown:
-                    shown, share = step, f" ({have / total:.0%})" if have <= total else ""
-                    _say(f"  {have / 1e6:.1f} MB{share}", end)
-    if have < total:
-        raise ConnectionError(f"the connection was cut after {have} of {total} bytes")
-
-
-def _download(url: str, partial: Path) -> None:
-    furthest, failures = partial.stat().st_size, 0
-    while True:
-        try:
-            return _transfer(url, partial)
-        except (OSError, http.client.HTTPException) as error:
-            if (status := getattr(error, "code", 0)) == 416:
-                return None  # There is nothing past what we have.
-            failures = 0 if partial.stat().st_size > furthest else failures + 1
-            furthest = max(furthest, partial.stat().st_size)
-            if failures == _ATTEMPTS or (400 <= status < 500 and status not in (408, 429)):
-                raise HostError(
-                    f"Cannot download {url}: {error}. Run this again to resume, or use --mirror,"
-                    " or fetch the file yourself and give it as --archive."
-                ) from None
-            _say(f"  {error}; trying again")
-            time.sleep(failures)
-
-
 def _obtain(url: str, options: argparse.Namespace) -> Path:
     """A verified copy of the file: one that the user has, one from before, or a new download."""
     name = url.rpartition("/")[2]
@@ -219,36 +173,44 @@ def _obtain(url: str, options: argparse.Namespace) -> Path:
         return path
     url = f"{options.mirror.rstrip('/')}/{name}" if options.mirror else url
     partial = target.with_name(f"{name}.partial")
-    _say(f"Downloading {url}")
-    while True:
-        partial.touch()
-        resumed = partial.stat().st_size > 0
-        _download(url, partial)
-        if not (fault := _fault(partial, name, options)):
+    print(f"Downloading {url}", flush=True)
+    if not shutil.which("curl"):
+        raise DownloadError(f"Install curl, or fetch {url} yourself and give it as --archive.")
+    for _ in range(_ATTEMPTS):
+        had = partial.exists() and partial.stat().st_size
+        status = subprocess.call([*_CURL, "--output", str(partial), "--url", url])
+        if not (status or (fault := _fault(partial, name, options))):
             return partial.replace(target)
-        partial.unlink()
-        if not resumed:  # Otherwise the old part may have been at fault.
-            raise HostError(f"{url} gave the wrong file: {fault}. Try another --mirror.")
+        if status in (0, _CANNOT_RESUME):
+            partial.unlink()
+            if not had:  # Otherwise the old part may have been at fault.
+                raise HostError(f"{url} gave the wrong file: {fault}. Try another --mirror.")
+        elif not partial.exists() or partial.stat().st_size <= had:
+            break
+    raise HostError(
+        f"Cannot download {url}. Run this again to resume, or use --mirror, or fetch the file"
+        " yourself and give it as --archive."
+    )
 
 
 def install(source: Source, options: argparse.Namespace) -> None:
     """The data set's folder gets its name only once it is complete."""
     folder = options.data_dir / source.folder
     if source.is_complete(folder):
-        return _say(f"{folder} is already there")
+        return print(f"{folder} is already there")
     try:
         files = [_obtain(url, options) for url in source.urls]
     except HostError as error:
         if source is not SOURCES["wt103"]:
             raise
-        _say(f"{error}\nTrying the second source, which is in Parquet")
+        print(f"{error}\nTrying the second source, which is in Parquet", file=sys.stderr)
         if not importlib.util.find_spec("pyarrow"):
             raise DownloadError(f"First run `{sys.executable} -m pip install pyarrow`.") from None
         return install(_FROM_HUB, options)
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
-    _say(f"Unpacking {files[0]}")
+    print(f"Unpacking {files[0]}")
     try:
         source.unpack(files, draft)
         if not source.is_complete(draft):
@@ -258,13 +220,13 @@ def install(source: Source, options: argparse.Namespace) -> None:
         if folder.exists() and any(folder.iterdir()):
             names = (Path(f"{folder}.incomplete-{number}") for number in itertools.count(1))
             aside = folder.rename(next(name for name in names if not name.exists()))
-            _say(f"{folder} was incomplete, and is now {aside}")
+            print(f"{folder} was incomplete, and is now {aside}")
         draft.replace(folder)
     except _DAMAGE as error:
         raise DownloadError(f"Cannot unpack {files[0]}: {error}. Delete or replace it.") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    _say(f"{folder} is ready")
+    print(f"{folder} is ready")
 
 
 def _path(text: str) -> Path:
@@ -295,10 +257,10 @@ def main(argv: Sequence[str]) -> int:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 install(source, options)
         except (DownloadError, OSError) as error:
-            _say(f"Error: {error}")
+            print(f"Error: {error}", file=sys.stderr)
             failed = True
         except KeyboardInterrupt:
-            _say("\nStopped. Run this again to resume.")
+            print("\nStopped. Run this again to resume.")
             return 130
     return int(failed)
 

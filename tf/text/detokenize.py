@@ -1,33 +1,43 @@
-"""Decoders that turn ids into readable text as they arrive."""
+"""From ids to readable text. `push` gives the text that an id completes, which may be none yet."""
 
 import codecs
+import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
-from .wikitext import Joiner
+from .wikitext import spelt
 
-
-class Decoder(Protocol):
-    def push(self, id: int) -> str:
-        """The text that `id` completes, which may be none yet."""
+_TIGHT_LEFT, _TIGHT_RIGHT = {*",.;:!?%)]}”’…", "..."}, {*"([{“‘#"}
 
 
 class WordDecoder:
+    """Puts a space between words, but unless `style` is plain, none where a writer would not."""
+
     def __init__(
         self, words: Sequence[str], eos_id: int | None, silent_id: int | None, style: str
     ) -> None:
-        self._words, self._eos_id, self._silent_id = words, eos_id, silent_id
-        self._joiner = Joiner(punctuation=style != "plain")
-        self._doubled_line_ends = style == "lm1b"
-        self._line_just_ended = False
+        self._words, self._eos_id, self._silent_id, self._style = words, eos_id, silent_id, style
+        self._tight, self._in_quotes, self._opens_line = True, False, False
 
     def push(self, id: int) -> str:
         if id == self._silent_id:
             return ""
-        ends_line = id == self._eos_id
-        opens_next = ends_line and self._doubled_line_ends and self._line_just_ended
-        self._line_just_ended = ends_line and not opens_next
-        return "" if opens_next else self._joiner.push("\n" if ends_line else self._words[id])
+        if id == self._eos_id:  # In lm1b one closes a line, and one more opens the next.
+            text, self._tight, self._in_quotes = "" if self._opens_line else "\n", True, False
+            self._opens_line = self._style == "lm1b" and not self._opens_line
+            return text
+        word, self._opens_line = self._words[id], False
+        if self._style == "plain":
+            left = right = False
+        elif word != spelt(word):
+            word, left, right = spelt(word), True, True
+        elif word == '"':
+            left, self._in_quotes = self._in_quotes, not self._in_quotes
+            right = not left
+        else:
+            left = word in _TIGHT_LEFT or (word[:1] == "'" and word[1:].isalpha())
+            right = word in _TIGHT_RIGHT or (len(word) == 1 and unicodedata.category(word) == "Sc")
+        space, self._tight = "" if self._tight or left else " ", right
+        return space + word
 
 
 class ByteDecoder:
@@ -62,3 +72,6 @@ class ContextDecoder:
         text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
         self._context, self._pending = self._pending or self._context, []
         return text
+
+
+Decoder = WordDecoder | ByteDecoder | ContextDecoder

@@ -1,14 +1,24 @@
 """Which fields of a record hold its text, and the text that they give."""
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import UserError
-from .csv_rows import SCORE_COLUMN, is_value
 
+SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_word)(_\d+)?")
+
+_NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-", "?"}
 _MISSING: Any = object()
-_TURN_KEYS = (("role", "content"), ("from", "value"))
+
+
+def is_value(cell: str) -> bool:
+    """Whether it is a number, a date, a code or an address, and so neither text nor a name."""
+    start = cell[:64].strip()
+    digits, letters = sum(map(str.isdigit, start)), sum(map(str.isalpha, start))
+    one_word = len(start.split()) == 1
+    return digits > letters or start in _NO_VALUE or (one_word and (digits > 3 or "://" in start))
 
 
 def find_name(names: Iterable[str], field: str, place: str) -> str | None:
@@ -20,97 +30,80 @@ def find_name(names: Iterable[str], field: str, place: str) -> str | None:
     return found[0] if found else None
 
 
-def choose_fields(columns: Sequence[str], sample: Sequence[Any], name: str) -> list[str]:
-    """`text`; else a chat's `messages`; else the field with over two thirds of the characters."""
-    if (found := find_name(columns, "text", name)) is not None:
-        return [found]
-    if any(isinstance(row.get("messages"), list) for row in sample):
-        return ["messages"]
+def choose(usual: Sequence[str], columns: Sequence[str], sample: Sequence[Any], name: str) -> str:
+    """A `usual` name; else a chat; else the field with over two thirds of the characters."""
     sizes = _sizes(sample)
-    largest = [path for path, size in sizes.items() if 3 * size > 2 * sizes.total()]
-    if largest or len(columns) == 1:
-        return largest or [*columns]
-    raise _no_such_field("text", "--text_field", columns, sample, name)
+    found = [find_name(columns, field, name) for field in usual]
+    found += ["messages" for row in sample if isinstance(row.get("messages"), list)]
+    found += [path for path, size in sizes.items() if 3 * size > 2 * sizes.total()]
+    found += columns if len(columns) == 1 else []
+    return next((field for field in found if field is not None), "text")
 
 
-def require_fields(
-    fields: Sequence[str], flag: str, columns: Sequence[str], sample: Sequence[Any], name: str
-) -> None:
-    for field in fields:
-        nested = (_value(row, field, name) not in (_MISSING, None) for row in sample)
-        if find_name(columns, field, name) is None and not any(nested):
-            raise _no_such_field(field, flag, columns, sample, name)
-
-
-def _no_such_field(
-    field: str, flag: str, columns: Sequence[str], sample: Sequence[Any], name: str
-) -> UserError:
-    sizes = _sizes(sample)
-    known = list(dict.fromkeys([*columns, *sizes]))
-    listed = ", ".join(f"{path!r:.60}" for path in known[:30]) + ", ..." * (len(known) > 30)
-    fix = f"Name one with {flag}"
+def require(field: str, flag: str, columns: Sequence[str], sample: Sequence[Any], name: str) -> str:
+    """The field as the table spells it."""
+    if (found := find_name(columns, field, name)) is not None:
+        return found
+    if any(_value(row, field, name) not in (_MISSING, None) for row in sample):
+        return field
+    sizes, fix = _sizes(sample), f"Name one with {flag}"
     if flag == "--text_field":
         fix += "".join(f", such as {flag}={path!r}" for path, _ in sizes.most_common(1))
         fix += ", or repeat the flag to join several. --plain_text reads the file as it stands"
-    return UserError(f"{name} has no column {field!r}, but {listed or 'no others'}. {fix}.")
+    raise UserError(f"{name} has no column {field!r}, but {listed([*columns, *sizes])}. {fix}.")
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = [f"{name!r:.60}" for name in dict.fromkeys(names)]
+    return ", ".join(shown[:30] + ["..."] * (len(shown) > 30)) or "no others"
 
 
 def _sizes(sample: Sequence[Any]) -> collections.Counter[str]:
     """The characters of text under each path. Numbers, dates and addresses are no text."""
     sizes: collections.Counter[str] = collections.Counter()
-    for row in sample:
-        for path, value in _leaves(row):
-            if (text := _as_text(value)) and not (is_value(text) or SCORE_COLUMN.fullmatch(path)):
-                sizes[path] += len(text)
+    for path, value in (leaf for row in sample for leaf in _leaves(row)):
+        if (text := _as_text(value)) and not (is_value(text) or SCORE_COLUMN.fullmatch(path)):
+            sizes[path] += len(text)
     return sizes
 
 
-def _leaves(row: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(row: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
-        if isinstance(value, dict) and above.count(".") < 8:
-            yield from _leaves(value, f"{above}{key}.")
-        else:
-            yield above + key, value
+        is_nested = isinstance(value, dict) and above.count(".") < 8
+        yield from _leaves(value, f"{above}{key}.") if is_nested else [(above + key, value)]
 
 
 def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True) -> str | None:
     """The fields that are not empty, each on a line of its own. None if all are null."""
-    values = [_value(row, field, place) for field in fields]
-    if needed and all(value is _MISSING for value in values):
-        others = ", ".join(f"{key!r:.60}" for key in list(row)[:30]) or "none"
+    found = {f: value for f in fields if (value := _value(row, f, place)) is not _MISSING}
+    if needed and not found:
         raise UserError(
-            f"{place} has no field {fields[0]!r}, but {others}."
+            f"{place} has no field {fields[0]!r}, but {listed(row)}."
             " Give it one, which may be null, or name another field with --text_field."
         )
-    texts = []
-    for field, value in zip(fields, values, strict=True):
-        if value is not None and value is not _MISSING:
-            if (text := _as_text(value)) is None:
-                raise UserError(
-                    f"{place} has no text in {field!r}, but a value of type {type(value).__name__}."
-                    f" Name a field of text, or one inside this by its path, as in {field}.NAME."
-                )
-            texts.append(text)
-    joined = "\n".join(filter(None, texts))
-    try:
-        joined.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(joined[error.start])
-        raise UserError(f"{place} has half a character, {half}. Mend or remove it.") from None
-    return joined if texts else None
+    texts = {field: _as_text(value) for field, value in found.items() if value is not None}
+    for field, text in texts.items():
+        if text is None:
+            raise UserError(
+                f"{place} has no text in {field!r}, but a value of type"
+                f" {type(found[field]).__name__}. Name a field of text, or one inside this by its"
+                f" path, as in {field}.NAME."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(text[error.start])
+            raise UserError(f"{place} has half a character, {half}. Mend or remove it.") from None
+    return "\n".join(filter(None, texts.values())) if texts else None
 
 
 def _value(row: Any, path: str, place: str) -> Any:
     """What a name stands for, or a dotted path such as `answers.0.text`."""
-    if row is None:
-        return None
-    if isinstance(row, dict) and path in row:
-        return row[path]
     if isinstance(row, list):
         row = {str(number): item for number, item in enumerate(row)}
     if not isinstance(row, dict):
-        return _MISSING
-    if (key := find_name(row, path, place)) is not None:
+        return None if row is None else _MISSING
+    if (key := path if path in row else find_name(row, path, place)) is not None:
         return row[key]
     first, _, rest = path.partition(".")
     key = find_name(row, first, place)
@@ -125,7 +118,7 @@ def _as_text(value: Any, depth: int = 0) -> str | None:
         items = [_as_text(item, depth + 1) for item in value if item is not None]
         return None if None in items else "\n".join(filter(None, items))
     if isinstance(value, dict):
-        for role, content in _TURN_KEYS:
+        for role, content in (("role", "content"), ("from", "value")):
             if isinstance(value.get(role), str) and (content in value or "tool_calls" in value):
                 said = _as_text(value.get(content) or "", depth + 1)
                 return None if said is None else f"{value[role]}: {said}"

@@ -1,10 +1,11 @@
 """A long text in pieces that a tokenizer can take one at a time."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from ..errors import UserError
-from .files import unify_line_ends
 
 MAX_WORD_LENGTH = 2**16
 # Stands for the end of a document on the way to the tokenizer. Unicode keeps it for such uses.
@@ -36,8 +37,10 @@ def between_words(pieces: Iterable[str], length: int = MAX_WORD_LENGTH + 2) -> I
 
 def whole_words(pieces: Iterable[str], name: str, *, any_line_ends: bool = True) -> Iterator[str]:
     """`between_words` for a tokenizer of words. The text is closed with a line end."""
-    text = "\n"
-    for text in between_words(unify_line_ends(pieces) if any_line_ends else pieces):
+    text, to_lf = "\n", io.IncrementalNewlineDecoder(None, translate=True)
+    if any_line_ends:
+        pieces = (to_lf.decode(piece or "", final=piece is None) for piece in chain(pieces, [None]))
+    for text in between_words(pieces):
         if _OVERLONG_WORD.match(text):
             raise UserError(
                 f"{name} has a word of more than {MAX_WORD_LENGTH:,} characters, starting"

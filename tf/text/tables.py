@@ -6,13 +6,16 @@ import dataclasses
 import functools
 import itertools
 import json
+import os
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+from ..console import log
 from ..errors import UserError
-from . import csv_rows, files
-from .fields import choose_fields, find_name, require_fields, text_of
+from . import csv_rows, fields, files
 from .files import MAX_RECORD_LENGTH, MAX_SCORED_LENGTH, TextFile
 
 TABLE_SUFFIXES = {
@@ -23,20 +26,23 @@ TABLE_SUFFIXES = {
 # A spreadsheet would compute such a cell, so `score` writes an apostrophe before it.
 FORMULA = re.compile(r"'*(?![-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*\Z)([\t\r]|\s*[-+=@])")
 
-_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE, _PARQUET_ROWS = 1024, 2**22, 256
-_JSON_START = re.compile(r'(\s*null\s*\n)*\s*(\[\s*)?\{\s*"')
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE, _PARQUET_ROWS = 1024, 2**21, 256
+_JSON_START = r'(\s|null\b)*(\[\s*)?\{(?=\s*")'
 _NAMES_TEXT = re.compile(
-    r'(\s*null\s*\n)*\s*(\[\s*)?\{(.*,|[^}]*,)?\s*"(text|messages)"\s*:'
+    _JSON_START + r'(.*,|[^}]*,)?\s*"(text|messages)"\s*:'
     r'|(?=[^\r\n]*[,;\t])([^\s,;]*( [^\s,;]+)*[,;\t])*(?<! )"?text"?([,;\t](?! )|\r|\n)',
     re.IGNORECASE,
 )
 _NEXT_VALUE = re.compile(r"[^\s,]")
 
+Row = tuple[int, dict[str, Any] | None, Any]  # Its number, its values by name, and its cells.
+Item = TypeVar("Item")
+
 
 class Record(NamedTuple):
     """`text` is None for a null or an empty cell. Only a line of plain text has a `line_end`.
 
-    `cells` are the user's own: CSV's list, JSON's source and keys, or a file's name.
+    `cells` are the user's own: a list, or of JSON the source and the keys. Parquet has none.
     """
 
     text: str | None
@@ -66,12 +72,13 @@ class Table:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """How the user wants files read."""
+    """How the user wants files read. `usual` names the column of text if `text_field` does not."""
 
     encoding: str | None = None
     text_field: Sequence[str] = ()
     plain_text: bool | None = False
     context_field: str | None = None
+    usual: Sequence[str] = ("text",)
 
     def __post_init__(self) -> None:
         if self.plain_text and self.text_field:
@@ -82,174 +89,196 @@ class Reading:
         return format == "parquet" or (not self.plain_text and bool(format or self.text_field))
 
     def documents(
-        self, file: TextFile, left_out: collections.Counter[str] | None = None
+        self, file: TextFile, left_out: collections.Counter[str]
     ) -> Iterator[Iterable[str]]:
         """A plain file, or each row that has text, in pieces. Counts the rest in `left_out`."""
-        if not (format := self._format(file)):
+        if not (table := self._table(file, MAX_RECORD_LENGTH)):
             yield files.pieces(file, self.encoding)
             return
-        table, read = format(file, MAX_RECORD_LENGTH), 0
-        for record in table:
-            if record.text:
-                read += len(record.text.encode())
-                yield (record.text,)
-        if left_out is not None:
-            sizes: Iterable[int] = map(len, file.blocks())
-            if whole := table.parquet and table.parquet.metadata:
-                sizes = (whole.row_group(n).total_byte_size for n in range(whole.num_row_groups))
-            reason = f"what tables hold besides {', '.join(map(repr, table.fields))}"
-            left_out[reason] += max(0, sum(sizes) - read)
+        read, whole = 0, table.parquet and table.parquet.metadata
+        for text in filter(None, (record.text for record in table)):
+            read += len(text.encode())
+            yield (text,)
+        sizes: Iterable[int] = map(len, file.blocks())
+        if whole:
+            sizes = (whole.row_group(n).total_byte_size for n in range(whole.num_row_groups))
+        reason = f"what tables hold besides {fields.listed(table.fields)}"
+        left_out[reason] += max(0, sum(sizes) - read)
 
     @contextlib.contextmanager
-    def records(self, name: str, limit: int = MAX_SCORED_LENGTH) -> Iterator[Table]:
-        """Of a file, a pipe, or `-` for standard input. `limit` is in characters."""
-        with files.opened(name) as file:
-            table = (self._format(file) or self._lines)(file, limit)
-            table.has_mark = files.encoding_of(file.head(), "utf-8") != "utf-8"
+    def records(
+        self, name: str, limit: int = MAX_SCORED_LENGTH, *, folders: bool = False
+    ) -> Iterator[Table]:
+        """Of a file, a pipe or `-`, or with `folders` of a folder. `limit` is in characters."""
+
+        def record(line: str) -> Record:
+            return Record(text := line.rstrip("\r\n"), line[len(text) :], [text])
+
+        if folders and name != "-" and (path := Path(name)).is_dir():
+            yield self._files(files.in_folder(path, {*path.resolve().parents}), name, limit)
+            return
+        with files.opened(name) as given:
+            if len(inside := files.members(given)) != 1:
+                if not folders:
+                    raise UserError(f"{given} holds {len(inside)} files. Unpack it, and name one.")
+                yield self._files(inside, name, limit)
+                return
+            table = self._table(file := inside[0], limit)
+            if self.context_field and not table:
+                raise UserError(f"--context_field names no column of {file}, which is plain text.")
+            lines = files.line_groups(file, self.encoding, limit)
+            table = table or Table(list(map(record, group)) for group in lines)
+            table.has_mark = files.encoding_of(file.head(), self.encoding) != "utf-8"
             yield table
 
-    def _format(self, file: TextFile) -> Callable[[TextFile, int], Table] | None:
-        """What reads the file, if it is a table."""
+    def _files(self, found: Iterable[TextFile], folder: str, limit: int) -> Table:
+        def records() -> Iterator[Record]:
+            for file in texts:
+                text = ""
+                for piece in files.pieces(file, self.encoding):
+                    if len(text := text + piece) > limit:
+                        raise files.too_long(str(file), limit)
+                name = os.fsencode(file.member or file.path.relative_to(folder))
+                cells = [name.decode(errors="backslashreplace")]
+                yield Record(re.sub(r"\r?\n\Z", "", text) if text else None, "", cells)
+
+        if self.text_field or self.context_field:
+            raise UserError(f"The files of {folder} are read whole. For a column, name one table.")
+        texts = []
+        for file in found:
+            if form := files.binary_format(file.head(), self.encoding):
+                log.info(f"Left out {file}, which is {form}")
+            else:
+                texts.append(file)
+        if not texts:
+            raise UserError(f"{folder} has no text files.")
+        return Table(_in_groups(records(), lambda r: len(r.text or "")), "files", columns=["file"])
+
+    def _table(self, file: TextFile, limit: int) -> Table | None:
         head, format = file.head(), TABLE_SUFFIXES.get(file.suffix)
-        if format == "parquet" or head.startswith(files.PARQUET_START):
-            return self._parquet
-        start = files.start_of_text(head, self.encoding)
+        if format == "parquet" or files.binary_format(head, self.encoding) == files.PARQUET:
+            return self._parquet(file, limit)
+        start = head.decode(files.encoding_of(head, self.encoding), "replace")
         if not self.is_table(file):
             if self.plain_text or not _NAMES_TEXT.match(start):
                 return None
-            if not isinstance(file, files.Pipe):  # Which can have no suffix.
+            if not file.label:  # A pipe can have no suffix.
                 raise UserError(
                     f"{file} starts like a table, but has no table's suffix. Read its column of"
                     " text, as with --text_field=text, or all of it with --plain_text."
                 )
-        is_json = format == "json" or (not format and _JSON_START.match(start))
-        return self._json if is_json else self._csv
-
-    def _lines(self, file: TextFile, limit: int) -> Table:
-        if self.context_field:
-            raise UserError(f"--context_field names no column of {file}, which is plain text.")
-
-        def record(line: str) -> Record:
-            text = line.rstrip("\r\n")
-            return Record(text, line[len(text) :])
-
-        groups = files.split_lines(files.pieces(file, self.encoding), str(file), limit)
-        return Table(list(map(record, lines)) for lines in groups)
-
-    def _fields(self, columns: Sequence[str], sample: Sequence[Any], name: str) -> Sequence[str]:
-        fields = self.text_field or choose_fields(columns, sample, name)
-        require_fields(fields, "--text_field", columns, sample, name)
-        if self.context_field:
-            require_fields([self.context_field], "--context_field", columns, sample, name)
-        return fields
-
-    def _record(
-        self, values: Any, fields: Sequence[str], cells: Any, place: str, limit: int
-    ) -> Record:
-        text = text_of(values, fields, place)
-        context = self.context_field and text_of(values, [self.context_field], place, needed=False)
-        if max(len(text or ""), len(context or "")) > limit:
-            raise files.too_long(place, limit)
-        return Record(text, "", cells, context or "")
+        if format == "csv" or not (format or re.match(_JSON_START, start)):
+            return self._csv(file.stored(), limit)
+        groups = filter(None, _json_rows(files.pieces(file, self.encoding), str(file), limit))
+        rows = itertools.chain.from_iterable(groups)
+        groups = groups if file.pipe else _in_groups(rows, lambda row: len(row[2][0]))
+        return self._of_rows(groups, "json", (), str(file), limit)
 
     def _csv(self, file: TextFile, limit: int) -> Table:
-        name, lines = str(file), functools.partial(files.lines, file.stored(), self.encoding, limit)
+        name, lines = str(file), functools.partial(files.lines, file, self.encoding, limit=limit)
         layout = csv_rows.find_layout(lines, self.text_field, name)
-        columns = layout.header or [str(number + 1) for number in range(layout.width)]
-        if is_scored := csv_rows.has_scores(columns):
-            columns = list(map(_unguarded, columns))
-        if not layout.header and not layout.sample:
-            return Table(iter([]), "csv")
-        sample = [dict(zip(columns, row, strict=False)) for row in layout.sample]
-        fields = [find_name(columns, f, name) or f for f in self._fields(columns, sample, name)]
-        context = [find_name(columns, self.context_field, name)] if self.context_field else []
-        places = {column: columns.index(column) for column in [*fields, *context]}
-
-        def record(line: int, cells: list[str]) -> Record:
-            cells = list(map(_unguarded, cells)) if is_scored else cells
-            values = {
-                column: cells[n].replace("\r\n", "\n").replace("\r", "\n") or None
-                for column, n in places.items()
-            }
-            return self._record(values, fields, cells, f"Line {line} of {name}", limit)
-
-        rows = csv_rows.rows(lines(), layout, max(places[field] for field in fields) + 1, name)
-        separator = layout.separator.replace(csv_rows.NO_SEPARATOR, ",")
-        return Table(in_groups(itertools.starmap(record, rows)), "csv", fields, columns, separator)
-
-    def _json(self, file: TextFile, limit: int) -> Table:
-        name, first, length = str(file), [], 0
-        arrivals = _json_values(files.pieces(file, self.encoding), name, limit)
-        enough = 1 if isinstance(file, files.Pipe) else _ROWS_AT_ONCE  # Its sender may be waiting.
-        sample: list[dict[str, Any]] = []
-        for values in arrivals:
-            first += values
-            sample += [value for _, value, _ in values if value]
-            length += sum(len(source) for _, _, source in values)
-            if len(sample) >= enough or length > _CHARACTERS_AT_ONCE:
-                break
-        columns = list(dict.fromkeys(key for value in sample for key in value))
-        fields = self._fields(columns, sample, name) if sample else self.text_field or ["text"]
-
-        def record(line: int, value: dict[str, Any] | None, source: str) -> Record:
-            cells = (source, value.keys()) if value is not None else None
-            return self._record(value, fields, cells, f"Line {line} of {name}", limit)
-
-        groups = filter(None, itertools.chain([first], arrivals))
-        return Table((list(itertools.starmap(record, g)) for g in groups), "json", fields, columns)
+        columns = layout.header or [str(n + 1) for n in range(layout.width) if layout.sample]
+        rows = csv_rows.rows(lines(), layout, name)
+        if csv_rows.has_scores(columns):
+            columns, rows = _unguarded(columns), ((n, _unguarded(cells)) for n, cells in rows)
+        named = ((n, dict(zip(columns, cells, strict=False)), cells) for n, cells in rows)
+        groups = _in_groups(named, lambda row: sum(map(len, row[2])))
+        table = self._of_rows(groups, "csv", columns, name, limit)
+        table.separator = layout.separator.replace(csv_rows.NO_SEPARATOR, ",")
+        return table
 
     def _parquet(self, file: TextFile, limit: int) -> Table:
-        name, arrow = str(file), pyarrow()
+        def groups() -> Iterator[list[Row]]:
+            numbers = itertools.count(1)
+            with files.naming_damage(file, "Parquet"):
+                for batch in source.iter_batches(_PARQUET_ROWS, columns=wanted):
+                    yield [(next(numbers), values, None) for values in batch.to_pylist()]
 
-        def rows(columns: list[str]) -> Iterator[dict[str, Any]]:
-            with files.naming_damage(name, "Parquet"):
-                for batch in table.iter_batches(_PARQUET_ROWS, columns=columns):
-                    yield from batch.to_pylist()
+        arrow, whole = pyarrow(), file.path
+        if file.member or file.label or file.suffix != file.path.suffix.lower():
+            whole = tempfile.TemporaryFile()  # noqa: SIM115 (Parquet is read from its end.)
+            whole.writelines(file.blocks())
+        with files.naming_damage(file, "Parquet"):
+            source = arrow.parquet.ParquetFile(whole, buffer_size=2**20)
+        # Other columns may be large, as pictures and vectors are.
+        named = {*map(str.casefold, [*self.usual, *self.text_field, self.context_field or ""])}
+        types = {column.name: str(column.type) for column in source.schema_arrow}
+        texts = {name for name, type in types.items() if "string" in type and "binary" not in type}
+        wanted = [name for name in types if name in texts or name.strip().casefold() in named]
+        table = self._of_rows(groups(), "parquet", list(types), str(file), limit)
+        return dataclasses.replace(table, parquet=source)
 
-        def holding(*paths: str | None) -> list[str]:
-            starts = {s.casefold() for path in paths if path for s in (path, path.split(".")[0])}
-            return [column for column in names if column.strip().casefold() in starts]
+    def _of_rows(
+        self,
+        groups: Iterator[list[Row]],
+        format: str,
+        columns: Sequence[str],
+        name: str,
+        limit: int,
+    ) -> Table:
+        """The first rows show which fields there are, and which hold the text."""
+        first = next(groups, [])
+        sample = [values for _, values, _ in first if values]
+        columns = columns or list(dict.fromkeys(key for values in sample for key in values))
+        chosen = self.text_field or [fields.choose(self.usual, columns, sample, name)]
+        context = [self.context_field] if self.context_field else []
+        if columns:
+            chosen = [fields.require(f, "--text_field", columns, sample, name) for f in chosen]
+            context = [fields.require(f, "--context_field", columns, sample, name) for f in context]
 
-        with files.naming_damage(name, "Parquet"):
-            table = arrow.parquet.ParquetFile(file.seekable(), buffer_size=2**20)
-            schema, names = table.schema_arrow, table.schema_arrow.names
-        texts = [column.name for column in schema if "string" in str(column.type)]
-        sample = list(itertools.islice(rows(texts), _PARQUET_ROWS))
-        fields = self._fields(names, sample, name)
-        records = (
-            self._record(row, fields, None, f"Row {number} of {name}", limit)
-            for number, row in enumerate(rows(holding(*fields, self.context_field)), 1)
-        )
-        return Table(in_groups(records), "parquet", fields, names, parquet=table)
+        def record(number: int, values: Any, cells: Any) -> Record:
+            place = f"{'Row' if format == 'parquet' else 'Line'} {number} of {name}"
+            if format == "csv" and not all(map(values.__contains__, chosen)):
+                raise csv_rows.fault(number, name, f"has {len(cells)} cells, and lacks its text")
+            text = fields.text_of(values, chosen, place)
+            before = (context and fields.text_of(values, context, place, needed=False)) or ""
+            if format == "csv":  # The line ends in its cells are those of the system that saved it.
+                text, before = _with_lf(text or "") or None, _with_lf(before)
+            if max(len(text or ""), len(before)) > limit:
+                raise files.too_long(place, limit)
+            return Record(text, "", cells, before)
+
+        records = ([record(*row) for row in rows] for rows in itertools.chain([first], groups))
+        return Table(records, format, chosen, columns or ["text"])
 
 
-def _unguarded(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell
+def _with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def in_groups(records: Iterator[Record]) -> Iterator[list[Record]]:
+def _unguarded(cells: Sequence[str]) -> list[str]:
+    return [cell.removeprefix("'") if FORMULA.match(cell) else cell for cell in cells]
+
+
+def _in_groups(items: Iterable[Item], length_of: Callable[[Item], int]) -> Iterator[list[Item]]:
     group, length = [], 0
-    for record in records:
-        group.append(record)
-        length += len(record.text or "") + len(record.context)
-        if len(group) == _ROWS_AT_ONCE or length > _CHARACTERS_AT_ONCE:
+    for item in items:
+        group.append(item)
+        length += length_of(item)
+        if length > _CHARACTERS_AT_ONCE or len(group) == _ROWS_AT_ONCE:
             yield group
             group, length = [], 0
     if group:
         yield group
 
 
-def _json_values(
-    pieces: Iterator[str], name: str, limit: int
-) -> Iterator[list[tuple[int, dict[str, Any] | None, str]]]:
-    """The line, the object and the source of each record, of JSON Lines or of one array."""
+def _json_rows(pieces: Iterator[str], name: str, limit: int) -> Iterator[list[Row]]:
+    """Of JSON Lines or of one array: the records that each piece completes."""
+
+    def fault(reason: str = "") -> UserError:
+        return UserError(
+            f"Line {line} of {name} is not a JSON object{reason}. Give one object a line, or one"
+            " array of objects. Or read the file as it stands, with --plain_text."
+        )
+
     parse = json.JSONDecoder().raw_decode
     text, line, tried, brackets, count = "", 1, 0, "", 0
     for piece in itertools.chain(pieces, [""]):
         text += piece
         if piece and MAX_SCORED_LENGTH < len(text) < min(2 * tried, limit):
             continue  # Parsing a long record anew after each piece would take quadratic time.
-        found, end = [], 0
+        found: list[Row] = []
+        end = 0
         while next_value := _NEXT_VALUE.search(text, end):
             start = next_value.start()
             line, end = line + text.count("\n", end, start), start
@@ -261,15 +290,15 @@ def _json_values(
             except json.JSONDecodeError as error:
                 if piece and (error.msg.startswith("Unterm") or len(text) - error.pos < 10):
                     break  # The rest is yet to come.
-                raise _not_a_record(line, name, f" ({error.msg.removesuffix(' at')})") from None
+                raise fault(f" ({error.msg.removesuffix(' at')})") from None
             except (ValueError, RecursionError):
-                raise _not_a_record(line, name) from None
+                raise fault() from None
             source = text[start:end]
-            if isinstance(value, str):
-                value, source = {"text": value}, f'{{"text": {source}}}'
-            if not isinstance(value, dict | None) or brackets == "[]":
-                raise _not_a_record(line, name)
-            found.append((line, value, source))
+            if not isinstance(value, dict | str | None) or brackets == "[]":
+                raise fault()
+            if not isinstance(value, dict):
+                value, source = None if value is None else {"text": value}, f'{{"text": {source}}}'
+            found.append((line, value, (source, value or ())))
             line, count = line + source.count("\n"), count + 1
         text = text[end:]
         if (tried := len(text)) > limit:
@@ -277,13 +306,6 @@ def _json_values(
         yield found
     if brackets == "[":
         raise UserError(f"{name} ends inside its JSON array. Copy or download it again.")
-
-
-def _not_a_record(line: int, name: str, reason: str = "") -> UserError:
-    return UserError(
-        f"Line {line} of {name} is not a JSON object{reason}. Give one object a line, or one array"
-        " of objects. Or read the file as it stands, with --plain_text."
-    )
 
 
 def pyarrow() -> Any:

@@ -1,11 +1,10 @@
-"""Splits raw text as WikiText is split, and joins such tokens back into readable text.
+"""Splits raw text as WikiText is split.
 
 Hello, (world) costs 1,000.50 in a well-known shop
 Hello , ( world ) costs 1 @,@ 000 @.@ 50 in a well @-@ known shop
 """
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 _JOINERS = {"@-@": "-", "@,@": ",", "@.@": "."}
@@ -29,8 +28,6 @@ _ABBREVIATION = re.compile(
 _ALSO_A_WORD = re.compile(r"(?:Nos?|lit)\.")
 _GOES_ON = re.compile(r"<unk>|<UNK>|\S*\d|[IVX]{2,}$")
 _STOP_ON_A_WORD = re.compile(r"\S*[^\W\d_]{2}[,;!?]|[^\W\d_]{3,}\.")
-_TIGHT_LEFT = {*",.;:!?%)]}”’…", "..."}
-_TIGHT_RIGHT = {*"([{“‘#"}
 
 
 def is_prose(counts: Iterable[tuple[str, int]]) -> bool:
@@ -104,31 +101,3 @@ def _is_abbreviation(previous: str, word: str, following: str, ids: Mapping[str,
 def spelt(token: str) -> str:
     """A token as it stood in raw text."""
     return _JOINERS.get(token, token)
-
-
-class Joiner:
-    """Puts spaces between tokens where a writer would, one token at a time."""
-
-    def __init__(self, *, punctuation: bool) -> None:
-        self._punctuation = punctuation
-        self._tight = True
-        self._in_quotes = False
-
-    def push(self, token: str) -> str:
-        tight_left = tight_right = False
-        if token == "\n":
-            tight_left, tight_right, self._in_quotes = True, True, False
-        elif not self._punctuation:
-            pass
-        elif token in _JOINERS:
-            token, tight_left, tight_right = _JOINERS[token], True, True
-        elif token == '"':
-            tight_left, tight_right = self._in_quotes, not self._in_quotes
-            self._in_quotes = not self._in_quotes
-        else:
-            tight_left = token in _TIGHT_LEFT or (token[:1] == "'" and token[1:].isalpha())
-            currency = len(token) == 1 and unicodedata.category(token) == "Sc"
-            tight_right = token in _TIGHT_RIGHT or currency
-        space = "" if self._tight or tight_left else " "
-        self._tight = tight_right
-        return space + token
