@@ -13,6 +13,11 @@ VERSIONS = {"model": 3, "history": 2, "checkpoint": 2, "export": 1, "onnx": 1}
 VERSIONS |= {"manifest": 3, "vocabulary": 2, "default": 1, "index": 1}
 
 
+def digest(value: Any) -> str:
+    """Of anything that JSON can hold. Stored files have it, so it must never change."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
 def require_known(format: str, version: int, path: Path) -> None:
     if version > VERSIONS[format]:
         raise UserError(
@@ -63,9 +68,17 @@ def _manifest_1(fields: Fields, folder: Path) -> Fields:
 
 
 def _manifest_2(fields: Fields, folder: Path) -> Fields:
-    digests = [(key.split(":")[0], file["sha256"]) for key, file in fields["sources"].items()]
-    key = hashlib.sha256(json.dumps([fields["recipe"], digests]).encode()).hexdigest()
-    return fields | {"key": key, "recipe": _recipe_2(fields["recipe"]), "ledger": None}
+    """It listed its files, which tells the release's choice of them from today's."""
+    files = fields["sources"]
+    digests = [(key.split(":")[0], file["sha256"]) for key, file in files.items()]
+    text = {
+        "stamp": digest([digest([key, file["state"]]) for key, file in files.items()]),
+        "whole": digest(sorted(sha for _, sha in digests)),
+        "parts": {part: digest([sha for p, sha in digests if p == part]) for part in dict(digests)},
+    }
+    listed = {key.partition(":")[2]: file["sha256"] for key, file in files.items()}
+    new = {"key": digest([fields["recipe"], digests]), "recipe": _recipe_2(fields["recipe"])}
+    return fields | new | {"text": text, "listed": listed, "ledger": {}, "unknown_share": 0.0}
 
 
 def _recipe_2(flags: Fields) -> Fields:

@@ -20,7 +20,7 @@ from .text import wikitext
 from .text.bpe import Subwords
 from .text.detokenize import ByteDecoder, ContextDecoder, Decoder, WordDecoder
 from .text.files import TextFile, lines, pieces
-from .text.pieces import MARK, MAX_WORD_LENGTH
+from .text.pieces import MARK, MAX_WORD_LENGTH, between_words, whole_words
 
 UNKNOWN = -1  # What `lookup` gives a token that is outside the vocabulary.
 DOCUMENT_END = "<end of document>"  # With its spaces, no text is ever cut into this token.
@@ -30,6 +30,8 @@ _KINDS, _STYLES = ("word", "char", "byte", "bpe"), ("plain", "wikitext", "lm1b",
 _HABITS = {"keeps_cr": bool, "controls": str, "lines_are_documents": bool, "public_order": bool}
 _LINE_END = re.compile(r"\r\n?|\n")
 _WORD_OR_LINE_END = re.compile(r"\r\n?|\n|\S+")
+_CLUSTER_SHARES = (0.85, 0.95, 0.99)  # Of the training tokens, below each cutoff.
+_SMALLEST_HEAD, _SMALLEST_CLUSTERED = 1000, 5000
 _DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
@@ -138,18 +140,17 @@ class Vocabulary:
     def _lookup(self, text: str) -> np.ndarray:
         if self.kind == "word":
             return self.lookup_tokens(self.words(text))
-        if self.kind == "byte":
-            data = (
-                self._characters(text).encode().replace(MARK.encode(), b"\xff")
-            )  # No UTF-8 has it.
+        if self.kind == "byte":  # No UTF-8 has the byte 255.
+            data = self._characters(text).encode().replace(MARK.encode(), b"\xff")
             return self._id_of_byte[np.frombuffer(data, np.uint8)]
         return self.lookup_tokens(self._characters(text))
 
-    def lookup_each(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
-        """`lookup` of all the texts, in pieces, and with the id of each MARK. It is quicker too."""
+    def lookup_each(self, text: Iterable[str], name: str) -> Iterator[np.ndarray]:
+        """`lookup` of a long text, in pieces, and with the id of each MARK. It is quicker too."""
+        cut = whole_words(text, name) if self.kind == "word" else between_words(text)
         if self.subwords:
-            return map(self._mark_unknown, self.subwords.encode_each(texts))
-        return map(self._lookup, texts)
+            return map(self._mark_unknown, self.subwords.encode_each(cut))
+        return map(self._lookup, cut)
 
     def _mark_unknown(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.unk_id is None else np.where(ids == self.unk_id, UNKNOWN, ids)
@@ -344,6 +345,34 @@ def read_word_list(path: Path) -> list[str]:
     listed = lines(TextFile(path), limit=16 * MAX_WORD_LENGTH)
     words = (line.split(None, 1)[0] for line in listed if line.strip())
     return list(itertools.islice(words, MAX_VOCABULARY + 1))
+
+
+def choose_cutoffs(counts: np.ndarray) -> tuple[int, ...]:
+    """Clusters that grow as they get rarer, so that most tokens need only a small softmax."""
+    size, cutoffs = len(counts), [0]
+    for rank in np.searchsorted(np.cumsum(counts) / counts.sum(), _CLUSTER_SHARES).tolist():
+        cutoff = max(rank, _SMALLEST_HEAD) // 8 * 8  # Tensor cores like multiples of 8.
+        if size >= _SMALLEST_CLUSTERED and 2 * cutoffs[-1] <= cutoff <= 0.7 * size:
+            cutoffs.append(cutoff)
+    return fit_cutoffs(cutoffs, size)
+
+
+def fit_cutoffs(cutoffs: Sequence[int], size: int) -> tuple[int, ...]:
+    """Those of `cutoffs` that lie inside the vocabulary, between its two ends."""
+    inner = [cutoff for cutoff in cutoffs if 0 < cutoff < size]
+    return (0, *inner, size) if inner else ()
+
+
+def checked_cutoffs(cutoffs: Sequence[int], size: int, source: str) -> tuple[int, ...]:
+    """Cutoffs that a user wrote, with or without the 0 and the vocabulary's size at the ends."""
+    whole = all(isinstance(cutoff, int) and 0 <= cutoff <= size for cutoff in cutoffs)
+    if not whole or any(a >= b for a, b in itertools.pairwise(cutoffs)):
+        raise UserError(
+            f"{source} must be whole numbers that rise and stay within the vocabulary of {size},"
+            f" not {list(cutoffs)}."
+        )
+    # One cluster is named as a cluster in checkpoints, unlike none.
+    return (0, size) if tuple(cutoffs) == (0, size) else fit_cutoffs(cutoffs, size)
 
 
 def _as_text(text: str) -> str:

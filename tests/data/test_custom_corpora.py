@@ -31,11 +31,10 @@ from support import shared
 
 from transformer_xl.config.data import CorpusConfig, DataPaths
 from transformer_xl.config.datasets import SPLITS
-from transformer_xl.data import ids, tokenizing
-from transformer_xl.data.corpus_info import choose_cutoffs
+from transformer_xl.data import batches, tokenizing
 from transformer_xl.data_utils import Corpus
 from transformer_xl.errors import UserError
-from transformer_xl.vocabulary import Vocabulary
+from transformer_xl.vocabulary import Vocabulary, choose_cutoffs
 
 TEXT = "".join(f"{line}\n" for line in sentences(200))
 
@@ -221,7 +220,7 @@ def test_settings_are_remembered_and_nothing_is_made_twice(book, capsys):
     book.touch()
     for flags in ({}, {"tokenizer": "char"}, {"dataset": "custom"}):
         corpus = open_corpus(book, **flags)
-        assert corpus.records("test", 2, 8).vocab_size == len(set(TEXT)) + 1
+        assert corpus.info.vocab_size == len(set(TEXT)) + 1
     assert "Preparing" not in capsys.readouterr().err
     assert open_corpus(book, tokenizer="byte").info.vocab_size == 256
 
@@ -308,7 +307,7 @@ def test_one_long_line_takes_no_more_memory(tmp_path, monkeypatch, tokenizer):
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(ids, "_BLOCK", 2**16)
+    monkeypatch.setattr(batches, "_IDS_AT_ONCE", 2**16)
     assert peak("long", "ab cd e " * 400_000) < peak("short", "ab cd e " * 100_000) + 1_000_000
 
 

@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 from miniatures import joined, prose, write_miniature
 from support import ROOT, shared
 
-from transformer_xl.data import batches, record_writer, tfrecord
+from transformer_xl.data import batches, tfrecord
 from transformer_xl.errors import UserError
 
 
@@ -34,7 +34,6 @@ from transformer_xl.errors import UserError
 def small_blocks(monkeypatch):
     """So that small corpora, too, cross the edges of blocks."""
     monkeypatch.setattr(batches, "_BLOCK_TOKENS", 100)
-    monkeypatch.setattr(record_writer, "_BLOCK_TOKENS", 150)
 
 
 @pytest.fixture
@@ -219,9 +218,10 @@ def test_a_read_only_corpus_is_left_alone(folder, tmp_path, monkeypatch, capsys)
     before = snapshot(folder)
     corpus = open_corpus(folder)
     assert corpus.vocabulary().kind == "char"
-    assert folder in corpus.records("test", 2, 8).files[0].path.parents
-    write_train(folder, 3, 8)
-    assert tmp_path / "cache" in open_corpus(folder).records("train", 3, 8).files[0].path.parents
+    assert rows_of(corpus.records("test", 2, 8)).size == corpus.tokens("test") // 2 * 2
+    write_train(folder, 3, 8, num_passes=3)
+    assert open_corpus(folder).records("train", 3, 8).passes == 3
+    assert list(tmp_path.glob("cache/**/train.bsz-3.tlen-8.tfrecords"))
     assert tmp_path / "cache" in open_corpus(folder, tokenizer="byte").prepared.folder.parents
     assert "as the corpus is read-only" in capsys.readouterr().err
     assert snapshot(folder) == before
@@ -260,8 +260,8 @@ def test_no_bytes_make_the_parser_fail_in_another_way(tmp_path_factory, junk, at
         data = data[:at] + junk + data[at + cut :]
     (path := tmp_path_factory.getbasetemp() / "fuzzed.tfrecords").write_bytes(data)
     with contextlib.suppress(UserError):
-        file = batches.RecordFile.scan(path, batches.RecordLayout("test", 2, 4))
-        for inputs, labels in batches.StoredRecords(2, 4, 1, [file], 300).batches():
+        file = tfrecord.RecordFile(path, batches.Layout("test", 2, 4))
+        for inputs, labels in file.batches(0, slice(None), 300):
             assert inputs.shape == labels.shape and inputs.shape[0] == 2
             assert 0 <= min(inputs.min(), labels.min()) <= max(inputs.max(), labels.max()) < 300
 
@@ -270,8 +270,8 @@ def test_no_bytes_make_the_parser_fail_in_another_way(tmp_path_factory, junk, at
 def test_batches_straight_from_the_ids_are_those_of_the_records(folder, shape):
     direct = open_corpus(folder, 3).records("train", *shape)
     write_train(folder, *shape, num_passes=2, seed=3)
-    written = open_corpus(folder, 3).records("train", *shape)
-    assert written.files and direct.num_batch == written.num_batch
+    written = open_corpus(folder, 4).records("train", *shape)  # Only records ignore the seed.
+    assert direct.num_batch == written.num_batch
     start = written.num_batch // 2
     assert same(direct.batches(start), written.batches(start))
 
@@ -312,5 +312,5 @@ def test_each_pass_has_whole_documents_in_its_own_order(tmp_path, monkeypatch, m
 
     write_train(folder, 2, 50, documents="lines", num_passes=2)
     shutil.rmtree(folder / "txl-prepared/indexes")  # The records are then known by their content.
-    written = open_corpus(folder).records("train", 2, 50)
-    assert written.files and same(direct.batches(), written.batches())
+    written = open_corpus(folder, seed=4).records("train", 2, 50)
+    assert same(direct.batches(), written.batches())

@@ -1,7 +1,6 @@
 """The six standard data sets follow the original's rules."""
 
 import collections
-import dataclasses
 import itertools
 import json
 
@@ -24,6 +23,7 @@ from miniatures import LM1B_SHARD_COUNT, STANDARD_DATASETS, sentences, write_min
 from support import ROOT, run_process, shared
 
 from transformer_xl.config.datasets import SPLITS
+from transformer_xl.data import tfrecord
 from transformer_xl.errors import UserError
 from transformer_xl.text import files, word_cache
 
@@ -122,15 +122,17 @@ def test_lm1b_shards_hold_their_sentences_shuffled(tmp_path, monkeypatch):
     folder = write_miniature("lm1b", tmp_path)
     assert prepare(folder, **LM1B_FLAGS, eval_batch_size=0, num_shuffle=2) == 0
     corpus = open_corpus(folder)
-    vocabulary, train = corpus.vocabulary(), corpus.records("train", 1, 64)
+    vocabulary = corpus.vocabulary()
     assert vocabulary.tokens[:3] == ["<S>", "</S>", "<UNK>"]
     assert ids_of(corpus, "valid") == ids_of(corpus, "test")
-    assert len(train.files) == 2 * LM1B_SHARD_COUNT
+    assert len(list(folder.glob("tfrecords/train-*"))) == 2 * LM1B_SHARD_COUNT
 
     orders = []
-    for shuffle, file in enumerate(train.files[2:4]):
-        assert file.path.name == f"train-001-{shuffle:02}.bsz-1.tlen-64.tfrecords"
-        ids = rows_of(dataclasses.replace(train, files=[file]))[0]
+    for shuffle in range(2):
+        path = folder / f"tfrecords/train-001-{shuffle:02}.bsz-1.tlen-64.tfrecords"
+        steps = [tfrecord.decode([e]) for e in tfrecord.split_records(path.read_bytes())]
+        inputs, labels = np.concatenate(steps, axis=-1)[:, 0]
+        ids = [*inputs, labels[-1]]
         words = " ".join(map(vocabulary.tokens.__getitem__, ids))
         orders.append(words.removeprefix("<S> ").removesuffix(" <S>").split(" <S> <S> "))
     expected = [line.replace("<unk>", "<UNK>") for line in sentences(130, seed=2)]

@@ -107,7 +107,7 @@ def rows_of(records):
 
 
 def ids_of(corpus, split):
-    return [int(id) for file in corpus.prepared.ids[split] for id in file.read(0, len(file))]
+    return np.concatenate([*corpus.prepared.ids(split).blocks()]).tolist()
 
 
 def tokens_of(corpus, split):

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from transformer_xl.data.tokenizing import ids_of_text
 from transformer_xl.text import bpe, pieces, word_cache
 from transformer_xl.vocabulary import UNKNOWN, Vocabulary
 
@@ -119,7 +118,7 @@ def test_new_text_has_the_ids_of_its_lines_however_it_is_read(vocabularies, name
         patch.setattr(bpe, "_PIECES_AT_ONCE", 1)
         patch.setattr(bpe, "_REMEMBERED_IDS", 40)
         patch.setattr(word_cache, "_SLOT_BITS", 4)
-        ids = np.concatenate(list(ids_of_text(vocabulary, text, "text")))
+        ids = np.concatenate(list(vocabulary.lookup_each(text, "text")))
     assert vocabulary.resolve(ids).tolist() == line_by_line(vocabulary, text)
 
 

@@ -77,6 +77,36 @@ class CorpusConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
+class RecordConfig(Settings):
+    """Records (`train` and `eval` also work without them)."""
+
+    train_batch_size: int = setting(256, "Batch size of training; 0 skips the split.", minimum=0)
+    batch_chunk: int = setting(1, "Chunks that training cuts a batch into.", minimum=1)
+    valid_batch_size: int = setting(256, "Batch size of the valid split; 0 skips it.", minimum=0)
+    eval_batch_size: int = setting(
+        16, "Above 0, write only the test split; with 0, train and valid.", minimum=0
+    )
+    tgt_len: int = setting(70, "Tokens in a segment.", minimum=1, maximum=2**26)
+    num_passes: int = setting(10, "Rotated copies of the train split.", minimum=1, maximum=10_000)
+    num_shuffle: int = setting(4, "Shuffled copies of each lm1b shard.", minimum=1, maximum=100)
+    num_procs: int = setting(1, "Processes that share lm1b's shards.", minimum=1, maximum=1024)
+    seed: int = setting(0, "Fixes the rotations and the shuffles.", minimum=0)
+
+    def batch_sizes(self) -> dict[str, int]:
+        """Of the splits to write."""
+        if self.eval_batch_size:
+            return {"test": self.eval_batch_size}
+        streams, rest = divmod(self.train_batch_size, self.batch_chunk)
+        if rest:
+            raise UserError(
+                f"--batch_chunk={self.batch_chunk} does not divide"
+                f" --train_batch_size={self.train_batch_size}."
+            )
+        sizes = {"train": streams, "valid": self.valid_batch_size}
+        return {split: size for split, size in sizes.items() if size}
+
+
+@dataclasses.dataclass(frozen=True)
 class Recipe(CorpusConfig):
     """All that decides the ids of a text. `vocabulary` identifies a given one, wherever it now is.
 
@@ -95,7 +125,7 @@ class Recipe(CorpusConfig):
         on: dict[str, Any] = {n: tuple(v) if type(v) is list else v for n, v in values.items() if v}
         return cls(**on)
 
-    def check(self) -> None:
+    def checked(self) -> "Recipe":
         names = ("min_count", "max_vocab", "add_words", "text_field", "files", "documents")
         own_way = [name for name in names if getattr(self, name)]
         own_way += ["tokenizer"] * (self.tokenizer != DATASETS[self.dataset or "custom"].kind)
@@ -113,11 +143,8 @@ class Recipe(CorpusConfig):
         if self.max_vocab and self.tokenizer not in ("word", "bpe"):
             raise UserError(f"--max_vocab is for word and bpe, not --tokenizer={self.tokenizer}.")
         if self.max_vocab and self.tokenizer == "bpe" and self.max_vocab < 256:
-            raise UserError(
-                f"--max_vocab must be at least 256 for bpe, one per byte, not {self.max_vocab}."
-            )
-        if self.plain_text and self.text_field:
-            raise UserError("--plain_text reads no column. Leave it or --text_field out.")
+            raise UserError("--max_vocab must be at least 256 for bpe, one for each byte.")
+        return self
 
 
 def codec_name(encoding: str | None) -> str | None:

@@ -1,10 +1,12 @@
-"""Batches from tfrecords or straight from ids, a block at a time, starting anywhere."""
+"""A split's ids, which are little-endian int32 on disk, as batches that may start anywhere."""
 
-import abc
 import contextlib
 import dataclasses
 import functools
 import itertools
+import os
+import resource
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,102 +14,49 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import UserError
-from . import tfrecord
-from .ids import IdFile, OpenFile
 
-REBUILD = "Delete it, and it is made again from the text."
+Read = Callable[[int, int], np.ndarray]  # The ids from a start to a stop.
+
+_IDS_AT_ONCE = 2**20
 _MAX_BATCH_TOKENS = 2**26
 _BLOCK_TOKENS = 2**16  # Enough to hide NumPy's cost per call, and decoded in a few milliseconds.
 _MOST_SHUFFLED = 2**16  # More documents move in groups, which preparing has mixed already.
 
 
-class Batch(NamedTuple):
-    """int32 [rows, length]. The last batch of a file may be shorter than the others."""
+class OpenFile:
+    """Keeps its content when another command moves, replaces or deletes the file."""
 
-    inputs: np.ndarray
-    labels: np.ndarray
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < allowed < 2 * self._descriptor:  # lm1b has hundreds of files.
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (2 * allowed, most))
 
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except tfrecord.Damaged as error:
-        raise UserError(f"{path} {error}. {REBUILD}") from None
-
-
-@dataclasses.dataclass(frozen=True)
-class RecordLayout:
-    split: str
-    batch_size: int
-    tgt_len: int
-
-    def name(self, shard: str = "") -> str:
-        return f"{self.split}{shard}.bsz-{self.batch_size}.tlen-{self.tgt_len}"
-
-    def width(self, tokens: int) -> int:
-        """The length of each stream. A stream needs an input and its label."""
-        width = tokens // self.batch_size
-        if width < 2:
-            fix = f"The largest batch size that fits is {tokens // 2}."
-            raise UserError(
-                f"The {self.split} split is too short for a batch of {self.batch_size}."
-                f" {fix if tokens > 1 else 'It needs at least two tokens.'}"
-            )
-        if self.batch_size * min(width, self.tgt_len) > _MAX_BATCH_TOKENS:
-            raise UserError(
-                f"A batch holds at most {_MAX_BATCH_TOKENS:,} tokens. Lower the batch size or"
-                " --tgt_len."
-            )
-        return width
+    def read(self, start: int, stop: int) -> bytes:
+        # Not a memory map, whose pages would count as ours and grow with the corpus.
+        data = os.pread(self._descriptor, stop - start, start)
+        if len(data) < min(stop, self.size) - start:
+            raise UserError(f"{self.path} was cut short while in use. Run the command again.")
+        return data
 
 
-@dataclasses.dataclass(frozen=True)
-class Records(abc.ABC):
-    """One split, laid out as `batch_size` streams that advance `tgt_len` tokens a batch.
+class Ids:
+    """The ids in these files. Documents that end in `mark` have their own order in each copy."""
 
-    One round of `num_batch` batches goes through the text `passes` times, if that is known.
-    """
-
-    batch_size: int
-    tgt_len: int
-    passes: int | None
-
-    @property
-    @abc.abstractmethod
-    def num_batch(self) -> int: ...
-
-    def batches(
-        self, start: int = 0, *, rank: int = 0, ranks: int = 1, repeat: bool = False, seed: int = 0
-    ) -> Iterator[Batch]:
-        """The batches from number `start` on, with rows `rank`, `rank + ranks` and so on.
-
-        Whatever differs from round to round is decided by `seed` and the round's number.
-        """
-        if self.batch_size % ranks:
-            raise UserError(f"{ranks} ranks cannot share {self.batch_size} streams evenly.")
-        first_round, skip = divmod(start, self.num_batch)
-        for number in itertools.count(first_round) if repeat else range(first_round, 1):
-            random = np.random.default_rng([seed, number])
-            yield from self._round(skip, slice(rank, None, ranks), random)
-            skip = 0
-
-    @abc.abstractmethod
-    def _round(self, skip: int, rows: slice, random: np.random.Generator) -> Iterator[Batch]: ...
-
-
-class Text:
-    """The ids of a split. Documents that end in `mark` have their own order in each copy of it."""
-
-    def __init__(self, files: Sequence[IdFile], mark: int | None = None) -> None:
-        self._files, self._mark = files, mark
-        self._starts = np.cumsum([0, *map(len, files)])
+    def __init__(self, files: Sequence[OpenFile], mark: int | None = None) -> None:
+        self.files, self._mark = files, mark
+        self._starts = np.cumsum([0, *(file.size // 4 for file in files)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def blocks(self) -> Iterator[np.ndarray]:
-        return (block for file in self._files for block in file.blocks())
+        for file in self.files:
+            for start in range(0, file.size, 4 * _IDS_AT_ONCE):
+                yield np.frombuffer(file.read(start, start + 4 * _IDS_AT_ONCE), "<i4")
 
     @functools.cached_property
     def _edges(self) -> np.ndarray:
@@ -119,13 +68,17 @@ class Text:
         found = np.concatenate(ends)
         return np.union1d(self._starts, found[:: 1 + len(found) // _MOST_SHUFFLED])
 
-    def copies(self, shifts: Sequence[int]) -> Callable[[int, int], np.ndarray]:
-        """Reads a stretch of the copies, each rotated by its shift, one after another."""
+    def shifts(self, passes: int, seed: int) -> list[int]:
+        random = np.random.default_rng(seed)
+        return random.integers(len(self), size=passes).tolist() if passes > 1 else [0]
+
+    def copies(self, shifts: Sequence[int]) -> Read:
+        """Reads from one copy after another, each rotated by its shift."""
         size, edges = len(self), self._edges
 
         @functools.lru_cache(256)
         def arranged(shift: int) -> tuple[np.ndarray, np.ndarray]:
-            """Where each stretch ends in the copy, and in the text."""
+            """Where each stretch ends in the copy, and in the files."""
             order = np.arange(len(edges) - 1)
             if shift and self._mark is not None:  # The two at the ends may lack a mark.
                 np.random.default_rng(shift).shuffle(order[1:-1])
@@ -141,123 +94,95 @@ class Text:
                 count = min(stop - start, size - position, left)
                 file = int(self._starts.searchsorted(source, "right")) - 1
                 source -= int(self._starts[file])
-                pieces.append(self._files[file].read(source, source + count))
+                pieces.append(self.files[file].read(4 * source, 4 * (source + count)))
                 start += count
-            return np.concatenate(pieces)
+            return np.frombuffer(b"".join(pieces), "<i4")
 
         return read
 
 
-def draw_shifts(size: int, passes: int, seed: int) -> list[int]:
-    return np.random.default_rng(seed).integers(size, size=passes).tolist() if passes > 1 else [0]
+class Batch(NamedTuple):
+    """int32 [rows, length]. The last batch of a file may be shorter than the others."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True)
-class RecordsOfIds(Records):
-    """The batches that records of these `shifts` would hold. With None, each round draws one."""
+class Layout(NamedTuple):
+    """A split as `batch_size` streams that advance `tgt_len` tokens a batch."""
 
-    ids: Text
-    shifts: Sequence[int] | None
-    width: int
+    split: str
+    batch_size: int
+    tgt_len: int
 
-    @classmethod
-    def as_if_written(
-        cls, ids: Text, layout: RecordLayout, passes: int, seed: int
-    ) -> "RecordsOfIds":
-        shifts, width = draw_shifts(len(ids), passes, seed), layout.width(len(ids) * passes)
-        return cls(layout.batch_size, layout.tgt_len, passes, ids, shifts, width)
-
-    @classmethod
-    def rotating(cls, ids: Text, layout: RecordLayout) -> "RecordsOfIds":
-        """Every segment is whole: the few tokens that one round leaves out, another has."""
-        width, length = layout.width(len(ids)), layout.tgt_len
-        width = width // length * length + 1 if width >= length else width
-        return cls(layout.batch_size, length, 1, ids, None, width)
+    def name(self, shard: str = "") -> str:
+        return f"{self.split}{shard}.bsz-{self.batch_size}.tlen-{self.tgt_len}"
 
     @property
-    def num_batch(self) -> int:
-        return -(-(self.width - 1) // self.tgt_len)
+    def block_batches(self) -> int:
+        return max(1, _BLOCK_TOKENS // (self.batch_size * self.tgt_len))
 
-    def _round(self, skip: int, rows: slice, random: np.random.Generator) -> Iterator[Batch]:
-        read = self.ids.copies(self.shifts or [int(random.integers(len(self.ids)))])
-        length = self.tgt_len
-        spacing = self.width if self.shifts else len(self.ids) // self.batch_size
-        origins = range(0, self.batch_size * spacing, spacing)[rows]
-        stride = length * max(1, _BLOCK_TOKENS // (len(origins) * length))
-        for start in range(skip * length, self.width - 1, stride):
-            stop = min(start + stride + 1, self.width)
-            block = np.stack([read(origin + start, origin + stop) for origin in origins])
-            for at in range(0, stop - start - 1, length):
-                segment = block[:, at : at + length + 1]
-                yield Batch(segment[:, :-1].copy(), segment[:, 1:].copy())
-
-
-@dataclasses.dataclass(frozen=True)
-class RecordFile:
-    """`offsets` are where the blocks of `block_batches` batches start, then the file's size."""
-
-    file: OpenFile
-    num_batch: int
-    block_batches: int
-    offsets: Sequence[int]
-
-    @property
-    def path(self) -> Path:
-        return self.file.path
-
-    @classmethod
-    def scan(cls, path: Path, layout: RecordLayout) -> "RecordFile":
-        batch_size = layout.batch_size
-        block_batches = max(1, _BLOCK_TOKENS // (batch_size * layout.tgt_len))
-        file, offsets, count = OpenFile(path), [], 0
-        with _naming(path):
-            for offset in tfrecord.record_offsets(file.read_bytes, file.size):
-                if count % (block_batches * batch_size) == 0:
-                    offsets.append(offset)
-                count += 1
-            if count == 0 or count % batch_size:
-                raise tfrecord.Damaged("is cut short")
-        return cls(file, count // batch_size, block_batches, [*offsets, file.size])
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredRecords(Records):
-    """Several files are read in a new order in each round."""
-
-    files: Sequence[RecordFile]
-    vocab_size: int
-
-    @property
-    def num_batch(self) -> int:
-        return sum(file.num_batch for file in self.files)
-
-    def _round(self, skip: int, rows: slice, random: np.random.Generator) -> Iterator[Batch]:
-        for index in random.permutation(len(self.files)):
-            file = self.files[index]
-            if skip < file.num_batch:
-                yield from self._read(file, skip, rows)
-            skip = max(0, skip - file.num_batch)
-
-    def _read(self, file: RecordFile, start: int, rows: slice) -> Iterator[Batch]:
-        first_block, skip = divmod(start, file.block_batches)
-        with _naming(file.path):
-            for block in range(first_block, len(file.offsets) - 1):
-                size = file.offsets[block + 1] - file.offsets[block]
-                if len(data := file.file.read_bytes(file.offsets[block], size)) < size:
-                    raise tfrecord.Damaged("is cut short")
-                examples = tfrecord.split_records(data)[skip * self.batch_size :]
-                skip = 0
-                # The last batch goes alone, as it may be the short one.
-                for part in (examples[: -self.batch_size], examples[-self.batch_size :]):
-                    if part:
-                        yield from self._decode(part[rows], len(part) // self.batch_size)
-
-    def _decode(self, examples: list[bytes], count: int) -> Iterator[Batch]:
-        inputs, labels = tfrecord.decode(examples)
-        if (length := inputs.shape[1]) > self.tgt_len:
-            raise tfrecord.Damaged(f"holds segments of {length} tokens, not {self.tgt_len}")
-        if (largest := max(inputs.max(), labels.max())) >= self.vocab_size:
-            raise tfrecord.Damaged(
-                f"holds the id {largest}, beyond the stated vocabulary of {self.vocab_size}"
+    def width(self, tokens: int) -> int:
+        """The length of each stream. A stream needs an input and its label."""
+        if (width := tokens // self.batch_size) < 2:
+            raise UserError(
+                f"The {self.split} split is too short for a batch of {self.batch_size}: each row"
+                f" needs two tokens. The largest batch size that fits is {tokens // 2}."
             )
-        return map(Batch, inputs.reshape(count, -1, length), labels.reshape(count, -1, length))
+        if self.batch_size * min(width, self.tgt_len) > _MAX_BATCH_TOKENS:
+            raise UserError(
+                f"A batch holds at most {_MAX_BATCH_TOKENS:,} tokens. Lower the batch size or"
+                " --tgt_len."
+            )
+        return width
+
+    def windows(self, read: Read, starts: range, width: int, length: int) -> Iterator[np.ndarray]:
+        """[streams, length + 1] along the streams at `starts`. The last column is only a label."""
+        stride = 8 * self.block_batches * self.tgt_len
+        for left in range(0, width - 1, stride):
+            right = min(left + stride + 1, width)
+            block = np.stack([read(start + left, start + right) for start in starts])
+            yield from (block[:, at : at + length + 1] for at in range(0, right - left - 1, length))
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """One round of `num_batch` batches goes through a split `passes` times, if that is known."""
+
+    batch_size: int
+    tgt_len: int
+    passes: int | None
+    num_batch: int
+    read_round: Callable[[int, slice, np.random.Generator], Iterator[Batch]]
+
+    def batches(
+        self, start: int = 0, *, rank: int = 0, ranks: int = 1, repeat: bool = False, seed: int = 0
+    ) -> Iterator[Batch]:
+        """The batches from number `start` on, with rows `rank`, `rank + ranks` and so on.
+
+        Whatever differs from round to round is decided by `seed` and the round's number.
+        """
+        if self.batch_size % ranks:
+            raise UserError(f"{ranks} ranks cannot share {self.batch_size} streams evenly.")
+        first_round, skip = divmod(start, self.num_batch)
+        for number in itertools.count(first_round) if repeat else range(first_round, 1):
+            random = np.random.default_rng([seed, number])
+            yield from self.read_round(skip, slice(rank, None, ranks), random)
+            skip = 0
+
+    @classmethod
+    def of_ids(cls, ids: Ids, layout: Layout, shifts: Sequence[int] = ()) -> "Records":
+        """The batches that records with these `shifts` would hold. Without, a round draws one."""
+        (_, rows, length), passes = layout, len(shifts) or 1
+        width = spacing = layout.width(len(ids) * passes)
+        if not shifts and width >= length:  # Whole segments: what one round omits, another has.
+            width = width // length * length + 1
+
+        def read_round(skip: int, mine: slice, random: np.random.Generator) -> Iterator[Batch]:
+            read = ids.copies(shifts or [int(random.integers(len(ids)))])
+            done = skip * length
+            starts = range(done, done + rows * spacing, spacing)[mine]
+            for window in layout.windows(read, starts, width - done, length):
+                yield Batch(window[:, :-1].copy(), window[:, 1:].copy())
+
+        return cls(rows, length, passes, -(-(width - 1) // length), read_round)

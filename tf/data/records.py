@@ -1,67 +1,127 @@
-"""The record files of a corpus: finds them, writes them, and moves away those of other ids.
+"""The record files of a corpus: finds, reads and writes them, and clears away those of other ids.
 
-An index beside them notes who wrote them, which ids they hold and where their blocks start.
-Records without one, such as the original's, are scanned and compared with the ids, once.
+An index notes who wrote them, which ids they hold and where their blocks start. Records without
+one, such as the original's, are scanned and compared with the ids, once.
 """
 
 import contextlib
 import dataclasses
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..console import log
+import numpy as np
+
+from ..console import log, progress_bar
 from ..errors import UserError
-from ..files import file_state, read_json, write_json
+from ..files import atomic_file, file_state, read_json, write_json
 from ..migrate import VERSIONS
-from .batches import REBUILD, RecordFile, RecordLayout, Records, StoredRecords, Text
-from .corpus_info import CorpusInfo
-from .ids import OpenFile
-from .paths import CorpusFolders, Place
-from .record_writer import RecordWriter, made_from
-from .store import Prepared
+from .batches import Batch, Ids, Layout, Read, Records
+from .store import Place, Prepared, Store
+from .tfrecord import REBUILD, Encoder, RecordFile
+from .tokenizing import map_in_processes
+
+_RECORD_OVERHEAD = 50  # Bytes of names, lengths and checksums.
+_PAIR_BUCKETS = 1_048_573  # A prime.
 
 
 @dataclasses.dataclass(frozen=True)
 class RecordStore:
-    """Whatever writes records needs the folders' lock.
+    """The records of `prepared`, or of no known text. Writing needs the store's lock."""
 
-    With `must_hold`, records of unknown origin are refused unless they hold these ids.
-    """
-
-    folders: CorpusFolders
+    store: Store
     prepared: Prepared | None
     vocab_size: int
     seed: int
     read_only: bool
-    must_hold: bool
 
-    def aside(self, place: Place) -> Place:
-        """Where the records go that corpus-info.json does not describe."""
-        assert self.prepared
-        return place.aside(self.prepared.folder.name)
-
-    def find(self, layout: RecordLayout) -> Records | None:
-        places = self.folders.places
-        places = [*map(self.aside, places if self.prepared else ()), *places]
-        return next(filter(None, (self._open(place, layout) for place in places)), None)
-
-    def is_sharded(self, layout: RecordLayout) -> bool:
+    def is_sharded(self, layout: Layout) -> bool:
         dataset = self.prepared and self.prepared.recipe.dataset
         return dataset == "lm1b" and layout.split == "train"
 
-    def text(self, split: str) -> Text:
-        assert self.prepared
-        mark = self.prepared.vocabulary.document_end_id if split == "train" else None
-        return Text(self.prepared.ids[split], mark)
+    def find(self, layout: Layout) -> Records | None:
+        places, ids = self.store.places, self.prepared
+        places = [place.aside(ids) for place in places if ids] + places
+        return next(filter(None, (self._open(place, layout) for place in places)), None)
 
-    def needs_writing(self, place: Place, layout: RecordLayout, copies: int) -> bool:
+    def _open(self, place: Place, layout: Layout) -> Records | None:
+        name, ids, output = layout.name(), self.prepared, self.store.output
+        if not place.record_info(name).exists():
+            return None
+        fields = {"filenames": list, "num_batch": int}
+        info = read_json(place.record_info(name), fields, fix=REBUILD)
+        paths = [place.records / str(file) for file in info["filenames"]]
+        # Records that a run made for itself are in the order of its seed.
+        is_anothers = ids and info.get("run_seed", self.seed) != self.seed
+        if is_anothers or not (paths and all(map(Path.is_file, paths))):
+            return None
+        noted = place
+        if place.root != output.root:  # What we learn of a read-only place is noted in ours.
+            noted = place._replace(indexes=output.indexes / place.records.name)
+        index = _index(noted, name) or _index(place, name)
+        holds, *states = index.get("identity") or [None]
+        unchanged = states == list(map(file_state, paths))
+        is_of_these = not ids or holds in (ids.key, ids.identity(layout.split))
+        if holds and not is_of_these and (unchanged or index.get("ours")):
+            return None
+        known = index["files"] if unchanged and is_of_these else []
+        try:
+            files = [RecordFile(p, layout, known[n : n + 1]) for n, p in enumerate(paths)]
+            records = self._records(layout, files, info["num_batch"])
+            # lm1b has billions of training tokens.
+            is_doubtful = not (known or self.is_sharded(layout))
+            if ids and is_doubtful and not _made_from(records, ids.ids(layout.split)):
+                raise UserError(
+                    f"{paths[0]} does not hold the ids of the text as it is now. {REBUILD} To use"
+                    " it as it is, copy corpus-info.json and the tfrecords folder to a folder"
+                    " without the text."
+                )
+        except UserError:
+            if is_of_these or (place == output and self.store.is_the_originals(ids)):
+                raise
+            return None
+        if not (known or self.read_only):
+            with self.store.lock():
+                blocks = {file.path: file.blocks for file in files}
+                self._write_index(noted, layout, blocks, not self.is_foreign(place, name))
+        return records
+
+    def _records(self, layout: Layout, files: list[RecordFile], num_batch: int) -> Records:
+        """Several files are read in a new order in each round."""
+        if (found := sum(file.num_batch for file in files)) != num_batch:
+            raise UserError(
+                f"{files[0].path} is cut short or was replaced: there are {found} batches, but its"
+                f" record_info counts {num_batch}. {REBUILD}"
+            )
+
+        def read_round(skip: int, rows: slice, random: np.random.Generator) -> Iterator[Batch]:
+            for file in map(files.__getitem__, random.permutation(len(files))):
+                if skip < file.num_batch:
+                    yield from file.batches(skip, rows, self.vocab_size)
+                skip = max(0, skip - file.num_batch)
+
+        (_, rows, length), passes = layout, None
+        if ids := self.prepared and self.prepared.ids(layout.split):
+            least = rows * (length * (num_batch - 1) + 2)  # The last batch may be short.
+            passes = len(files) // len(ids.files) if files[1:] else -(-least // len(ids))
+        records = Records(rows, length, passes, num_batch, read_round)
+        next(records.batches())  # Most faults show in the first block, before any long work.
+        return records
+
+    def needs_writing(self, place: Place, layout: Layout, copies: int) -> bool:
         """Refuses what could not be written. False if the original's are in the way but will do."""
         assert self.prepared
-        sizes, name = list(map(len, self.prepared.ids[layout.split])), layout.name()
-        layout.width(min(sizes) if self.is_sharded(layout) else sizes[0] * copies)
-        self._writer(place, layout).require_room(sum(sizes) * copies)
-        if not _is_foreign(place, name):
+        sizes, name = self.prepared.splits[layout.split].files.values(), layout.name()
+        layout.width(min(sizes) * (1 if self.is_sharded(layout) else copies))
+        needed = sum(sizes) * copies * (2 + _RECORD_OVERHEAD / layout.tgt_len)  # At the least.
+        disk = next(path for path in (place.records, *place.records.parents) if path.exists())
+        if needed > (free := shutil.disk_usage(disk).free):
+            raise UserError(
+                f"The {layout.split} records need over {needed / 1e9:.1f} GB, and {disk} has"
+                f" {free / 1e9:.1f} GB free. Make room, or lower --num_passes or --num_shuffle."
+            )
+        if not self.is_foreign(place, name):
             return True
         with contextlib.suppress(UserError):
             found = self._open(place, layout)
@@ -73,166 +133,102 @@ class RecordStore:
             " what was asked for. Delete it first, or choose another batch size or --tgt_len."
         )
 
-    def _writer(self, place: Place, layout: RecordLayout) -> RecordWriter:
-        return RecordWriter(place.records, layout, self.vocab_size, self.seed)
-
     def write(
-        self, place: Place, layout: RecordLayout, copies: int, processes: int, **notes: int
-    ) -> Records:
+        self, place: Place, layout: Layout, copies: int, processes: int, **notes: int
+    ) -> None:
+        """One file of rotated copies. For lm1b, a file for each shuffled copy of each shard."""
         assert self.prepared
-        writer, name = self._writer(place, layout), layout.name()
-        _record_info(place, name).unlink(missing_ok=True)  # It marks them as complete.
-        self._write_index(place, layout, [], ours=True)  # What a kill leaves is then known as ours.
+        ids, vocabulary = self.prepared.ids(layout.split), self.prepared.vocabulary
+        encoder, name = Encoder(self.vocab_size), layout.name()
+
+        def write_file(shard: str, read: Read, size: int) -> tuple[Path, Any]:
+            path, offsets = place.records / f"{layout.name(shard)}.tfrecords", [0]
+            (_, rows, length), width = layout, layout.width(size)
+            starts = range(0, rows * width, width)
+            bar = progress_bar(f"Writing {path.name}", size, unit=" tokens", unit_scale=True)
+            with bar, atomic_file(path) as file:
+                for block in layout.windows(read, starts, width, layout.block_batches * length):
+                    offsets.append(offsets[-1] + file.write(encoder.encode(block, length)))
+                    bar.update(block.size - rows)
+            return path, (-(-(width - 1) // length), layout.block_batches, offsets)
+
+        def write_shuffled(number: int) -> tuple[Path, Any]:
+            shard, shuffle = divmod(number, copies)
+            old = np.concatenate([*Ids([ids.files[shard]]).blocks()])
+            # A sentence has this token at both ends.
+            sentences = np.split(old, np.flatnonzero(old == vocabulary.eos_id)[2::2])
+            order = np.random.default_rng([self.seed, shard, shuffle]).permutation(len(sentences))
+            new = np.concatenate([sentences[index] for index in order])
+            return write_file(f"-{shard:03}-{shuffle:02}", lambda a, b: new[a:b], len(new))
+
+        place.record_info(name).unlink(missing_ok=True)  # It marks them as complete.
+        self._write_index(place, layout, {}, True)  # What a kill leaves is then known as ours.
         if self.is_sharded(layout):
-            shards, boundary = self.prepared.ids["train"], self.prepared.vocabulary.ids["<S>"]
-            paths = writer.write_shuffled(shards, boundary, copies, processes)
+            files = dict(map_in_processes(write_shuffled, len(ids.files) * copies, processes))
         else:
-            paths = writer.write_passes(self.text(layout.split), copies)
-        records = self._records(layout, [RecordFile.scan(path, layout) for path in paths])
-        self._write_index(place, layout, list(records.files), ours=True)
-        info = {"filenames": [p.name for p in paths], "bin_sizes": []}
-        write_json(_record_info(place, name), info | {"num_batch": records.num_batch} | notes)
-        others = f" and {len(paths) - 1} more files" if paths[1:] else ""
-        reason = "" if self.folders.output == self.folders.home else ", as the corpus is read-only"
-        log.info(f"Made {records.num_batch} batches in {paths[0]}{others}{reason}")
-        return records
-
-    def _open(self, place: Place, layout: RecordLayout) -> Records | None:
-        name, ids, output = layout.name(), self.prepared, self.folders.output
-        info = _listed(place, name)
-        # Records that a run made for itself are in the order of its seed.
-        if not info or (ids and info.get("run_seed", self.seed) != self.seed):
-            return None
-        paths = [place.records / str(file) for file in info["filenames"]]
-        # What we learn about a read-only place is noted in the writable one.
-        noted = output if place == self.folders.home and not _listed(output, name) else place
-        index = _read_index(noted, name) or _read_index(place, name) or {"identity": [None]}
-        holds, *states = index["identity"]
-        unchanged = states == list(map(file_state, paths))
-        is_of_these = not ids or holds in (ids.key, ids.identity(layout.split))
-        if holds and not is_of_these and (unchanged or index.get("ours")):
-            return None
-        try:
-            if unchanged and is_of_these:
-                pairs = zip(paths, index["files"], strict=True)
-                files = [RecordFile(OpenFile(path), *file) for path, file in pairs]
-                return self._checked(layout, files, info)
-            files = [RecordFile.scan(path, layout) for path in paths]
-            records = self._checked(layout, files, info)
-            # lm1b has billions of training tokens.
-            if (
-                ids
-                and not self.is_sharded(layout)
-                and not made_from(records, self.text(layout.split))
-            ):
-                raise UserError(
-                    f"{paths[0]} does not hold the ids of the text as it is now. {REBUILD} To use"
-                    " it as it is, copy corpus-info.json and the tfrecords folder to a folder"
-                    " without the text."
-                )
-        except UserError:
-            if is_of_these or (self.must_hold and place == output):
-                raise
-            return None
-        if not self.read_only and noted.root == output.root:
-            with self.folders.lock():
-                self._write_index(noted, layout, files, ours=not _is_foreign(place, name))
-        return records
-
-    def _checked(self, layout: RecordLayout, files: list[RecordFile], info: Any) -> Records:
-        records = self._records(layout, files)
-        if records.num_batch != info["num_batch"]:
-            raise UserError(
-                f"{files[0].path} is cut short or was replaced: there are {records.num_batch}"
-                f" batches, but its record_info counts {info['num_batch']}. {REBUILD}"
-            )
-        next(records.batches())  # Most faults show in the first block, before any long work.
-        return records
-
-    def _records(self, layout: RecordLayout, files: list[RecordFile]) -> StoredRecords:
-        passes = None
-        if self.prepared:
-            # The last batch may be short, so this is the least that they can hold.
-            tokens = layout.batch_size * (layout.tgt_len * (files[0].num_batch - 1) + 2)
-            shards = self.prepared.ids[layout.split]
-            passes = len(files) // len(shards) if files[1:] else -(-tokens // len(shards[0]))
-        return StoredRecords(layout.batch_size, layout.tgt_len, passes, files, self.vocab_size)
+            read = ids.copies(ids.shifts(copies, self.seed))
+            files = dict([write_file("", read, len(ids) * copies)])
+        self._write_index(place, layout, files, True)
+        names, count = [path.name for path in files], sum(blocks[0] for blocks in files.values())
+        info = {"filenames": names, "bin_sizes": [], "num_batch": count}
+        write_json(place.record_info(name), info | notes)
+        others = f" and {len(names) - 1} more files" * (len(names) > 1)
+        reason = ", as the corpus is read-only" * (len(self.store.places) > 1)
+        log.info(f"Made {count} batches in {place.records / names[0]}{others}{reason}")
 
     def _write_index(
-        self, place: Place, layout: RecordLayout, files: list[RecordFile], *, ours: bool
+        self, place: Place, layout: Layout, files: dict[Path, Any], ours: bool
     ) -> None:
-        holds = self.prepared and self.prepared.identity(layout.split)
-        index = {
-            "version": VERSIONS["index"],
-            "ours": ours,
-            "identity": [holds, *(file_state(file.path) for file in files)],
-            "files": [[file.num_batch, file.block_batches, file.offsets] for file in files],
-        }
-        write_json(place.indexes / f"{layout.name()}.json", index)
+        identity = [self.prepared and self.prepared.identity(layout.split), *map(file_state, files)]
+        index = {"version": VERSIONS["index"], "ours": ours, "identity": identity}
+        write_json(place.indexes / f"{layout.name()}.json", index | {"files": [*files.values()]})
+
+    def is_foreign(self, place: Place, name: str) -> bool:
+        if self.store.dataset == "custom":  # The original knows no such data set.
+            return False
+        return bool(_files_named(place, name)) and not _index(place, name).get("ours")
+
+    def clear(self, place: Place, aside: Place | None) -> None:
+        """Moves our own records to `aside`, or without one deletes them."""
+        for name in [name for name in place.record_names() if not self.is_foreign(place, name)]:
+            index = place.indexes / f"{name}.json"
+            paths = [place.record_info(name), *_files_named(place, name), index]
+            for path in filter(Path.exists, paths):
+                if aside:
+                    aside.indexes.mkdir(parents=True, exist_ok=True)
+                    folder = aside.indexes if path == index else aside.records
+                    shutil.move(path, folder / path.name)
+                else:
+                    path.unlink()
 
 
-def _names(place: Place) -> list[str]:
-    infos = sorted(place.record_infos.glob("record_info-*.json"))
-    return [path.stem.removeprefix("record_info-") for path in infos]
-
-
-def has_foreign_records(place: Place) -> bool:
-    return any(_is_foreign(place, name) for name in _names(place))
-
-
-def clear_records(place: Place, aside: Place | None) -> None:
-    """Moves our own records to `aside`, or without one deletes them."""
-    for name in [name for name in _names(place) if not _is_foreign(place, name)]:
-        index = place.indexes / f"{name}.json"
-        for path in filter(
-            Path.exists, [_record_info(place, name), *_files_named(place, name), index]
-        ):
-            if aside:
-                aside.indexes.mkdir(parents=True, exist_ok=True)
-                shutil.move(path, (aside.indexes if path == index else aside.records) / path.name)
-            else:
-                path.unlink()
-
-
-def _is_foreign(place: Place, name: str) -> bool:
-    if place.info.exists() and CorpusInfo.read(place.info).dataset == "custom":
-        return False  # The original knows no such data set.
-    return bool(_files_named(place, name)) and not (_read_index(place, name) or {}).get("ours")
-
-
-def _read_index(place: Place, name: str) -> dict[str, Any] | None:
-    if not (path := place.indexes / f"{name}.json").exists():
-        return None
-    index = read_json(path, {"identity": list, "files": list}, fix="Delete it.", format="index")
-    with contextlib.suppress(TypeError, ValueError, LookupError):
-        if index["identity"] and all(
-            len(offsets) == -(-count // max(1, block)) + 1
-            and all(isinstance(n, int) and n >= 0 for n in (count - 1, block - 1, *offsets))
-            and offsets == sorted(offsets)
-            and offsets[-1] == state[0]
-            for (count, block, offsets), state in zip(
-                index["files"], index["identity"][1:], strict=True
-            )
-        ):
-            return index
-    raise UserError(f"{path} is damaged. Delete it.")
-
-
-def _record_info(place: Place, name: str) -> Path:
-    return place.record_infos / f"record_info-{name}.json"
+def _index(place: Place, name: str) -> dict[str, Any]:
+    path, fields = place.indexes / f"{name}.json", {"identity": list, "files": list}
+    return read_json(path, fields, fix="Delete it.", format="index") if path.exists() else {}
 
 
 def _files_named(place: Place, name: str) -> list[Path]:
     split, _, shape = name.partition(".")
-    shards = ("", "-[0-9][0-9][0-9]-[0-9][0-9]")
-    return sorted(p for s in shards for p in place.records.glob(f"{split}{s}.{shape}.tfrecords"))
+    return sorted(place.records.glob(f"{split}*.{shape}.tfrecords"))
 
 
-def _listed(place: Place, name: str) -> dict[str, Any] | None:
-    """What the record_info file says, if it and all its records are there."""
-    if not (path := _record_info(place, name)).exists():
-        return None
-    info = read_json(path, {"filenames": list, "num_batch": int}, fix=REBUILD)
-    if not info["filenames"]:
-        raise UserError(f"{path} lists no files. {REBUILD}")
-    return info if all((place.records / str(f)).is_file() for f in info["filenames"]) else None
+def _made_from(records: Records, ids: Ids) -> bool:
+    """Whether records of unknown origin hold whole passes over `ids`.
+
+    Each pass is rotated by an offset that nobody noted, so this compares how often each pair of
+    neighbours occurs, which rotating and shuffling keep, and nearly any edit changes.
+    """
+    found, rows = _count_pairs(records.batches()), records.batch_size
+    width = int(found.sum()) // rows + 1
+    passes = -(-width * rows // len(ids))
+    around = Layout("", 1, 2**16).windows(ids.copies([0]), range(1), len(ids) + 1, 2**16)
+    expected = passes * _count_pairs((window[:, :-1], window[:, 1:]) for window in around)
+    strange = np.maximum(found - expected, 0).sum()  # One may be, where two passes meet.
+    return bool(passes * len(ids) // rows == width and strange < passes)
+
+
+def _count_pairs(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    counts = np.zeros(_PAIR_BUCKETS, np.int64)
+    for first, second in pairs:
+        np.add.at(counts, (first.astype(np.int64) * 2_654_435_761 + second) % _PAIR_BUCKETS, 1)
+    return counts

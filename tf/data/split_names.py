@@ -5,7 +5,7 @@ page, counts only beside a training file that is named to match.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..config.datasets import SPLITS
@@ -17,12 +17,7 @@ _WORDS = {
     "valid": "valid validation val dev devel eval evaluation heldout holdout",
     "test": "test testing tst",
 }
-_SPLIT_OF = {
-    word + ending: split
-    for split, words in _WORDS.items()
-    for word in words.split()
-    for ending in ("", "set", "data")
-}
+_SPLIT_OF = {w + end: s for s in SPLITS for w in _WORDS[s].split() for end in ("", "set", "data")}
 _CODE = re.compile(r"py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r")
 _PAGE = re.compile(r"md|mdx|rst|html?|json|ya?ml|toml|ini|cfg")
 
@@ -39,20 +34,20 @@ def unpacked_name(name: str) -> str:
     return re.sub(r"(?i)\.(gz|bz2|xz|zstd?|zip)$", "", name)
 
 
+def stem_and_suffix(name: str) -> tuple[str, str]:
+    stem, dot, suffix = (name := unpacked_name(name)).rpartition(".")
+    return (stem, suffix.lower()) if dot and suffix.lower() not in _SPLIT_OF else (name, "")
+
+
 def _words(name: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|\d+-of-\d+.*", " ", name).lower()
     return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[ _-]out", r"\1out", spaced)))
 
 
-def _stem_and_suffix(name: str) -> tuple[str, str]:
-    stem, dot, suffix = (name := unpacked_name(name)).rpartition(".")
-    return (stem, suffix.lower()) if dot and suffix.lower() not in _SPLIT_OF else (name, "")
-
-
 def _mark(path: str) -> _Mark | None:
     """That of the outermost part of the path that is named exactly, else of the innermost."""
     *folders, name = path.split("/")
-    (stem, suffix), marks = _stem_and_suffix(name), []
+    (stem, suffix), marks = stem_and_suffix(name), []
     is_code, is_page = _CODE.fullmatch(suffix), _PAGE.fullmatch(suffix)
     for part in [*map(unpacked_name, folders), *[stem] * (not is_code)]:
         words = _words(part)
@@ -66,26 +61,20 @@ def _mark(path: str) -> _Mark | None:
     return next((mark for mark in marks if mark.is_exact), marks[-1] if marks else None)
 
 
-def assign_splits(paths: Mapping[str, str], *, use_all: bool = False) -> dict[str, list[str]]:
-    """The keys of `paths` for each split that has some, or all of them as UNSPLIT.
-
-    Beside files that are named for train, those without a name are in no split, unless `use_all`.
-    """
-    marks = {key: mark for key, path in paths.items() if (mark := _mark(path))}
-    others = [_stem_and_suffix(paths[key].rpartition("/")[2])[0] for key in paths.keys() - marks]
+def split_of_each(paths: Sequence[str], *, use_all: bool) -> Sequence[str | None]:
+    """Beside files that are named for train, the unnamed are in no split, unless `use_all`."""
+    marks = {path: mark for path in paths if (mark := _mark(path))}
     trained = {mark.rest for mark in marks.values() if mark.split == "train"}
     held_out = {mark.rest for mark in marks.values() if mark.split != "train"}
-    trained |= set(map(_words, others if held_out else ())) - {()}  # Tales.txt, Tales-test.txt
-    found = {mark.split for mark in marks.values()}
+    all_are_named = bool(trained) and len(marks) == len(paths)
+    others = (stem_and_suffix(path.rpartition("/")[2])[0] for path in paths if path not in marks)
+    trained |= held_out.intersection(filter(None, map(_words, others)))  # Tales, Tales-test
     splits = {
-        key: mark.split
-        for key, mark in marks.items()
-        if mark.is_exact
-        or mark.rest in (held_out if mark.split == "train" else trained)
-        or ("train" in found and not others)
+        path: split
+        for path, (split, is_exact, rest) in marks.items()
+        if is_exact or all_are_named or rest in (held_out if split == "train" else trained)
     }
     if len(paths) < 2 or set(splits.values()) <= {"train"}:
-        return {UNSPLIT: list(paths)} if paths else {}
+        return [UNSPLIT] * len(paths)
     usual = "train" if use_all or "train" not in splits.values() else None
-    parts = {split: [key for key in paths if splits.get(key, usual) == split] for split in SPLITS}
-    return {split: keys for split, keys in parts.items() if keys}
+    return [splits.get(path, usual) for path in paths]

@@ -4,19 +4,21 @@ A block's hash decides its split, before any tokenizer is chosen. So the sample 
 whole, copies fall on one side, a new file moves nothing, and every tokenizer gets the same splits.
 """
 
+import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ..config.data import CorpusConfig
+from ..config.data import AT_THE_END, Recipe
 from ..config.datasets import SPLITS
+from ..console import log
 from ..errors import UserError
 from ..text.pieces import MARK, between_words
-from .documents import BLANKS, BLOCK, Documents, Ledger, power_of_two
-from .sources import Sources
+from .documents import BLANKS, BLOCK, Documents, power_of_two
+from .sources import READ, Sources
 from .split_names import UNSPLIT
 
 # Of each of valid and test. The bounds are in bytes that are not blank, and a small text gives a
@@ -28,94 +30,89 @@ _MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, _PASSAGE // 8 + 1, dtype
 
 
 class SplitText:
-    """Each split can be read many times. `hashes` are those of the blocks that were held out.
+    """Each split can be read many times.
 
-    With `earlier` hashes, no other blocks are held out. `at_the_end` is for a model of a release
-    that held out the end of its text, and knew no documents.
+    The hashes of the held-out blocks are saved in `folder`, if there is one. With an `earlier`
+    folder, only blocks that were held out there are held out again.
     """
 
     def __init__(
-        self,
-        sources: Sources,
-        flags: CorpusConfig,
-        scratch: Path | None = None,
-        earlier: Mapping[str, np.ndarray] | None = None,
-        at_the_end: bool = False,
+        self, sources: Sources, recipe: Recipe, folder: Path | None, earlier: Path | None = None
     ) -> None:
-        self.ledger, self.repeats_itself = Ledger(), False
-        self.hashes: dict[str, np.ndarray] = {}
-        self._splits: dict[str, tuple[Documents, np.ndarray]] = {}
-        for part, files in sources.parts.items():
-            documents = Documents(list(files.values()), flags, self.ledger, scratch)
-            if not documents:
+        self.ledger, self._folder, self._earlier = collections.Counter[str](), folder, earlier
+        self._texts: dict[str, Documents] = {}
+        for part, files in sources.parts.items():  # Train comes first.
+            text = Documents(sources, files, recipe, self.ledger, folder)
+            if not len(text.whole):
                 what = "The corpus" if part == UNSPLIT else f"The {part} split"
                 raise UserError(f"{what} is empty: there is no text in {sources.name(part)}.")
-            blocks = _stretch(0, documents.size) if at_the_end else documents.whole()
-            self._splits["train" if part == UNSPLIT else part] = documents, blocks
-            if part in ("train", UNSPLIT):  # It comes first, and the others are cut as it is.
-                self.lists, self.documents = documents.lists, len(blocks)
-                unit = "lines" if documents.lists == len(files) else "files"
-                flags = dataclasses.replace(flags, documents=flags.documents or unit)
+            self._texts["train" if part == UNSPLIT else part] = text
+            unit = "lines" if text.lists == len(files) else "files"  # The others are cut as it is.
+            recipe = dataclasses.replace(recipe, documents=recipe.documents or unit)
 
-        documents, blocks = self._splits["train"]
-        cut, parts = sources.cut_splits, {"train": blocks}
-        if cut and at_the_end:
-            parts = _ends(documents, cut)
-        elif cut:
-            parts = self._sample(documents, cut, earlier, sources.name("train"))
-        self._splits |= {split: (documents, blocks) for split, blocks in parts.items()}
-        self.splits = [split for split in SPLITS if split in self._splits]
-
-    def _sample(
-        self,
-        documents: Documents,
-        cut: Sequence[str],
-        earlier: Mapping[str, np.ndarray] | None,
-        name: str,
-    ) -> dict[str, np.ndarray]:
-        blocks, shown = documents.blocks()
-        total = int(shown.sum())
-        if len(blocks) < _FEWEST_BLOCKS:
-            blocks, shown = documents.blocks(power_of_two(total // 64))
-        if total < _FEWEST_BYTES or len(blocks) <= len(cut):
-            raise UserError(f"{name} has only {total} bytes of text, too few to split.")
-        hashes, floor = blocks["hash"], min(_FLOOR, total // 20)
-        # A text with many copies would swamp the split that it fell into.
-        _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
-        free = (uses[which] < 4) | (uses[which] * shown < total / 100)
-        free |= 10 * shown[free].sum() < total
-        if earlier is None:
-            held = _first(cut, _mixed(hashes), shown, free, floor)
+        train, texts, cut = self._texts["train"], self._texts.items(), sources.cut
+        self._blocks, self.documents = {s: text.whole for s, text in texts}, len(train.whole)
+        if recipe.held_out == AT_THE_END:  # That release knew no documents.
+            self._blocks, self.documents = {s: _stretch(0, text.size) for s, text in texts}, 1
+            self._blocks |= _ends(train, cut) if cut else {}
         else:
-            held = {split: np.isin(hashes, earlier.get(split, ())) for split in cut}
+            blocks, masks = train.whole, {"train": np.ones(self.documents, bool)}
+            if cut:
+                blocks = _small_enough(train, len(cut), sources.name("train"))
+                masks = self._sample(blocks, cut)
+            numbers = np.cumsum(blocks["is_last"]) - blocks["is_last"]  # Of their documents.
+            order = np.argsort(_mixed(numbers), kind="stable")
+            self._blocks |= {split: blocks[order[mask[order]]] for split, mask in masks.items()}
+        self.splits = [split for split in SPLITS if split in self._blocks]
+        if folder and self.documents > 1:
+            lists = ", as sorted lines are a list (--documents=files if not)" * bool(train.lists)
+            log.info(f"The text has {self.documents:,} documents{lists}")
+
+    def _sample(self, blocks: np.ndarray, cut: Sequence[str]) -> dict[str, np.ndarray]:
+        """Which of the blocks each split has."""
+        hashes, shown, total = blocks["hash"], blocks["shown"], blocks["shown"].sum()
+        if self._earlier:
+            before = {p.stem: np.fromfile(p, "<u4") for p in self._earlier.glob("*.hashes")}
+            held = {split: np.isin(hashes, before.get(split, ())) for split in cut}
+        else:
+            # A text with many copies would swamp the split that it fell into.
+            _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
+            free = (uses[which] < 4) | (uses[which] * shown < total / 100)
+            held = _first(cut, _mixed(hashes), shown, free | (10 * shown[free].sum() < total))
         train = ~np.any(list(held.values()), axis=0)
-        copied, copies = _in_common(documents, blocks, shown, train)
+        copied, copies = _in_common(self._texts["train"], blocks, train)
         # A held-out block that train has too goes there. If few would stay, its copies must go.
         is_starved = any(2 * shown[h & copied].sum() > shown[h].sum() for h in held.values())
         if is_starved and 4 * shown[copies].sum() < total and all(map(np.any, held.values())):
             train &= ~copies
-            self.ledger.read -= (size := int(blocks["size"][copies].sum()))
-            self.ledger.left_out["copies of held-out text"] = size
+            self.ledger.update({READ: -_size(blocks[copies])})
+            self.ledger["copies of held-out text"] = _size(blocks[copies])
         else:
-            held = {split: chosen & ~copied for split, chosen in held.items()}
-            train |= copied
-        if not (train.any() and all(chosen.any() for chosen in held.values())):
-            self.repeats_itself, places = True, np.arange(len(blocks))
-            held = _first(cut, _mixed(places), shown, places > 0, floor)
+            held, train = {split: mask & ~copied for split, mask in held.items()}, train | copied
+        if not (train.any() and all(map(np.any, held.values()))):
+            if self._earlier:
+                raise UserError(
+                    "None of the text that this run held out is still in its corpus, so no"
+                    " validation would be fair. Restore it, or start anew with --warm_start_path."
+                )
+            if self._folder:
+                log.warning("The text only repeats itself, so its held-out scores will mean little")
+            places = np.arange(len(blocks))
+            held = _first(cut, _mixed(places), shown, places > 0)
             train = ~np.any(list(held.values()), axis=0)
-        self.hashes = {split: hashes[chosen] for split, chosen in held.items()}
-        numbers = np.cumsum(blocks["is_last"]) - blocks["is_last"]  # Of their documents.
-        order = np.argsort(_mixed(numbers), kind="stable")
-        return {s: blocks[order[chosen[order]]] for s, chosen in (held | {"train": train}).items()}
+        if self._folder:
+            for split, mask in held.items():
+                hashes[mask].astype("<u4").tofile(self._folder / f"{split}.hashes")
+        return held | {"train": train}
 
     def text(self, split: str, marked: bool = False) -> Iterator[str]:
         """If `marked`, each document ends in MARK."""
-        documents, blocks = self._splits[split]
-        several = self.documents > 1 or np.count_nonzero(blocks["is_last"]) > 1
+        documents, blocks = self._texts.get(split, self._texts["train"]), self._blocks[split]
+        several = self.documents > 1 or blocks["is_last"].sum() > 1
         return documents.text(blocks, MARK if marked else "" if several else None)
 
     def size(self, split: str) -> int:
-        return int(self._splits[split][1]["size"].sum())
+        return _size(self._blocks[split])
 
     def sample(self, characters: int) -> list[str]:
         """About so many characters, spread evenly over train."""
@@ -128,6 +125,20 @@ class SplitText:
         return sample
 
 
+def _small_enough(train: Documents, held: int, name: str) -> np.ndarray:
+    """Its blocks, which for a tiny text are shorter."""
+    blocks, total = train.blocks(), int(train.whole["shown"].sum())
+    if len(blocks) < _FEWEST_BLOCKS:
+        blocks = train.blocks(power_of_two(total // 64))
+    if total < _FEWEST_BYTES or len(blocks) <= held:
+        raise UserError(f"{name} has only {total} bytes of text, too few to split.")
+    return blocks
+
+
+def _size(blocks: np.ndarray) -> int:
+    return int((blocks["stop"] - blocks["start"]).sum())
+
+
 def _mixed(numbers: np.ndarray) -> np.ndarray:
     """Evenly spread over 64 bits, in an order that tells nothing of the numbers' own."""
     mixed = (numbers.astype(np.uint64) + _MIXERS[1]) * _MIXERS[0]
@@ -135,10 +146,10 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
 
 
 def _first(
-    cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray, floor: int
+    cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray
 ) -> dict[str, np.ndarray]:
     """The `free` blocks of the lowest ranks for valid, and of the highest for test."""
-    held = {}
+    held, floor = {}, min(_FLOOR, shown.sum() // 20)
     for split, rank in zip(cut, (ranks, ~ranks), strict=False):
         order = np.flatnonzero(free)[np.argsort(rank[free])]
         fewest, most = np.searchsorted(np.cumsum(shown[order]), (floor, _CEILING))
@@ -150,11 +161,11 @@ def _first(
 
 
 def _in_common(
-    documents: Documents, blocks: np.ndarray, shown: np.ndarray, train: np.ndarray
+    documents: Documents, blocks: np.ndarray, train: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The held-out blocks that are mostly in `train` too, and the blocks that have them there."""
-    held = ~train & (shown >= _PASSAGE)
-    found = zip(*_passages(documents, blocks, shown, held), strict=True)
+    held = ~train & (blocks["shown"] >= _PASSAGE)
+    found = zip(*_passages(documents, blocks, held), strict=True)
     owners, passages = map(np.concatenate, found)
     wanted, which, uses = np.unique(passages, return_inverse=True, return_counts=True)
     # A template, such as the prompt of every chat, makes no record a copy.
@@ -162,7 +173,7 @@ def _in_common(
     likely, is_seen = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
     likely[wanted[is_own] >> np.uint64(40)] = True
     copies = np.zeros(len(blocks), bool)
-    for numbers, passages in _passages(documents, blocks, shown, train & is_own.any()):
+    for numbers, passages in _passages(documents, blocks, train & is_own.any()):
         hits = np.flatnonzero(likely[passages >> np.uint64(40)])
         places = np.searchsorted(wanted, passages[hits]).clip(max=len(wanted) - 1)
         same = (wanted[places] == passages[hits]) & is_own[places]
@@ -172,10 +183,10 @@ def _in_common(
 
 
 def _passages(
-    documents: Documents, blocks: np.ndarray, shown: np.ndarray, chosen: np.ndarray
+    documents: Documents, blocks: np.ndarray, chosen: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The blocks and the hashes of one passage in sixteen, picked by its own first bytes."""
-    numbers, ends, offset = np.flatnonzero(chosen), np.cumsum(shown[chosen]), 0
+    numbers, ends, offset = np.flatnonzero(chosen), np.cumsum(blocks["shown"][chosen]), 0
     for data in documents.data(blocks[chosen]):
         data = data.translate(None, BLANKS)
         count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
@@ -189,7 +200,7 @@ def _passages(
 
 
 def _stretch(start: int, stop: int) -> np.ndarray:
-    return np.array([(start, stop - start, 0, False)], BLOCK)
+    return np.array([(start, stop, False, 0, 0)], BLOCK)
 
 
 def _ends(documents: Documents, cut: Sequence[str]) -> dict[str, np.ndarray]:

@@ -1,75 +1,84 @@
-"""The ids that were made of a corpus: a cache, whose folders are written once and never edited.
+"""What was made of a corpus: a cache of ids, whose folders are written once and never edited.
 
-txl-prepared/tokens-KEY/    a vocabulary and ids. KEY is a hash of the recipe and the files
-txl-prepared/default.json   which of them corpus-info.json and tfrecords/ describe
+corpus-info.json, tfrecords/   the original's files, which only `prepare` writes
+txl-prepared/default.json      which ids those describe
+txl-prepared/tokens-KEY/       a vocabulary and ids. KEY is a hash of the recipe and the text
+txl-prepared/records-KEY/      their records, while corpus-info.json describes others
 """
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
-import json
+import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+import filelock
+import google_crc32c
 
-from ..config.data import AT_THE_END, Recipe
-from ..config.datasets import DATASETS
+from ..config.data import MAX_VOCABULARY, DataPaths, Recipe
 from ..console import log
 from ..errors import UserError
-from ..files import file_state, read_json, write_json
-from ..migrate import VERSIONS
-from ..vocabulary import Vocabulary
-from .corpus_info import CorpusInfo, choose_cutoffs, fit_cutoffs
-from .ids import IdFile, extend_checksum
-from .paths import CorpusFolders, Place
-from .sources import Sources
-from .splitting import SplitText
-from .tokenizing import Split, Tokenizer
+from ..files import is_writable, read_json, user_cache, write_json
+from ..migrate import VERSIONS, digest
+from ..vocabulary import Vocabulary, checked_cutoffs
+from .batches import Ids, OpenFile
+from .sources import Digests, Sources, file_digest
 
-Files = Mapping[str, Any]  # The state and the SHA-256 of each "part:name".
-
+_INFO, _OURS = "corpus-info.json", "txl-prepared"
 _MANIFEST, _DEFAULT = "manifest.json", "default.json"
 
 
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    """One folder of ids. `ledger` has the bytes that were read, and those left out by reason."""
+class CorpusInfo(NamedTuple):
+    """corpus-info.json. `cutoffs` is empty, or runs from 0 to `vocab_size`."""
 
-    folder: Path
-    key: str
-    recipe: Recipe
-    sources: Files
-    splits: dict[str, Split]
     vocab_size: int
     cutoffs: tuple[int, ...]
-    ledger: tuple[int, dict[str, int]] | None
+    dataset: str
 
     @classmethod
-    def load(cls, folder: Path) -> "Prepared":
+    def read(cls, path: Path) -> "CorpusInfo":
+        fix = "Mend it, or delete it and run `prepare` to make it again."
+        fields = read_json(path, {"vocab_size": int, "cutoffs": list, "dataset": str}, fix=fix)
+        if not 0 < (size := fields["vocab_size"]) <= MAX_VOCABULARY:
+            raise UserError(f'{path} needs a "vocab_size" from 1 to {MAX_VOCABULARY:,}. {fix}')
+        cutoffs = checked_cutoffs(fields["cutoffs"], size, f"The cutoffs in {path}")
+        return cls(size, cutoffs, fields["dataset"])
+
+
+class Split(NamedTuple):
+    """`files` maps the name of each file of ids to its length. Only lm1b's train has several."""
+
+    files: dict[str, int]
+    unknown: int
+    text_bytes: int | None
+    checksum: int | None
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.files.values())
+
+
+class Prepared:
+    """One folder of ids, as its manifest describes it."""
+
+    def __init__(self, folder: Path) -> None:
         fix = f"Delete {folder}, and it is made again from the text."
-        fields = {"key": str, "recipe": dict, "sources": dict, "splits": dict, "vocab_size": int}
+        fields = {"key": str, "vocab_size": int, "unknown_share": float}
         saved = read_json(folder / _MANIFEST, fields, fix=fix, format="manifest")
+        self.folder, self.key, self.vocab_size = folder, saved["key"], saved["vocab_size"]
+        self.unknown_share: float = saved["unknown_share"]
         try:
-            splits = {name: Split(**split) for name, split in saved["splits"].items()}
-            known = {(*file["state"], file["sha256"]) for file in saved["sources"].values()}
-            if not (known and min(splits["train"].tokens, splits["valid"].tokens) > 0):
+            self.recipe, self.text = Recipe.of(saved["recipe"]), Digests(**saved["text"])
+            self.splits = {name: Split(**split) for name, split in saved["splits"].items()}
+            self.cutoffs = tuple(map(int, saved["cutoffs"]))
+            self.ledger = {why: int(size) for why, size in saved["ledger"].items()}
+            self.listed: dict[str, str] = dict(saved.get("listed", {}))
+            if min(self.splits["train"].tokens, self.splits["valid"].tokens) < 1:
                 raise ValueError
-            read, left_out = saved["ledger"] or (0, {})
-            return cls(
-                folder,
-                saved["key"],
-                Recipe.of(saved["recipe"]),
-                saved["sources"],
-                splits,
-                saved["vocab_size"],
-                tuple(map(int, saved["cutoffs"])),
-                (int(read), {why: int(size) for why, size in left_out.items()}) if read else None,
-            )
         except (TypeError, KeyError, ValueError, AttributeError, OverflowError, UserError):
             raise UserError(f"{folder / _MANIFEST} is damaged. {fix}") from None
 
@@ -78,234 +87,204 @@ class Prepared:
         return Vocabulary.load(self.folder)
 
     @functools.cached_property
-    def ids(self) -> dict[str, list[IdFile]]:
+    def files(self) -> dict[str, list[OpenFile]]:
         splits = self.splits.items()
-        return {name: [IdFile(self.folder / f) for f in split.files] for name, split in splits}
+        return {name: [OpenFile(self.folder / f) for f in split.files] for name, split in splits}
+
+    def ids(self, split: str) -> Ids:
+        return Ids(self.files[split], self.vocabulary.document_end_id if split == "train" else None)
 
     def identity(self, name: str) -> str:
         """Changes when the split's ids do."""
         split = self.splits[name]
         return f"{split.tokens}-{self.key[:8] if split.checksum is None else split.checksum}"
 
-    def has_tokens_of(self, vocabulary: Vocabulary) -> bool:
-        with contextlib.suppress(OSError, UserError):
-            same_size = self.vocab_size == len(vocabulary)
-            return same_size and self.vocabulary.fingerprint == vocabulary.fingerprint
-        return False
-
     @functools.cached_property
     def is_intact(self) -> bool:
         """Opens and reads every file. From then on they are safe from any other command."""
-        with contextlib.suppress(OSError, UserError):
+        with contextlib.suppress(OSError, ValueError, UserError):
             if len(self.vocabulary) == self.vocab_size and all(map(self._holds, self.splits)):
                 return True
         log.warning(f"The ids in {self.folder} are damaged, and must be made again from the text")
         return False
 
     def _holds(self, name: str) -> bool:
-        split, checksum = self.splits[name], 0
-        for block in (block for file in self.ids[name] for block in file.blocks()):
-            checksum = extend_checksum(checksum, block)
+        split, ids, checksum = self.splits[name], self.ids(name), 0
+        for block in ids.blocks():
+            checksum = google_crc32c.extend(checksum, block.tobytes())
             if split.checksum is None and not 0 <= block.min() <= block.max() < self.vocab_size:
                 return False
-        sizes = list(map(len, self.ids[name]))
-        return sizes == list(split.files.values()) and split.checksum in (None, checksum)
+        return len(ids) == split.tokens and split.checksum in (None, checksum)
 
     def report(self) -> None:
-        kind = self.vocabulary.kind
+        kind, drops = self.vocabulary.kind, self.vocabulary.unk_id is None
         log.info(f"Vocabulary: {self.vocab_size} tokens ({self.recipe.dataset}, {kind})")
-        fate = "left out" if self.vocabulary.unk_id is None else "read as <unk>"
         for name, split in self.splits.items():
-            total = split.tokens + (split.unknown if self.vocabulary.unk_id is None else 0)
-            unknown = f"{split.unknown} unknown ({split.unknown / total:.2%})"
-            unknown += f", {fate}" * bool(split.unknown)
-            log.info(f"{name}: {split.tokens} tokens, {unknown}")
+            share = split.unknown / (split.tokens + split.unknown * drops)
+            fate = (", left out" if drops else ", read as <unk>") * bool(share)
+            log.info(f"{name}: {split.tokens} tokens, {split.unknown} unknown ({share:.2%}){fate}")
 
 
-def digests(files: Files) -> list[tuple[str, str]]:
-    """Each file's part and content, in order."""
-    return [(key.split(":")[0], file["sha256"]) for key, file in files.items()]
+class Place(NamedTuple):
+    """Where one set of records lies, with its record_info files and our indexes."""
+
+    root: Path
+    records: Path
+    infos: Path
+    indexes: Path
+
+    def record_info(self, name: str) -> Path:
+        return self.infos / f"record_info-{name}.json"
+
+    def record_names(self) -> list[str]:
+        return [path.stem.partition("-")[2] for path in self.infos.glob("record_info-*.json")]
+
+    def aside(self, ids: Prepared) -> "Place":
+        folder = self.root / _OURS / ids.folder.name.replace("tokens", "records")
+        return Place(self.root, folder, folder, folder / "indexes")
 
 
-def text_digest(files: Files) -> str:
-    """Equal for the same files, whatever their names and parts."""
-    return _digest(sorted(digest for _, digest in digests(files)))
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-@functools.lru_cache(256)  # The members of an archive share its digest.
-def _sha256(path: Path, *state: int) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-@dataclasses.dataclass(frozen=True)
 class Store:
-    """As it was at one moment. `own` is the corpus's corpus-info.json, and `given` the flag's.
+    """A corpus as it was at one moment. New files go to `output`, the first of its `places`.
 
-    `own` describes the ids `main`. `default` is their recipe if `prepare` made them, which then
-    stands in for flags that are left out. `chose_tokens` is whether its user named the tokens.
+    `own` is its corpus-info.json, which describes the ids `main`, and `given` the flag's. If
+    `prepare` made those ids, their recipe is the `default` for flags that are left out.
     """
 
-    folders: CorpusFolders
-    stored: Sequence[Prepared]
-    main: Prepared | None
-    default: Recipe | None
-    chose_tokens: bool
-    own: CorpusInfo | None
-    own_path: Path | None
-    given: CorpusInfo | None
+    def __init__(self, paths: DataPaths) -> None:
+        self.text, self.places = _locate(paths)
+        self.output, roots = self.places[0], [place.root for place in self.places]
+        manifests = [p for root in roots for p in sorted(root.glob(f"{_OURS}/tokens*/{_MANIFEST}"))]
+        self.stored = [Prepared(path.parent) for path in manifests if not path.parent.suffix]
+        note = next(filter(None, map(_default_note, roots)), dict[str, Any]())
+        self.main = next((ids for ids in self.stored if ids.folder.name == note.get("ids")), None)
+        self.default = self.main.recipe if self.main and note.get("remembered", True) else None
+        self.chose_tokens = bool(self.default and note.get("chose_tokens", True))
 
-    @classmethod
-    def read(cls, folders: CorpusFolders) -> "Store":
-        found = (sorted(place.prepared.glob(f"tokens*/{_MANIFEST}")) for place in folders.places)
-        stored = [Prepared.load(p.parent) for paths in found for p in paths if not p.parent.suffix]
-        note: dict[str, Any] = next(filter(None, map(_default_note, folders.places)), {})
-        main = next((ids for ids in stored if ids.folder.name == note.get("ids")), None)
-        default = main.recipe if main and note.get("remembered", True) else None
-        chose = bool(default and note.get("chose_tokens", True))
-        path = next((place.info for place in folders.places if place.info.exists()), None)
-        own, given = (CorpusInfo.read(p) if p else None for p in (path, folders.given_info))
-        return cls(folders, stored, main, default, chose, own, path, given)
-
-    def set_default(self, ids: Prepared, chose_tokens: bool) -> None:
-        note = {"version": VERSIONS["default"], "ids": ids.folder.name}
-        write_json(self.folders.output.prepared / _DEFAULT, note | {"chose_tokens": chose_tokens})
-
-    @property
-    def dataset(self) -> str | None:
+        self.own_path = next((root / _INFO for root in roots if (root / _INFO).exists()), None)
+        self.own = CorpusInfo.read(self.own_path) if self.own_path else None
+        self.given_path, self.given = _absolute(paths.corpus_info_path), None
+        if paths.corpus_info_path and self.given_path.resolve() != (roots[-1] / _INFO).resolve():
+            if not self.given_path.is_file():
+                raise UserError(f"--corpus_info_path names {self.given_path}, which is not a file.")
+            self.given = CorpusInfo.read(self.given_path)
         stated = self.own or self.given or (self.main and self.main.recipe)
-        return stated.dataset if stated else None
+        self.dataset = stated.dataset if stated else None
 
-    def describe(self, paths: Iterable[tuple[str, Path]]) -> Files:
-        """A file that is as some manifest knows it is not read again."""
-        known = {(k, *file["state"]): file for i in self.stored for k, file in i.sources.items()}
-        files = {}
-        for key, path in paths:
-            file = known.get((key, *(state := file_state(path))))
-            files[key] = file or {"state": state, "sha256": _sha256(path, *state)}
-        return files
+    def is_the_originals(self, ids: Prepared | None) -> bool:
+        """Whether corpus-info.json is not from our `prepare`, and so must be meant for `ids`."""
+        if self.main or not (self.own and ids) or ids.recipe.vocabulary:
+            return False
+        return self.own.dataset == ids.recipe.dataset != "custom"
 
-    def files_of(self, sources: Sources) -> Files:
-        parts = sources.parts.items()
-        return self.describe((f"{p}:{n}", file.path) for p, fs in parts for n, file in fs.items())
+    def set_default(self, ids: Prepared, info: CorpusInfo, chose_tokens: bool) -> None:
+        if info != self.own:
+            write_json(self.output.root / _INFO, info._asdict())
+        note = {"version": VERSIONS["default"], "ids": ids.folder.name}
+        write_json(self.output.root / _OURS / _DEFAULT, note | {"chose_tokens": chose_tokens})
 
-    def has_the_files_of(self, ids: Prepared) -> bool:
-        """Whether they are there and unchanged, whatever lies beside them."""
-        text = self.folders.text
-        paths = {k: text / k.partition(":")[2] if text.is_dir() else text for k in ids.sources}
-        there = all(map(Path.is_file, paths.values()))
-        return there and digests(self.describe(paths.items())) == digests(ids.sources)
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Held while anything is made, so that many ranks make it once. It may be taken again."""
+        lock = filelock.FileLock(self.output.root / _OURS / "lock", is_singleton=True)
+        try:
+            held = lock.acquire(timeout=5)
+        except filelock.Timeout:
+            log.info(f"Waiting for another process that is preparing {self.text}")
+            held = lock.acquire()
+        with held:
+            yield
 
-    def find(self, recipe: Recipe, files: Files | None) -> Prepared | None:
-        """With None for `files`, of any text. The default's then comes first."""
-        for ids in filter(None, [self.main, *self.stored]):
-            fits = ids.recipe == recipe and (not files or digests(ids.sources) == digests(files))
-            if fits and ids.is_intact:
-                return ids
-        return None
+    def digests(self, sources: Sources) -> Digests:
+        """Files that are as some manifest knows them are not read again."""
+        stamp = sources.stamp()
+        known = (ids.text for ids in self.stored if ids.text.stamp == stamp)
+        return next(known, None) or sources.digests()
 
-    def make(
-        self,
-        recipe: Recipe,
-        given: Vocabulary | None,
-        sources: Sources,
-        files: Files,
-        *,
-        read_only: bool,
-        processes: int,
+    def has_listed_files(self, ids: Prepared) -> bool:
+        """Whether the files that a release chose are unchanged, whatever lies beside them."""
+        paths = (self.text / name if self.text.is_dir() else self.text for name in ids.listed)
+        digests = [path.is_file() and file_digest(path) for path in paths]
+        return bool(digests) and digests == list(ids.listed.values())
+
+    def find(self, recipe: Recipe, text: Digests | None) -> Prepared | None:
+        """With None, of any text. The default's then comes first."""
+        found = (ids for ids in (self.main, *self.stored) if ids and ids.recipe == recipe)
+        return next(
+            (i for i in found if (text or i.text).parts == i.text.parts and i.is_intact), None
+        )
+
+    def add(
+        self, recipe: Recipe, text: Digests, fill: Callable[[Path], dict[str, Any]], read_only: bool
     ) -> Prepared:
-        """Many processes may call this at once. If `read_only`, the ids live on as open files."""
-        key, folders = _digest([vars(recipe), digests(files)]), self.folders
-        target = folders.output.prepared / f"tokens-{key[:12]}"
+        """`fill` writes ids into a folder. If `read_only`, they live on only as open files."""
+        key = digest([vars(recipe), text.parts])
+        target = self.output.root / _OURS / f"tokens-{key[:12]}"
         with contextlib.ExitStack() as stack:
             if read_only:
-                draft = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                draft = Path(tempfile.mkdtemp())
             else:
-                stack.enter_context(folders.lock())
-                if target.exists() and target not in (ids.folder for ids in self.stored):
-                    with contextlib.suppress(FileNotFoundError):
-                        return Prepared.load(target)  # Another process has made them meanwhile.
-                draft = target.with_name(".draft")
-                shutil.rmtree(draft, ignore_errors=True)
+                stack.enter_context(self.lock())
+                if (target / _MANIFEST).exists() and all(i.folder != target for i in self.stored):
+                    return Prepared(target)  # Another process has made them meanwhile.
+                shutil.rmtree(draft := target.with_name(".draft"), ignore_errors=True)
                 draft.mkdir()
-                stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
             changed = any(ids.recipe == recipe and ids.folder != target for ids in self.stored)
-            elsewhere = folders.output != folders.home and not read_only
             log.info(
-                f"{'Reading' if read_only else 'Preparing'} {folders.text} as {recipe.dataset}"
+                f"{'Reading' if read_only else 'Preparing'} {self.text} as {recipe.dataset}"
                 + " again, as its text has changed" * changed
-                + f" (read-only, so into {folders.output.root})" * elsewhere
+                + f" (read-only, so into {self.output.root})" * (len(self.places) > 1 > read_only)
             )
-            fields = self._fill(draft, recipe, given, sources, processes)
-            if self.files_of(sources) != files:
-                raise UserError(f"{folders.text} changed while it was read. Run the command again.")
-            manifest = {"version": VERSIONS["manifest"], "key": key, "recipe": vars(recipe)}
-            write_json(draft / _MANIFEST, manifest | {"sources": files} | fields)
+            about = {"version": VERSIONS["manifest"], "key": key, "recipe": vars(recipe)}
+            write_json(draft / _MANIFEST, about | {"text": text._asdict()} | fill(draft))
             if not read_only:
                 shutil.rmtree(target, ignore_errors=True)  # Damaged ids.
                 draft = draft.rename(target)
-            ids = Prepared.load(draft)
-            _ = ids.ids, ids.vocabulary  # Opened while they are there.
+            ids = Prepared(draft)
+            _ = ids.files, ids.vocabulary  # Opened while they are there.
             return ids
 
-    def _fill(
-        self,
-        folder: Path,
-        recipe: Recipe,
-        given: Vocabulary | None,
-        sources: Sources,
-        processes: int,
-    ) -> dict[str, Any]:
-        """Writes the vocabulary and the ids, and returns what the manifest says of them."""
-        text, ledger = None, None
-        if recipe.dataset == "custom":
-            text = self._split(folder, recipe, sources)
-            ledger = text.ledger.read, text.ledger.left_out
-        vocabulary, splits, counts = Tokenizer(sources, text, recipe, folder, processes).run(given)
-        vocabulary.save(folder)
-        cutoffs, usual = vocabulary.cutoffs, DATASETS[recipe.dataset or "custom"].cutoffs
-        if cutoffs is None:
-            cutoffs = choose_cutoffs(counts) if text else fit_cutoffs(usual, len(vocabulary))
-            if usual and usual[-1] >= len(vocabulary):
-                log.info(
-                    f"The cutoffs of {recipe.dataset}, {list(usual)}, do not fit a vocabulary of"
-                    f" {len(vocabulary)}; those that fit are {list(cutoffs)}"
-                )
-        fields = {"splits": {name: vars(split) for name, split in splits.items()}}
-        return fields | {"vocab_size": len(vocabulary), "cutoffs": cutoffs, "ledger": ledger}
 
-    def _split(self, folder: Path, recipe: Recipe, sources: Sources) -> SplitText:
-        earlier = None
-        if before := next((ids for ids in self.stored if ids.key == recipe.held_out), None):
-            earlier = {p.stem: np.fromfile(p, "<u4") for p in before.folder.glob("*.hashes")}
-        text = SplitText(sources, recipe, folder, earlier, recipe.held_out == AT_THE_END)
-        if text.repeats_itself and before:
-            raise UserError(
-                f"None of the text that this run held out is still in {sources.path}, so no"
-                " validation would be fair. Restore it, or start a new run with --warm_start_path."
-            )
-        if text.repeats_itself:
-            log.warning("The text only repeats itself, so its held-out scores will mean little")
-        if text.documents > 1:
-            lists = ", as sorted lines are a list (--documents=files if not)" * bool(text.lists)
-            log.info(f"The text has {text.documents:,} documents{lists}")
-        for split, hashes in text.hashes.items():
-            hashes.astype("<u4").tofile(folder / f"{split}.hashes")
-        return text
+def _locate(paths: DataPaths) -> tuple[Path, list[Place]]:
+    """The text, and its own place. For a read-only corpus, one in the user's cache comes first."""
+    if not paths.data_dir:
+        raise UserError("--data_dir is needed: a corpus folder, or a text file.")
+    root = given = _absolute(paths.data_dir)
+    if given.is_file():
+        root = given.with_name(f"{given.name}.prepared")
+    elif given.exists() and not given.is_dir():
+        raise UserError(f"{given} is a pipe or a device. Save the text in a file first.")
+    records = root / "tfrecords"
+    if root.name == "tfrecords" or any(root.glob("*.bsz-*.tlen-*.tfrecords")):
+        root, records = root if (root / _INFO).exists() else root.parent, root
+    is_beside = root.suffix == ".prepared" and root.with_suffix("").is_file()
+    if not (text := root.with_suffix("") if is_beside else root).exists():
+        raise UserError(
+            f"{text} does not exist. Check --data_dir; `bash getdata.sh` downloads the standard"
+            " data sets."
+        )
+    infos = _absolute(paths.record_info_dir) if paths.record_info_dir else records
+    home = Place(root, records, infos, root / _OURS / "indexes")
+    if all(map(is_writable, (root, records, infos, root / _OURS))):
+        return text, [home]
+    spare = Path(tempfile.gettempdir(), f"transformer-xl-{os.getuid()}")
+    name = f"{records.parent.name}-{hashlib.sha256(bytes(records.resolve())).hexdigest()[:16]}"
+    root = (user_cache() if is_writable(user_cache()) else spare) / name
+    return text, [
+        Place(root, root / "tfrecords", root / "tfrecords", root / _OURS / "indexes"),
+        home,
+    ]
 
 
-def _default_note(place: Place) -> dict[str, Any] | None:
-    if (path := place.prepared / _DEFAULT).exists():
+def _absolute(path: str) -> Path:
+    # Links stay as they are: the folder above a linked `tfrecords` is the one the user sees.
+    return Path(os.path.normpath(Path(path).expanduser().absolute()))
+
+
+def _default_note(root: Path) -> dict[str, Any] | None:
+    if (path := root / _OURS / _DEFAULT).exists():
         return read_json(path, {"ids": str}, fix="Delete it, and run `prepare`.", format="default")
-    if (
-        path := place.prepared / "tokens" / _MANIFEST
-    ).exists():  # Where releases had their default.
+    if (path := root / _OURS / "tokens" / _MANIFEST).exists():  # Where releases had their default.
         return read_json(path, {}, fix="Delete its folder.", format="manifest") | {"ids": "tokens"}
     return None

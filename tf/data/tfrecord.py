@@ -7,13 +7,20 @@ So one of our Examples is nothing but a row of varints, and many decode at once 
     0a N | 0a N 0a 06 "inputs" 12 N 1a N 0a N ids... | 0a N 0a 06 "labels" 12 N 1a N 0a N ids...
 """
 
+import contextlib
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
 
+from ..errors import UserError
+from .batches import Batch, Layout, OpenFile
+
+REBUILD = "Delete it, and it is made again from the text."
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 _EXAMPLE_VARINTS = 2  # Before the first feature.
@@ -50,10 +57,8 @@ def _feature_opening(name: bytes, size: int) -> bytes:
 @functools.lru_cache(maxsize=16384)
 def _framing(inputs_size: int, labels_size: int) -> tuple[bytes, bytes, bytes]:
     """A record's header, and the bytes that precede its inputs and its labels."""
-    first, second = (
-        _feature_opening(b"inputs", inputs_size),
-        _feature_opening(b"labels", labels_size),
-    )
+    first = _feature_opening(b"inputs", inputs_size)
+    second = _feature_opening(b"labels", labels_size)
     size = len(first) + inputs_size + len(second) + labels_size
     example = _opening(0x0A, size)
     size += len(example)
@@ -92,14 +97,51 @@ class Encoder:
         return b"".join(parts)
 
 
-def record_offsets(read: Callable[[int, int], bytes], size: int) -> Iterator[int]:
-    """Where each record of a file of `size` bytes starts. Reads only the headers."""
-    offset = 0
-    while offset < size:
-        yield offset
-        offset += int.from_bytes(read(offset, 8), "little") + _HEADER.size + _CHECKSUM.size
-    if offset > size:
-        raise Damaged("is cut short or damaged")
+class RecordFile:
+    """`blocks` has the number of batches, the batches in a block, and where the blocks part.
+
+    They are read off the records' headers, unless they were `noted` before.
+    """
+
+    def __init__(self, path: Path, layout: Layout, noted: Sequence[Any] = ()) -> None:
+        self.path, self._file, self._layout = path, OpenFile(path), layout
+        self.blocks = next(filter(self._is_plausible, noted), None) or self._scan()
+        self.num_batch: int = self.blocks[0]
+
+    def _is_plausible(self, blocks: Any) -> bool:
+        with contextlib.suppress(TypeError, ValueError, ArithmeticError):
+            count, each, offsets = blocks
+            fits = len(offsets) - 1 == len(range(0, count, each)) > 0 < each
+            return fits and offsets == sorted({0, *map(int, offsets[:-1]), self._file.size})
+        return False
+
+    def _scan(self) -> tuple[int, int, list[int]]:
+        rows, each = self._layout.batch_size, self._layout.block_batches
+        offsets, offset, count = [], 0, 0
+        while offset < self._file.size:
+            offsets += [offset] * (count % (each * rows) == 0)
+            length = int.from_bytes(self._file.read(offset, offset + 8), "little")
+            offset, count = offset + _HEADER.size + length + _CHECKSUM.size, count + 1
+        if offset > self._file.size or not count or count % rows:
+            raise UserError(f"{self.path} is cut short or damaged. {REBUILD}")
+        return count // rows, each, [*offsets, offset]
+
+    def batches(self, start: int, rows: slice, vocab_size: int) -> Iterator[Batch]:
+        (_, each, offsets), (_, height, length) = self.blocks, self._layout
+        try:
+            for block in range(start // each, len(offsets) - 1):
+                examples = split_records(self._file.read(*offsets[block : block + 2]))
+                examples = examples[max(0, start - block * each) * height :]
+                # The last batch goes alone, as it may be the short one.
+                for part in filter(None, (examples[:-height], examples[-height:])):
+                    ids = decode(part[rows])
+                    if ids.shape[-1] > length:
+                        raise Damaged(f"holds segments of {ids.shape[-1]} tokens, not {length}")
+                    if ids.max() >= vocab_size:
+                        raise Damaged(f"holds the id {ids.max()}, in a vocabulary of {vocab_size}")
+                    yield from map(Batch, *ids.reshape(2, len(part) // height, -1, ids.shape[-1]))
+        except Damaged as error:
+            raise UserError(f"{self.path} {error}. {REBUILD}") from None
 
 
 def split_records(data: bytes) -> list[bytes]:
@@ -133,19 +175,16 @@ def _decode_varints(data: bytes) -> np.ndarray:
     return values
 
 
-def decode(examples: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs and labels, each [examples, length], of Examples of one length."""
-    values = _decode_varints(b"".join(examples))
-    width, uneven = divmod(len(values), len(examples))
+def decode(examples: list[bytes]) -> np.ndarray:
+    """The inputs and the labels, as [2, examples, length], of Examples of one length."""
+    values, count = _decode_varints(b"".join(examples)), len(examples)
+    width, uneven = divmod(len(values), count)
     length, odd = divmod(width - _EXAMPLE_VARINTS - 2 * _FEATURE_VARINTS, 2)
     if not uneven and not odd and length > 0:
-        features = values.reshape(-1, width)[:, _EXAMPLE_VARINTS:].reshape(len(examples), 2, -1)
+        features = values.reshape(-1, width)[:, _EXAMPLE_VARINTS:].reshape(count, 2, -1)
         # Features form a map, so each record has them in an order of its own.
         swapped = (features[:, 0, _NAME.start] == ord("l")).astype(np.intp)
-        rows = np.arange(len(examples))
-        inputs, labels = features[rows, swapped], features[rows, 1 - swapped]
-        if (inputs[:, _NAME] == list(b"inputs")).all() and (
-            labels[:, _NAME] == list(b"labels")
-        ).all():
-            return inputs[:, _FEATURE_VARINTS:].copy(), labels[:, _FEATURE_VARINTS:].copy()
+        features = features[np.arange(count), [swapped, 1 - swapped]]
+        if (features[..., _NAME] == [[list(b"inputs")], [list(b"labels")]]).all():
+            return np.array(features[..., _FEATURE_VARINTS:])
     raise Damaged("does not hold batches of `inputs` and `labels` of the size that its name says")
