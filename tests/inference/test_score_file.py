@@ -115,6 +115,12 @@ def test_a_table_comes_out_with_new_columns(score, model, tmp_path, name, delimi
     assert json.loads(found[2][8])[1]["word"] == "café"
 
 
+def test_a_spreadsheet_can_open_what_came_in_its_own_encoding(score, tmp_path):
+    (tmp_path / "a.csv").write_bytes("id;text\n1;café\n".encode("cp1252"))
+    score("a.csv", None, "--encoding=cp1252", "--output=new.csv")
+    assert re.match("\ufeffid;text;.*\n1;café;", (tmp_path / "new.csv").read_text("utf-8"))
+
+
 def test_json_lines_keep_their_fields(score, tmp_path):
     record = {"id": [1, {"a": None}], "text": "a dog", "tokens": "mine"}
     score("a.jsonl", json.dumps(record) + "\n", "--output=new.jsonl")

@@ -15,11 +15,12 @@ from .files import MAX_RECORD_LENGTH
 
 NO_SEPARATOR = "\x1f"  # For a table of one column, whose commas are text.
 
-_SAMPLE_LINES, _TITLE_ROWS = 300, 20
+_SAMPLE_LINES, _TITLE_ROWS, _MANY_ROWS = 300, 20, 20
 _STATED_SEPARATOR = re.compile(r'"?sep=([^"\s]|\t)"?[,;\t]*\s*', re.IGNORECASE)
 _USUAL_NAME = re.compile(
     r"([A-Z]\w* (?=[A-Z])|\w+_)?(?i:(id|date|time|timestamp|name|user|author|speaker|label|title"
-    r"|text|body|content|message|review|comment|sentence|word|prompt|question|answer)s?)"
+    r"|text|body|content|message|review|comment|sentence|word|prompt|question|answer|tweet|lyric"
+    r"|category|sentiment|description|summary|headline|abstract|response|output)s?)"
 )
 
 
@@ -133,8 +134,8 @@ def _columns(rows: Sequence[list[str]]) -> list[tuple[str, list[str]]]:
     return [(cell, list(filter(None, below))) for cell, *below in columns if cell]
 
 
-def _mostly(test: Callable[[str], bool], cells: Sequence[str]) -> bool:
-    return bool(cells) and sum(map(test, cells)) >= 0.9 * len(cells)
+def _mostly(facts: Iterable[bool]) -> bool:
+    return statistics.fmean([*facts] or [0]) >= 0.9
 
 
 def _signs_of_header(rows: Sequence[list[str]]) -> int:
@@ -142,12 +143,12 @@ def _signs_of_header(rows: Sequence[list[str]]) -> int:
     row, columns, signs = rows[0], _columns(rows), 0
     only_names = all(cell.isidentifier() for cell, _ in columns)
     for cell, below in columns:
-        above_phrases = _mostly(lambda text: " " in text and len(text) > 12, below)
+        is_usual, phrases = bool(_USUAL_NAME.fullmatch(cell)), [" " in text for text in below]
         if len(row) == 1:  # Any word could start a list of words.
-            stands_out = cell.islower() or cell.casefold() == "text" or above_phrases
-            return bool(_USUAL_NAME.fullmatch(cell) and only_names and stands_out)
-        is_unlike = _mostly(is_value, below) or (only_names and len(below) > 2 and above_phrases)
-        signs += bool(_USUAL_NAME.fullmatch(cell)) + is_unlike
+            unlike = [" " in text or cell.islower() > text.islower() for text in below]
+            return is_usual and only_names and (cell.casefold() == "text" or _mostly(unlike))
+        is_the_only_word = only_names and len(below) >= _MANY_ROWS and all(phrases)
+        signs += is_usual + (_mostly(map(is_value, below)) or is_the_only_word)
     if any(c.casefold() == "text" and (only_names or c not in below) for c, below in columns):
         return 0 if is_value(row[0]) else signs  # Years can name its other columns.
     recurs = any(cell in below for cell, below in columns) and not (only_names and signs > 1)
@@ -158,7 +159,7 @@ def _signs_of_header(rows: Sequence[list[str]]) -> int:
 def _starts_with_data(rows: Sequence[list[str]]) -> bool:
     """Whether the first row is like those below it, and in a way that no header is."""
     columns = [(cell, below) for cell, below in _columns(rows) if below]
-    is_alike = all(is_value(cell) == _mostly(is_value, below) for cell, below in columns)
+    is_alike = all(is_value(cell) == _mostly(map(is_value, below)) for cell, below in columns)
     return is_alike and any(is_value(cell) or cell in below for cell, below in columns)
 
 
@@ -177,7 +178,7 @@ def _quotes_hold(lines: Iterator[str], layout: Layout) -> bool:
 
 def rows(lines: Iterator[str], layout: Layout, name: str) -> Iterator[tuple[int, list[str]]]:
     """Each row, after the number of its line. It may leave out empty cells at its end."""
-    reader, width, header = layout.reader(lines), layout.width, list(layout.header)
+    reader, width, header = layout.reader(lines), layout.width, _as_names(layout.header)
     full = max((n + 1 for n, cell in enumerate(header) if cell), default=width)
     often_short = 2 * sum(len(row) < full for row in layout.sample) > len(layout.sample)
     line, before, line_before = layout.skipped_lines + 1, [""] * width, 0
@@ -192,11 +193,15 @@ def rows(lines: Iterator[str], layout: Layout, name: str) -> Iterator[tuple[int,
                 if may_be_cut and not (is_value(row[0]) if is_value(before[0]) else often_short):
                     raise fault(line_before, name, f"has only {len(before)} of {width} cells")
                 before, line_before = row, line
-                if width == 1 or [*map(str.strip, row)] != header:  # Joined files repeat it.
+                if width == 1 or _as_names(row) != header:  # Joined files repeat it.
                     yield line, row[:width]
             line = layout.skipped_lines + reader.line_num + 1
     except csv.Error as error:
         raise fault(line, name, f"is not valid CSV ({error})") from None
+
+
+def _as_names(row: Sequence[str]) -> list[str]:
+    return [cell[:256].strip('\ufeff" \t').casefold() for cell in row]
 
 
 def fault(line: int, name: str, problem: str) -> UserError:

@@ -35,7 +35,8 @@ def choose(usual: Sequence[str], columns: Sequence[str], sample: Sequence[Any], 
     sizes = _sizes(sample)
     found = [find_name(columns, field, name) for field in usual]
     found += ["messages" for row in sample if isinstance(row.get("messages"), list)]
-    found += [path for path, size in sizes.items() if 3 * size > 2 * sizes.total()]
+    most = [path for path, size in sizes.items() if 3 * size > 2 * sizes.total()]
+    found += [path for path in most if path in columns or len(sample) > 1]  # One may hold many.
     found += columns if len(columns) == 1 else []
     return next((field for field in found if field is not None), "text")
 
@@ -86,8 +87,8 @@ def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True)
         if text is None:
             raise UserError(
                 f"{place} has no text in {field!r}, but a value of type"
-                f" {type(found[field]).__name__}. Name a field of text, or one inside this by its"
-                f" path, as in {field}.NAME."
+                f" {type(found[field]).__name__}. Name a field of text, by a path such as a.b or"
+                " a.0.b if it is nested. A list of records must be the whole file."
             )
         try:
             text.encode()

@@ -143,7 +143,7 @@ def members(file: TextFile) -> list[TextFile]:
 def in_folder(folder: Path, seen: set[Path]) -> Iterator[TextFile]:
     """The files that are not hidden. Follows links, but to no folder that has been `seen`."""
     seen.add(folder.resolve())
-    for path in sorted(folder.glob("[!.]*")):
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
         if path.is_dir() and path.resolve() not in seen:
             yield from in_folder(path, seen)
         elif path.is_file():

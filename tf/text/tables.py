@@ -33,7 +33,7 @@ _NAMES_TEXT = re.compile(
     r'|(?=[^\r\n]*[,;\t])([^\s,;]*( [^\s,;]+)*[,;\t])*(?<! )"?text"?([,;\t](?! )|\r|\n)',
     re.IGNORECASE,
 )
-_NEXT_VALUE = re.compile(r"[^\s,]")
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 
 Row = tuple[int, dict[str, Any] | None, Any]  # Its number, its values by name, and its cells.
 Item = TypeVar("Item")
