@@ -1,73 +1,42 @@
 """The Python API. TensorFlow is imported when the first model that needs it is loaded."""
 
 import contextlib
-import dataclasses
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
 from . import runtime
 from .config.device import DeviceConfig
-from .config.inference import GenerateConfig, SamplingConfig, ScoreConfig, TextModelConfig
-from .config.outputs import ModelPaths
+from .config.inference import GenerateConfig, ScoreConfig
 from .errors import UserError, explain
 from .inference import generation, scoring
 from .inference.loading import load_text_model
-from .inference.scoring import Score
 from .inference.text_model import Prefix, TextModel
 from .text.files import MAX_SCORED_LENGTH
+
+Texts = str | Iterable[str]  # Several texts give a list of results.
 
 
 class Model:
     """A trained model, from `load`. Calls share no memory, and threads take turns."""
 
     def __init__(self, model: TextModel) -> None:
-        self._model = model
-        self._lock = threading.Lock()
+        self._model, self._lock = model, threading.Lock()
 
-    @overload
-    def score(self, text: str, **options: Any) -> Score: ...
-    @overload
-    def score(self, text: Iterable[str], **options: Any) -> list[Score]: ...
-    def score(  # type: ignore[misc]
-        self,
-        text: str | Iterable[str],
-        *,
-        context: str | Iterable[str] = "",
-        end_of_line: bool = ScoreConfig.end_of_line,
-        per_word: bool = ScoreConfig.per_word,
-        batch_size: int | None = None,
-    ) -> Score | list[Score]:
-        """Scores a text, or each of several, as a line: after a line end, and with its own.
+    def score(self, text: Texts, *, context: Texts = "", **options: Any) -> Any:
+        """The `Score` of a text, or of each of several, after a line end and with its own.
 
-        `context` comes first on that line and is not scored. It is one string, which is read once
-        for all the texts, or one for each text.
+        `context` comes first on that line and is not scored: one string for all, or one for each.
+        The options are `end_of_line=True`, `per_word=False` and `batch_size=None`.
         """
-        texts, contexts = _listed(text, "text"), _listed(context, "context")
-        if isinstance(context, str):
-            contexts *= len(texts)
-        if len(contexts) != len(texts):
-            raise UserError(
-                f"There are {len(texts)} texts and {len(contexts)} contexts. Give one context for"
-                " each text, or one string for all."
-            )
-        options = {"end_of_line": end_of_line, "per_word": per_word, "batch_size": batch_size}
-        scores = self._score(texts, contexts, options)
-        return scores[0] if isinstance(text, str) else scores
+        one = isinstance(context, str)
+        return self._score(text, _text(context, "context") if one else context, options)
 
-    @overload
-    def hidden_states(self, text: str, *, batch_size: int | None = ...) -> np.ndarray: ...  # type: ignore[overload-overlap]
-    @overload
-    def hidden_states(
-        self, text: Iterable[str], *, batch_size: int | None = ...
-    ) -> list[np.ndarray]: ...
-    def hidden_states(
-        self, text: str | Iterable[str], *, batch_size: int | None = None
-    ) -> np.ndarray | list[np.ndarray]:
+    def hidden_states(self, text: Texts, *, batch_size: int | None = None) -> Any:
         """The last layer's output for a text, or for each of several, as float32 [tokens, d_model].
 
         Row i is the state after token i of `Score.per_token`, so the last has seen the whole text.
@@ -79,135 +48,90 @@ class Model:
 
     def next_tokens(self, prompt: str = "", k: int = 10) -> list[tuple[str, float]]:
         """The `k` likeliest tokens after `prompt`, best first, each with its log-probability."""
-        return self._next_tokens(self._prompt(prompt), k)
+        return self._prompted(prompt).next_tokens(k)
 
-    def generate(
-        self,
-        prompt: str = "",
-        *,
-        max_tokens: int = GenerateConfig.max_tokens,
-        temperature: float = SamplingConfig.temperature,
-        top_k: int = SamplingConfig.top_k,
-        top_p: float = SamplingConfig.top_p,
-        seed: int | None = None,
-        stop_at_line_end: bool = False,
-        stop: str | Iterable[str] | None = None,
-        no_repeat_ngram: int = GenerateConfig.no_repeat_ngram,
-    ) -> str:
+    def generate(self, prompt: str = "", **options: Any) -> str:
         """A continuation, spaced so that `prompt + continuation` is the whole text.
 
-        `temperature` applies first (0 is greedy), then `top_k` (0 keeps all), then `top_p`.
+        The options are `max_tokens=100`, `temperature=1.0` (0 is greedy), `top_k=0`, `top_p=1.0`,
+        `seed`, `stop`, `stop_at_line_end`, `no_repeat_ngram` and `allow_unknown`.
         """
-        pieces = self.stream(
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            stop_at_line_end=stop_at_line_end,
-            stop=stop,
-            no_repeat_ngram=no_repeat_ngram,
-        )
-        return "".join(pieces)
+        return self._prompted(prompt).generate(**options)
 
     def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
         """As `generate`, but yields the text piece by piece, as soon as each is certain."""
-        return self._stream(self._prompt(prompt), options)
+        return self._prompted(prompt).stream(**options)
 
     def reader(self, text: str = "") -> "Reader":
         """A `Reader` that has read `text`."""
-        reader = Reader(self)
-        reader.read(text)
-        return reader
+        return Reader(self, Prefix(self._model, _text(text, "text"), lasting=True))
 
-    def _prompt(self, prompt: str) -> Prefix:
-        return generation.add_prompt(Prefix(self._model), _text(prompt, "prompt"))
+    def _prompted(self, prompt: str) -> "Reader":
+        (prefix := Prefix(self._model)).add_prompt(_text(prompt, "prompt"))
+        return Reader(self, prefix)
 
-    def _score(
-        self, texts: list[str], contexts: Iterable[str | Prefix], options: Mapping[str, Any]
-    ) -> list[Score]:
-        _require_known(options, "end_of_line", "per_word", "batch_size")
-        config = ScoreConfig(per_token=True, **options)
+    def _score(self, text: Texts, context: Texts | Prefix, options: Mapping[str, Any]) -> Any:
+        texts, shared = _listed(text, "text"), isinstance(context, str | Prefix)
+        contexts: list[Any] = [context] * len(texts) if shared else _listed(context, "context")
+        if len(contexts) != len(texts):
+            raise UserError(
+                f"There are {len(texts)} texts and {len(contexts)} contexts. Give one context for"
+                " each text, or one string for all."
+            )
+        _require_known(options, ("end_of_line", "per_word", "batch_size"))
+        config, group = ScoreConfig(per_token=True, **options), map(scoring.Text, texts, contexts)
         with self._lock:
-            group = list(map(scoring.Text, texts, contexts))
-            return next(scoring.score_groups(self._model, [group], config))
-
-    def _next_tokens(self, prefix: Prefix, k: int) -> list[tuple[str, float]]:
-        if not isinstance(k, int | np.integer) or k < 1:
-            raise UserError(f"k must be a whole number of at least 1, not {k!r:.40}.")
-        with self._lock:
-            return generation.next_tokens(self._model, prefix, k)
-
-    def _stream(self, prefix: Prefix, options: Mapping[str, Any]) -> Iterator[str]:
-        """Not itself a generator, so that a bad option is refused by the call that gave it."""
-        cuts = [field.name for field in dataclasses.fields(SamplingConfig)]
-        others = ["max_tokens", "seed", "stop_at_line_end", "stop", "no_repeat_ngram"]
-        _require_known(options, *cuts, *others)
-        sampling = SamplingConfig(**{name: options[name] for name in cuts if name in options})
-        given = {name: options[name] for name in others if name in options}
-        given["stop"] = () if given.get("stop") is None else tuple(_listed(given["stop"], "stop"))
-        [([sample], steps)] = generation.generate_groups(
-            self._model, [prefix], GenerateConfig(**given), sampling
-        )
-
-        def pieces() -> Iterator[str]:
-            while True:
-                with self._lock:  # For one token, so that the caller may use the model meanwhile.
-                    step = next(steps, None)
-                if step is None:
-                    return
-                if step[sample]:
-                    yield step[sample]
-
-        return pieces()
+            scores = next(scoring.score_groups(self._model, [list(group)], config))
+        return scores[0] if isinstance(text, str) else scores
 
 
 class Reader:
     """A growing text, from `Model.reader`. It keeps the model's memory, so that each part of the
     text is read once. Its methods are `Model`'s, with that text as the context or the prompt."""
 
-    def __init__(self, model: Model) -> None:
-        self._model, self._prefix = model, Prefix(model._model, lasting=True)
+    def __init__(self, model: Model, prefix: Prefix) -> None:
+        self._owner, self._prefix = model, prefix
         self._taken: list[str] = []  # Pieces of a stream. They are cut into tokens as one text.
 
     def read(self, text: str) -> None:
         """Adds `text` to the end, as it is: no space or line end is put before or after it."""
-        prefix = self._so_far()
-        with self._model._lock:
-            prefix.extend(_text(text, "text"))
+        self._so_far().extend(_text(text, "text"))
 
-    @overload
-    def score(self, text: str, **options: Any) -> Score: ...
-    @overload
-    def score(self, text: Iterable[str], **options: Any) -> list[Score]: ...
-    def score(self, text: str | Iterable[str], **options: Any) -> Score | list[Score]:
+    def score(self, text: Texts, **options: Any) -> Any:
         """Scores what might come next, and adds none of it."""
-        texts = _listed(text, "text")
-        scores = self._model._score(texts, [self._so_far()] * len(texts), options)
-        return scores[0] if isinstance(text, str) else scores
+        return self._owner._score(text, self._so_far(), options)
 
     def next_tokens(self, k: int = 10) -> list[tuple[str, float]]:
-        return self._model._next_tokens(self._so_far(), k)
+        if not isinstance(k, int | np.integer) or k < 1:
+            raise UserError(f"k must be a whole number of at least 1, not {k!r:.40}.")
+        with self._owner._lock:
+            return generation.next_tokens(self._owner._model, self._so_far(), k)
 
     def generate(self, **options: Any) -> str:
         """Continues the text, and adds the continuation to it."""
         return "".join(self.stream(**options))
 
-    def stream(self, **options: Any) -> Iterator[str]:
+    def stream(self, *, stop: Texts | None = None, **options: Any) -> Iterator[str]:
         """As `generate`, piece by piece. Each piece is added as you take it."""
-        return self._remembered(self._model._stream(self._so_far(), options))
+        _require_known(options, GenerateConfig.flags())
+        config = GenerateConfig(**options, stop=() if stop is None else (*_listed(stop, "stop"),))
+        return self._taking(generation.generate(self._owner._model, [self._so_far()], config))
 
-    def _remembered(self, pieces: Iterator[str]) -> Iterator[str]:
-        for piece in pieces:
-            self._taken.append(piece)
-            yield piece
+    def _taking(self, pieces: Iterator[tuple[generation.Sample, str]]) -> Iterator[str]:
+        while True:
+            with self._owner._lock:  # For one token, so that the caller may use the model too.
+                sample, piece = next(pieces, (None, ""))
+            if sample is None:
+                return
+            if piece:
+                if self._prefix.lasting:
+                    self._taken.append(piece)
+                yield piece
 
     def _so_far(self) -> Prefix:
-        with self._model._lock:
-            if self._taken:
-                self._prefix.extend("".join(self._taken))
-                self._taken.clear()
+        if self._taken:
+            self._prefix.extend("".join(self._taken))
+            self._taken.clear()
         return self._prefix
 
 
@@ -215,7 +139,7 @@ def load(
     path: str | os.PathLike[str],
     *,
     mem_len: int | None = None,
-    hide_empty: bool = TextModelConfig.hide_empty,
+    hide_empty: bool = False,
     data_dir: str | os.PathLike[str] | None = None,
     amp: bool | str = False,
 ) -> Model:
@@ -225,14 +149,12 @@ def load(
     that a text starts on. `data_dir` is the corpus, for a checkpoint without a vocabulary. `amp`
     computes in 16 bits: True, or the type's name, "bfloat16" or "float16".
     """
-    paths = ModelPaths(_path(path, "path"))
-    config = TextModelConfig(hide_empty, "" if data_dir is None else _path(data_dir, "data_dir"))
-    device = (
-        DeviceConfig(amp=True, amp_dtype=amp) if isinstance(amp, str) else DeviceConfig(amp=amp)
-    )
-    context = {} if mem_len is None else {"mem_len": mem_len}
+    flags: dict[str, Any] = {"model_dir": _path(path, "path"), "hide_empty": hide_empty}
+    flags |= {"amp": True, "amp_dtype": amp} if isinstance(amp, str) else {"amp": amp}
+    flags |= {} if mem_len is None else {"mem_len": mem_len}
+    flags |= {} if data_dir is None else {"data_dir": _path(data_dir, "data_dir")}
     try:
-        return Model(load_text_model(paths, config, context, device, _start_as_library))
+        return Model(load_text_model(flags, _start_as_library))
     except (OSError, MemoryError) as error:
         raise UserError(explain(error)) from None
 
@@ -261,16 +183,11 @@ def _text(value: Any, name: str) -> str:
 
 
 def _listed(value: Any, name: str) -> list[str]:
-    if not isinstance(value, str | bytes | bytearray | Mapping):
-        try:
-            items = iter(value)
-        except TypeError:
-            pass
-        else:
-            return [_text(item, f"{name}[{i}]") for i, item in enumerate(items)]
-    return [_text(value, name)]
+    if isinstance(value, str | bytes | bytearray | Mapping) or not np.iterable(value):
+        return [_text(value, name)]
+    return [_text(item, f"{name}[{i}]") for i, item in enumerate(value)]
 
 
-def _require_known(options: Mapping[str, Any], *known: str) -> None:
+def _require_known(options: Mapping[str, Any], known: Collection[str]) -> None:
     for name in options.keys() - known:
         raise UserError(f"There is no option {name}. The options are {', '.join(known)}.")

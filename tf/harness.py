@@ -1,20 +1,20 @@
 """The model `transformer_xl` of lm-evaluation-harness. Importing this module registers it."""
 
-import collections
 import dataclasses
+import itertools
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from . import api
-from .config.inference import GenerateConfig, SamplingConfig, ScoreConfig
+from .config.inference import GenerateConfig, ScoreConfig
 from .console import progress_bar
 from .errors import UserError
-from .inference.generation import generate_groups, texts_of
+from .inference.generation import generate
 from .inference.runner import PADDING, Scorer
 from .inference.scoring import Text, read_apart, score_groups, tokenize
 from .inference.text_model import Prefix
@@ -29,7 +29,6 @@ try:
 except ImportError:
     raise UserError('This needs lm-evaluation-harness: pip install ".[harness]"') from None
 
-T = TypeVar("T")
 _REQUESTS_AT_ONCE = 2048
 _LOAD_OPTIONS = ("mem_len", "hide_empty", "data_dir", "amp")
 _WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "skip_special_tokens": True}
@@ -64,48 +63,37 @@ class HarnessModel(LM):
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy generation would write it."""
-        return self._answer("loglikelihood", requests, self._continuations, _REQUESTS_AT_ONCE)
+        return self._answer("loglikelihood", requests, self._continuations)
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         """Each text's log-probability. The memory rolls, so every token is read once."""
-        return self._answer("loglikelihood_rolling", requests, self._texts, _REQUESTS_AT_ONCE)
+        return self._answer("loglikelihood_rolling", requests, self._texts)
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        return self._answer("generate_until", requests, self._generated, self._batch_size)
+        return self._answer("generate_until", requests, self._generated)
 
-    def _answer(
-        self,
-        kind: str,
-        requests: Sequence[Instance],
-        answer: Callable[[list[Any]], list[T]],
-        at_once: int,
-    ) -> list[T]:
+    def _answer(self, kind: str, requests: list[Instance], answer: Callable[..., Any]) -> list[Any]:
         """Requests go by the length of their first text, which also brings equal ones together."""
-        arguments = [request.args for request in requests]
+        arguments, answers = [request.args for request in requests], {}
         order = sorted(range(len(requests)), key=lambda i: (-len(arguments[i][0]), arguments[i][0]))
-        answers: dict[int, T] = {}
         with progress_bar(kind, len(order)) as bar:
-            for start in range(0, len(order), at_once):
-                chosen = order[start : start + at_once]
-                for i, found in zip(chosen, answer([arguments[i] for i in chosen]), strict=True):
-                    answers[i] = found
-                    self.cache_hook.add_partial(kind, arguments[i], found)
-                bar.update(len(chosen))
+            for start in range(0, len(order), _REQUESTS_AT_ONCE):
+                chosen = order[start : start + _REQUESTS_AT_ONCE]
+                for number, found in answer([arguments[i] for i in chosen]):
+                    answers[chosen[number]] = found
+                    self.cache_hook.add_partial(kind, arguments[chosen[number]], found)
+                    bar.update()
         return [answers[i] for i in range(len(requests))]
 
-    def _continuations(self, pairs: list[tuple[str, str]]) -> list[tuple[float, bool]]:
+    def _continuations(self, pairs: list[tuple[str, str]]) -> Iterator[tuple[int, Any]]:
         # As in the harness's own models, spaces at the border belong to the continuation.
         texts = [Text(c[len(c.rstrip()) :] + rest, c.rstrip()) for c, rest in pairs]
         cut = tokenize(self._model, texts, self._config)
-        read = read_apart(self._model, cut, self._batch_size, self._with_greedy_choice)
-        return [
-            (math.fsum(found[:, 0]), not own.unknown and bool(found[:, 1].all()))
-            for own, found in zip(cut, read, strict=True)
-        ]
+        read = read_apart(self._model, cut, self._batch_size, self._with_greedy)
+        for i, found in enumerate(read):
+            yield i, (math.fsum(found[:, 0]), not cut[i].unknown and bool(found[:, 1].all()))
 
-    def _with_greedy_choice(
-        self, runner: Scorer, ids: np.ndarray, labels: np.ndarray
-    ) -> np.ndarray:
+    def _with_greedy(self, runner: Scorer, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Each label's log-probability, and 1 if it is the likeliest, up to a stream's first 0."""
         losses, hidden = runner.read(ids, labels, hidden=True)
         greedy, unknown = np.ones(labels.shape, bool), self._model.vocabulary.unk_id
@@ -119,36 +107,32 @@ class HarnessModel(LM):
             greedy[first], doubtful[first] = labels[first] == likeliest, False
         return np.stack([0 - losses, greedy], -1)
 
-    def _texts(self, texts: list[tuple[str]]) -> list[float]:
+    def _texts(self, texts: list[tuple[str]]) -> Iterator[tuple[int, float]]:
         start = Prefix(self._model)
         [scores] = score_groups(self._model, [[Text(t, start) for (t,) in texts]], self._config)
-        return [score.log_prob for score in scores]
+        return enumerate(score.log_prob for score in scores)
 
-    def _generated(self, pairs: list[tuple[str, dict[str, Any]]]) -> list[str]:
-        alike = collections.defaultdict(list)
-        for i, (_, options) in enumerate(pairs):
-            alike[_generation_settings(options)].append(i)
-        texts = [""] * len(pairs)
-        for (config, sampling), members in alike.items():
-            prompts = [Prefix(self._model, pairs[i][0]) for i in members]
+    def _generated(self, pairs: list[tuple[str, dict[str, Any]]]) -> Iterator[tuple[int, str]]:
+        configs = [_generation(options) for _, options in pairs]
+        for config in dict.fromkeys(configs):
+            members = [i for i, own in enumerate(configs) if own == config]
+            prompts = (Prefix(self._model, pairs[i][0]) for i in members)
             # A power of two, so that few shapes are compiled.
             streams = min(self._batch_size, 2 ** math.ceil(math.log2(len(members))))
             seeded = dataclasses.replace(config, seed=int(np.random.randint(2**31)))  # By --seed.
-            groups = generate_groups(self._model, prompts, seeded, sampling, streams)
-            for i, (_, text) in zip(members, texts_of(groups), strict=True):
-                texts[i] = text
-        return texts
+            pieces = generate(self._model, prompts, seeded, streams)
+            samples = itertools.groupby(pieces, lambda pair: pair[0])
+            for i, (_, own) in zip(members, samples, strict=True):
+                yield i, "".join(piece for _, piece in own)
 
 
-def _generation_settings(options: dict[str, Any]) -> tuple[GenerateConfig, SamplingConfig]:
+def _generation(options: dict[str, Any]) -> GenerateConfig:
     given = dict(normalize_gen_kwargs(options))
     del given["do_sample"]  # Without it, the temperature has been set to 0.
     config = GenerateConfig(
         max_tokens=given.pop("max_gen_toks"),
         stop=tuple(filter(None, given.pop("until"))),
         no_repeat_ngram=given.pop("no_repeat_ngram_size", 0),
-    )
-    sampling = SamplingConfig(
         temperature=float(given.pop("temperature", 0)),
         top_k=max(0, given.pop("top_k", None) or 0),
         top_p=float(given.pop("top_p", None) or 1),
@@ -159,7 +143,7 @@ def _generation_settings(options: dict[str, Any]) -> tuple[GenerateConfig, Sampl
                 f"This model cannot generate with {name}={value!r}. Take it out of the task, or"
                 f" give --gen_kwargs {name}=0."
             )
-    return config, sampling
+    return config
 
 
 def run_harness(arguments: Sequence[str]) -> int:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transformer_xl.config.inference import SamplingConfig
-from transformer_xl.inference.sampling import choose
+from transformer_xl.config.inference import GenerateConfig
+from transformer_xl.inference.sampling import NextToken
 
 EDGES = (0, 5, 9, 20)
 
@@ -32,14 +32,17 @@ class Distribution:
 
     def cluster(self, number):
         self.opened += number > 0
-        return self.clusters[number]
+        return self.clusters[number][None]
 
     def draw(self, count, config, banned=()):
         random, banned = np.random.default_rng(0), np.array(sorted(banned), int)
-        return [choose(self.cluster, self.edges, config, banned, random) for _ in range(count)]
+        return [
+            NextToken(self.cluster, 0, self.edges, banned).choose(config, random)
+            for _ in range(count)
+        ]
 
     def without_tails(self):
-        return Distribution(np.log(self.expected(SamplingConfig())))
+        return Distribution(np.log(self.expected(GenerateConfig())))
 
     def expected(self, config, banned=()):
         head, *tails = self.clusters
@@ -55,17 +58,17 @@ class Distribution:
 @pytest.mark.parametrize(
     ("config", "banned"),
     [
-        (SamplingConfig(), ()),
-        (SamplingConfig(), {2}),
-        (SamplingConfig(temperature=0.6), ()),
-        (SamplingConfig(temperature=2.5), {6}),
-        (SamplingConfig(top_k=4), ()),
-        (SamplingConfig(top_k=12), {1}),
-        (SamplingConfig(top_p=0.8), ()),
-        (SamplingConfig(temperature=0.7, top_p=0.9), {7}),
-        (SamplingConfig(temperature=1.8, top_p=0.6), ()),
-        (SamplingConfig(temperature=1.3, top_k=8, top_p=0.8), {0}),
-        (SamplingConfig(temperature=1.5, top_p=0.85), {1, 3, 5, 6, 7, 8, 12}),  # A whole tail.
+        (GenerateConfig(), ()),
+        (GenerateConfig(), {2}),
+        (GenerateConfig(temperature=0.6), ()),
+        (GenerateConfig(temperature=2.5), {6}),
+        (GenerateConfig(top_k=4), ()),
+        (GenerateConfig(top_k=12), {1}),
+        (GenerateConfig(top_p=0.8), ()),
+        (GenerateConfig(temperature=0.7, top_p=0.9), {7}),
+        (GenerateConfig(temperature=1.8, top_p=0.6), ()),
+        (GenerateConfig(temperature=1.3, top_k=8, top_p=0.8), {0}),
+        (GenerateConfig(temperature=1.5, top_p=0.85), {1, 3, 5, 6, 7, 8, 12}),  # A whole tail.
     ],
 )
 @pytest.mark.parametrize("tails", [True, False])
@@ -88,7 +91,7 @@ def test_frequencies_match_the_full_distribution(config, banned, tails):
     st.sets(st.integers(0, 19), max_size=19),
 )
 def test_exactly_the_words_that_survive_the_cut_are_drawn(seed, temperature, top_k, top_p, banned):
-    distribution, config = Distribution.random(seed), SamplingConfig(temperature, top_k, top_p)
+    distribution, config = Distribution.random(seed), GenerateConfig(temperature, top_k, top_p)
     expected = distribution.expected(config, banned)
     for form in (distribution, distribution.without_tails()):
         drawn = set(form.draw(80, config, banned))
@@ -98,12 +101,12 @@ def test_exactly_the_words_that_survive_the_cut_are_drawn(seed, temperature, top
 @pytest.mark.parametrize(
     ("config", "most"),
     [
-        (SamplingConfig(temperature=0), 0),
-        (SamplingConfig(), 0.06),
-        (SamplingConfig(temperature=0.7), 0.03),
-        (SamplingConfig(top_k=3), 0),
-        (SamplingConfig(top_k=10), 0.12),
-        (SamplingConfig(top_p=0.85), 0.06),
+        (GenerateConfig(temperature=0), 0),
+        (GenerateConfig(), 0.06),
+        (GenerateConfig(temperature=0.7), 0.03),
+        (GenerateConfig(top_k=3), 0),
+        (GenerateConfig(top_k=10), 0.12),
+        (GenerateConfig(top_p=0.85), 0.06),
     ],
 )
 def test_tails_stay_closed_unless_they_can_matter(config, most):
@@ -115,10 +118,10 @@ def test_tails_stay_closed_unless_they_can_matter(config, most):
 
 def test_a_softmax_without_tails():
     distribution = Distribution(np.log([0.1, 0.6, 0.3]))
-    assert set(distribution.draw(50, SamplingConfig(top_p=0.7))) == {1, 2}
-    assert set(distribution.draw(5, SamplingConfig(temperature=0), banned={1})) == {2}
+    assert set(distribution.draw(50, GenerateConfig(top_p=0.7))) == {1, 2}
+    assert set(distribution.draw(5, GenerateConfig(temperature=0), banned={1})) == {2}
 
 
 def test_words_that_tie_for_the_last_place_are_all_kept():
     distribution = Distribution(np.log([0.4, 0.2, 0.2, 0.2]), np.zeros(2))
-    assert set(distribution.draw(100, SamplingConfig(top_k=2))) == {0, 1, 2}
+    assert set(distribution.draw(100, GenerateConfig(top_k=2))) == {0, 1, 2}

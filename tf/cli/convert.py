@@ -15,8 +15,9 @@ from ..config.run import CommandSettings
 from ..console import log
 from ..errors import UserError
 from ..files import new_folder
+from ..inference.fitting import fitted_cache
 from ..inference.loading import vocabulary_of
-from .trained import ModelSettings, fitted_cache
+from .trained import ModelSettings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,9 @@ from ..config.evaluation import CacheConfig
 from ..config.inference import ScoreConfig
 from ..config.score_files import InputConfig, ScoreFileConfig
 from ..errors import UserError
+from ..inference.fitting import caching_scorer
 from ..inference.score_file import score_file
-from .trained import ModelSettings, caching_scorer, load_model
+from .trained import ModelSettings, load_model
 
 _CLASHES = {
     "word_rows": ("per_word", "per_token", "end_of_line"),

@@ -1,11 +1,15 @@
 """The settings of `eval`."""
 
 import dataclasses
+import functools
+from typing import Any
 
 from .fields import Settings, setting
 from .training import MAX_BATCH, MAX_FACTOR
 
 STATISTICS_ROWS = 8  # The batch size at which dynamic evaluation measures a typical gradient.
+_dynamic: Any = functools.partial(setting, needs="dynamic_eval", maximum=MAX_FACTOR)
+_cache: Any = functools.partial(setting, needs="cache")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +27,7 @@ class EvalConfig(Settings):
         (90, 95, 99), "Latency percentiles to report.", minimum=0, maximum=100, kept="eval"
     )
     token_losses: str | None = setting(
-        None,
-        "Write each token's loss to this .npy file, as [row, position].",
-        path=True,
-        kept="never",
+        None, "A .npy file for each token's loss, as [row, position].", path=True, kept="never"
     )
 
 
@@ -41,47 +42,21 @@ class EvalInput(Settings):
 class DynamicConfig(Settings):
     """Dynamic evaluation."""
 
-    dynamic_eval: bool = setting(
-        False, "Learn from each segment after scoring it. The batch size then defaults to 1."
-    )
-    dynamic_lr: float = setting(
-        4e-5, "The size of each step.", needs="dynamic_eval", minimum=0, maximum=MAX_FACTOR
-    )
-    dynamic_decay: float = setting(
-        5e-3,
-        "The pull back towards the checkpoint.",
-        needs="dynamic_eval",
-        minimum=0,
-        maximum=MAX_FACTOR,
-    )
-    dynamic_epsilon: float = setting(
-        1e-4,
-        "Added to a gradient's typical size.",
-        needs="dynamic_eval",
-        above=0,
-        maximum=MAX_FACTOR,
-    )
-    dynamic_batches: int = setting(
-        100, "Training batches that measure that size.", needs="dynamic_eval", minimum=1
-    )
+    dynamic_eval: bool = setting(False, "Learn from each segment after scoring it, in one row.")
+    dynamic_lr: float = _dynamic(4e-5, "The size of each step.", minimum=0)
+    dynamic_decay: float = _dynamic(5e-3, "The pull back towards the checkpoint.", minimum=0)
+    dynamic_epsilon: float = _dynamic(1e-4, "Added to a gradient's typical size.", above=0)
+    dynamic_batches: int = _dynamic(100, "Training batches that measure that size.", minimum=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheConfig(Settings):
     """The continuous cache. Unless they are set, theta and lambda are fitted on other text."""
 
-    cache: bool = setting(
-        False, "Also predict from what followed like passages in the text so far."
-    )
-    cache_size: int = setting(
-        4096, "How many tokens it remembers.", needs="cache", minimum=1, maximum=2**18
-    )
-    cache_theta: float | None = setting(
-        None, "How much likeness counts.", needs="cache", minimum=0, maximum=1000
-    )
-    cache_lambda: float | None = setting(
-        None, "Its usual share of a prediction.", needs="cache", minimum=0, below=1
-    )
+    cache: bool = setting(False, "Also predict from what followed like passages of the text.")
+    cache_size: int = _cache(4096, "How many tokens it remembers.", minimum=1, maximum=2**18)
+    cache_theta: float | None = _cache(None, "How much likeness counts.", minimum=0, maximum=1000)
+    cache_lambda: float | None = _cache(None, "Its usual share.", minimum=0, below=1)
 
     @property
     def needs_fitting(self) -> bool:

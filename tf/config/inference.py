@@ -5,17 +5,13 @@ import dataclasses
 from ..errors import UserError
 from .fields import Settings, setting
 
-MAX_STREAMS = 256  # More side by side are no faster.
-
 
 @dataclasses.dataclass(frozen=True)
 class TextModelConfig(Settings):
     """Reading text."""
 
     hide_empty: bool = setting(False, "Mask the memory of zeros that a text starts on.")
-    data_dir: str = setting(
-        "", "The model's corpus, if the model folder holds no vocabulary.", path=True
-    )
+    data_dir: str = setting("", "The corpus of a model that holds no vocabulary.", path=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +23,7 @@ class ScoreConfig(Settings):
     end_of_line: bool = setting(True, "Score the end of each line too.")
     per_token: bool = setting(False, "Also give each token and its log-probability.")
     per_word: bool = setting(False, "Also give each word, its place and its surprisal in bits.")
-    batch_size: int | None = setting(
-        None,
-        "The most texts that are read side by side: by default 16, or up to 64 for a small model.",
-        minimum=1,
-    )
+    batch_size: int | None = setting(None, "The most texts read side by side.", minimum=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +31,10 @@ class PromptConfig(Settings):
     """Prompt."""
 
     prompt: str = setting("", "The text to continue.")
-    prompt_file: str | None = setting(
-        None, "Continue this file's text; - is standard input.", path=True
-    )
+    prompt_file: str | None = setting(None, "Continue this file; - is standard input.", path=True)
     interactive: bool = setting(False, "Continue each line of standard input in turn.")
     remember: bool = setting(False, "Also remember all the earlier turns.", needs="interactive")
+    samples: int = setting(1, "Continuations of each prompt.", minimum=1)
     echo: bool = setting(True, "Print the prompt before its continuation.")
     json: bool = setting(False, "Print each sample as one line of JSON.")
 
@@ -51,32 +42,23 @@ class PromptConfig(Settings):
         super().__post_init__()
         if bool(self.prompt) + bool(self.prompt_file) + self.interactive > 1:
             raise UserError("Give only one of --prompt, --prompt_file and --interactive.")
-
-
-@dataclasses.dataclass(frozen=True)
-class SamplingConfig(Settings):
-    """Sampling: the temperature applies first, then top_k, then top_p."""
-
-    temperature: float = setting(1.0, "Divides the log-probabilities; 0 is greedy.", minimum=0)
-    top_k: int = setting(0, "If above 0, keep only this many of the likeliest tokens.", minimum=0)
-    top_p: float = setting(
-        1.0, "Keep the fewest tokens that hold this share of the probability.", above=0, maximum=1
-    )
+        if self.remember and self.samples > 1:
+            raise UserError("--remember follows one text. Leave --samples out.")
 
 
 @dataclasses.dataclass(frozen=True)
 class GenerateConfig(Settings):
-    """Generation."""
+    """Generation: the temperature applies first, then top_k, then top_p."""
 
+    temperature: float = setting(1.0, "Divides the log-probabilities; 0 is greedy.", minimum=0)
+    top_k: int = setting(0, "If above 0, keep only this many of the likeliest tokens.", minimum=0)
+    top_p: float = setting(1.0, "Keep the fewest tokens that hold this share.", above=0, maximum=1)
     max_tokens: int = setting(100, "Tokens to generate for each sample.", minimum=1)
-    samples: int = setting(1, "Continuations of each prompt.", minimum=1)
     seed: int | None = setting(None, "Makes the samples repeatable.", minimum=0)
     stop_at_line_end: bool = setting(False, "End a sample at its first line end.")
     allow_unknown: bool = setting(False, "Let the model write <unk>.")
     stop: tuple[str, ...] = setting((), "End a sample before this text.", repeated=True)
-    no_repeat_ngram: int = setting(
-        0, "If above 0, never repeat a run of this many tokens.", minimum=0, maximum=64
-    )
+    no_repeat_ngram: int = setting(0, "Repeat no run of this many tokens.", minimum=0, maximum=64)
 
     def __post_init__(self) -> None:
         super().__post_init__()

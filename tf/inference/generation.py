@@ -1,121 +1,102 @@
 """Continues prompts, one token at a time."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..config.inference import GenerateConfig, SamplingConfig
-from ..console import log
+from ..config.inference import GenerateConfig
 from ..errors import UserError
-from .runner import Clusters, Runner, whole_distribution
-from .sampling import choose
+from .runner import Runner, whole_distribution
+from .sampling import NextToken, require_numbers
 from .text_model import Prefix, TextModel, unfinished
 
 _LONG_PROMPT = 256  # From here on, one stream reads it for all.
+_LONGEST_LINE = 1024  # Tokens of a prompt that can decide the spacing after it.
+Followers = Mapping[tuple[int, ...], set[int]]  # The tokens that have come after each run.
 
 
 class Sample:
-    """One continuation: which tokens may come next, its text, and why it has `ended`, if it has.
+    """One continuation: the tokens that it may not write next, its text, and why it has `ended`.
 
     A character that the last token leaves unfinished is no part of the text.
     """
 
-    def __init__(self, model: TextModel, opening: "_Opening", config: GenerateConfig) -> None:
-        vocabulary = model.vocabulary
-        self.tokens, self.ended = 0, ""
-        self._model, self._config, self._opening = model, config, opening
+    def __init__(
+        self, model: TextModel, prompt: Prefix, config: GenerateConfig, followers: Followers
+    ) -> None:
+        self.prompt, self.tokens, self.ended, self._needs_space = prompt, 0, "", prompt.space
+        self.pieces: list[str] = []  # Text that is sure, and has not been taken.
+        self._model, self._config, vocabulary = model, config, model.vocabulary
         self._decoder, self._begun, self._held = vocabulary.decoder(), b"", ""
-        for id in opening.last_line:  # Spacing depends on what came before.
+        last = prompt.ids[prompt.opened :][-_LONGEST_LINE:]
+        line_start = np.flatnonzero(last == vocabulary.eos_id).max(initial=1) - 1
+        for id in last[max(0, line_start) :].tolist():
             self._decoder.push(id)
-        self._spaced = opening.spaced
+        self._spaced = prompt.space or (vocabulary.kind == "word" and prompt.tail[-1:].isspace())
+        self._followers = collections.ChainMap({}, followers)  # type: ignore[arg-type]
+        self._run = collections.deque(last.tolist(), max(0, config.no_repeat_ngram - 1))
         self._endings = {vocabulary.document_end_id: "document_end"}
         if config.stop_at_line_end:
             self._endings[vocabulary.eos_id] = "line_end"
-        self._ngrams = _NGrams(config.no_repeat_ngram, opening.ngrams)
 
     def banned(self) -> np.ndarray:
-        """Ids, in rising order."""
-        model, banned = self._model, self._model.unwritable(self._begun)
-        if not self._config.allow_unknown and model.vocabulary.unk_id is not None:
-            banned = _with(banned, [model.vocabulary.unk_id])
-        if self._opening.needs_space and not self.tokens:
-            banned = _with(banned, model.unspaced)
-        return _with(banned, self._ngrams.repeats()) if self._ngrams.size else banned
+        model, unknown = self._model, self._model.vocabulary.unk_id
+        more = [] if unknown is None or self._config.allow_unknown else [unknown]
+        if self._config.no_repeat_ngram:
+            more += self._followers.get(tuple(self._run), ())
+        if self._needs_space and not self.tokens:
+            more += model.unspaced
+        banned = model.unwritable(self._begun)
+        return np.append(banned, more) if more else banned
 
-    def push(self, id: int) -> str:
-        """The text that is now sure to be part of the sample."""
+    def push(self, id: int) -> None:
         text, self.tokens = self._decoder.push(id), self.tokens + 1
         if self._spaced and text:  # The prompt has written this space.
             text, self._spaced = text.removeprefix(" "), False
         if spellings := self._model.vocabulary.spellings:
             self._begun = unfinished(self._begun + spellings[id])
-        if self._ngrams.size:
-            self._ngrams.push(id)
+        if self._config.no_repeat_ngram:
+            run = tuple(self._run)
+            self._followers[run] = {id, *self._followers.get(run, ())}
+            self._run.append(id)
         limit = "max_tokens" if self.tokens == self._config.max_tokens else ""
-        return self.release(text, self._endings.get(id, limit))
+        self.release(text, self._endings.get(id, limit))
 
-    def release(self, text: str, ended: str) -> str:
+    def release(self, text: str, ended: str) -> None:
         """Cuts the text before a stop string, and holds back an end that may grow into one."""
-        self.ended, stops = ended, self._config.stop
-        if not stops:
-            return text
-        text = self._held + text
+        self.ended, stops, text = ended, self._config.stop, self._held + text
+        cut = len(text)
         if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            self.ended = "stop"
-            return text[: min(found)]
-        starts = range(0 if ended else len(text))
-        begun = (at for at in starts if any(stop.startswith(text[at:]) for stop in stops))
-        cut = next(begun, len(text))
+            self.ended, cut = "stop", min(found)
+        elif stops and not ended:
+            begun = (at for at in range(cut) if any(stop.startswith(text[at:]) for stop in stops))
+            cut = next(begun, cut)
+        self.pieces.append(text[:cut])
         self._held = text[cut:]
-        return text[:cut]
 
 
-Steps = Iterator[dict[Sample, str]]  # For each token, the text that each sample of a group gains.
-Group = tuple[list[Sample], Steps]
+def generate(
+    model: TextModel, prompts: Iterable[Prefix], config: GenerateConfig, streams: int = 1
+) -> Iterator[tuple[Sample, str]]:
+    """A sample for each prompt, piece by piece and in order. A piece may be empty.
 
-
-def add_prompt(prefix: Prefix, prompt: str) -> Prefix:
-    known, unknown = len(prefix.ids), prefix.unknown
-    prefix.extend(prompt)
-    if (unknown := prefix.unknown - unknown) > 0:
-        total = max(len(prefix.ids) - known, unknown)
-        log.warning("%d of the prompt's %d tokens are not in the vocabulary", unknown, total)
-    return prefix
-
-
-def generate_groups(
-    model: TextModel,
-    prompts: Iterable[Prefix],
-    config: GenerateConfig,
-    sampling: SamplingConfig,
-    streams: int = 1,
-) -> Iterator[Group]:
-    """A sample for each prompt, in groups of up to `streams` that are generated side by side."""
+    So many `streams` are written side by side, and the later ones wait for their turn.
+    """
     if config.stop_at_line_end and model.vocabulary.eos_id is None:
         raise UserError("This model has no end-of-line token. Leave --stop_at_line_end out.")
-    streams, waiting = model.streams_that_fit(max(1, streams), model.stepping), iter(prompts)
-    # Random numbers for each sample, so that it is the same however many are drawn beside it.
+    followers = functools.lru_cache(1)(lambda prompt: _followers(prompt, config.no_repeat_ngram))
+    samples = (Sample(model, prompt, config, followers(prompt)) for prompt in prompts)
+    groups = iter(lambda: list(itertools.islice(samples, streams)), [])
     seeds = np.random.default_rng(config.seed)
-    while group := list(itertools.islice(waiting, streams)):
-        openings = {prompt: _Opening(model, prompt, config) for prompt in dict.fromkeys(group)}
-        samples = [Sample(model, openings[prompt], config) for prompt in group]
-        yield samples, _steps(model, group, samples, seeds.spawn(len(group)), sampling, streams)
+    return (piece for group in groups for piece in _write(model, group, config, seeds, streams))
 
 
-def texts_of(groups: Iterable[Group]) -> Iterator[tuple[Sample, str]]:
-    """Each sample with its whole text, in order."""
-    for samples, steps in groups:
-        pieces: dict[Sample, list[str]] = {own: [] for own in samples}
-        for own, piece in (pair for step in steps for pair in step.items()):
-            pieces[own].append(piece)
-        yield from ((own, "".join(pieces[own])) for own in samples)
-
-
-def sample(model: TextModel, config: GenerateConfig, sampling: SamplingConfig) -> str:
+def sample(model: TextModel, config: GenerateConfig) -> str:
     """One text, from the start of a document."""
-    return next(texts_of(generate_groups(model, [Prefix(model)], config, sampling)))[1]
+    return "".join(piece for _, piece in generate(model, [Prefix(model)], config))
 
 
 def next_tokens(model: TextModel, prompt: Prefix, count: int) -> list[tuple[str, float]]:
@@ -123,7 +104,8 @@ def next_tokens(model: TextModel, prompt: Prefix, count: int) -> list[tuple[str,
     with model.stepper(1) as runner:
         _start(model, runner, [prompt])
         [log_probs] = whole_distribution(runner.step(prompt.ids[-1:]), model.runtime.config)
-    ids = np.arange(len(_numbers(log_probs)))
+    require_numbers(log_probs)
+    ids = np.arange(len(log_probs))
     if prompt.space:
         ids = np.setdiff1d(ids, model.unspaced)
         log_probs -= np.logaddexp.reduce(log_probs[ids])
@@ -132,36 +114,39 @@ def next_tokens(model: TextModel, prompt: Prefix, count: int) -> list[tuple[str,
     return [(spelling(id).removeprefix(prompt.space), float(log_probs[id])) for id in best]
 
 
-def _steps(
+def _write(
     model: TextModel,
-    prompts: Sequence[Prefix],
-    samples: Sequence[Sample],
-    randoms: Sequence[np.random.Generator],
-    sampling: SamplingConfig,
+    samples: list[Sample],
+    config: GenerateConfig,
+    seeds: np.random.Generator,
     streams: int,
-) -> Steps:
-    edges, going = model.runtime.config.edges, dict(enumerate(samples))
+) -> Iterator[tuple[Sample, str]]:
+    # Random numbers for each sample, so that it is the same however many are drawn beside it.
+    randoms, waiting = seeds.spawn(len(samples)), collections.deque(samples)
     # Spare streams repeat the last prompt, which is cheaper than compiling for fewer.
-    prompts = [*prompts, *[prompts[-1]] * streams][:streams]
-    texts = [prompt.ids for prompt in prompts]
+    prompts = [own.prompt for own in samples + samples[-1:] * (streams - len(samples))]
+    edges, texts = model.runtime.config.edges, [prompt.ids for prompt in prompts]
     with model.stepper(streams) as runner:
         place = _start(model, runner, prompts)
         last = np.array([ids[place] for ids in texts], np.int32)
-        while going:
-            clusters, place, pieces = runner.step(last), place + 1, {}
-            for stream, own in list(going.items()):
+        while waiting:
+            clusters, place = runner.step(last), place + 1
+            for stream, own in enumerate(samples):
                 if place < len(texts[stream]):  # A longer prompt is still being read.
                     last[stream] = texts[stream][place]
-                    continue
-                if len(banned := own.banned()) < edges[-1]:
-                    cluster = functools.partial(_stream_of, clusters, stream)
-                    last[stream] = id = choose(cluster, edges, sampling, banned, randoms[stream])
-                    pieces[own] = own.push(id)
-                else:
-                    pieces[own] = own.release("", "no_token_left")
-                if own.ended:
-                    del going[stream]
-            yield pieces
+                elif not own.ended:
+                    token = NextToken(clusters, stream, edges, own.banned())
+                    if (id := token.choose(config, randoms[stream])) is None:
+                        own.release("", "no_token_left")
+                    else:
+                        last[stream] = id
+                        own.push(id)
+            while waiting:
+                piece, waiting[0].pieces = "".join(waiting[0].pieces), []
+                yield waiting[0], piece
+                if not waiting[0].ended:
+                    break
+                waiting.popleft()
 
 
 def _start(model: TextModel, runner: Runner, prompts: Sequence[Prefix]) -> int:
@@ -176,54 +161,8 @@ def _start(model: TextModel, runner: Runner, prompts: Sequence[Prefix]) -> int:
     return place
 
 
-def _stream_of(clusters: Clusters, stream: int, number: int) -> np.ndarray:
-    return _numbers(clusters(number)[stream])
-
-
-def _numbers(log_probs: np.ndarray) -> np.ndarray:
-    if not log_probs.max() > -np.inf:
-        raise UserError(
-            "The model's probabilities are not numbers. Use an earlier checkpoint if training"
-            " diverged, or leave --amp out."
-        )
-    return log_probs
-
-
-def _with(banned: np.ndarray, more: Sequence[int] | np.ndarray) -> np.ndarray:
-    added = np.asarray(more, np.int64)
-    return np.union1d(banned, added) if len(banned) else added
-
-
-class _Opening:
-    """What the samples of one prompt share."""
-
-    def __init__(self, model: TextModel, prompt: Prefix, config: GenerateConfig) -> None:
-        vocabulary, own = model.vocabulary, prompt.ids[prompt.opened :]
-        line_ends = np.flatnonzero(own == vocabulary.eos_id)
-        self.last_line = own[max(0, line_ends.max(initial=0) - 1) :].tolist()
-        self.needs_space = bool(prompt.space)
-        self.spaced = self.needs_space or (vocabulary.kind == "word" and prompt.tail[-1:].isspace())
-        self.ngrams = _NGrams(config.no_repeat_ngram)
-        for id in own.tolist() if config.no_repeat_ngram else ():
-            self.ngrams.push(id)
-
-
-class _NGrams:
-    """The runs of `size` tokens in a text, which goes on from that of `earlier`."""
-
-    def __init__(self, size: int, earlier: "_NGrams | None" = None) -> None:
-        self.size, self._earlier = size, earlier._followers if earlier else {}
-        self._recent: tuple[int, ...] = earlier._recent if earlier else ()
-        self._followers: dict[tuple[int, ...], set[int]] = {}
-
-    def push(self, id: int) -> None:
-        full = len(self._recent) == self.size - 1
-        if full:
-            self._followers.setdefault(self._recent, set()).add(id)
-        self._recent = (*self._recent, id)[full:]
-
-    def repeats(self) -> list[int]:
-        """The tokens that would repeat a run if they came next, in rising order."""
-        return sorted(
-            {*self._earlier.get(self._recent, ()), *self._followers.get(self._recent, ())}
-        )
+def _followers(prompt: Prefix, size: int) -> Followers:
+    found, ids = collections.defaultdict(set), prompt.ids[prompt.opened :].tolist()
+    for *run, id in zip(*(itertools.islice(ids, i, None) for i in range(size)), strict=False):
+        found[tuple(run)].add(id)
+    return dict(found)

@@ -3,30 +3,26 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .. import runtime
+from .. import memory, runtime
 from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
 from ..checkpoints.folder import ModelFolder, folder_of
 from ..config.data import CorpusConfig, DataPaths
 from ..config.device import DeviceConfig
 from ..config.inference import TextModelConfig
+from ..config.model import ContextConfig
 from ..config.outputs import ModelPaths
 from ..data_utils import Corpus
 from ..errors import UserError
 from ..vocabulary import Vocabulary
+from .onnx_runtime import OnnxRuntime
 from .runner import Runtime
 from .text_model import TextModel
 
-
-class Opened(NamedTuple):
-    """`source` is the checkpoint or the export that `runtime` has the weights of."""
-
-    runtime: Runtime
-    description: Description
-    folder: ModelFolder | None
-    source: Path
+Start = Callable[[DeviceConfig], runtime.Execution]
+Opened = tuple[Runtime, Description, Path]  # With the checkpoint or the export that it came from.
 
 
 def model_folder(source: Path) -> ModelFolder:
@@ -39,49 +35,40 @@ def start_device(device: DeviceConfig, *, learns: bool = False) -> runtime.Execu
     return runtime.choose_execution(device, frozen=not learns)
 
 
-def open_model(
-    paths: ModelPaths,
-    device: DeviceConfig,
-    start: Callable[[DeviceConfig], runtime.Execution] = start_device,
-    check: Callable[[Description], None] = lambda _: None,
-) -> Opened:
-    """`start` is called if TensorFlow is needed, and `check` before any weight is read."""
-    if onnx_folder.is_onnx(paths.source):
-        from .onnx_runtime import OnnxRuntime
-
-        usual = vars(DeviceConfig()) | {"eval_ckpt_path": ""}
-        for name, value in (vars(device) | {"eval_ckpt_path": paths.which}).items():
-            if value != usual[name]:
-                onnx_folder.refuse(paths.source, f"--{name}")
-        if (described := (folder := ModelFolder(paths.source)).description()) is None:
-            raise UserError(f"{folder.path} has no model.json. Copy the whole export again.")
-        check(described)
-        return Opened(OnnxRuntime(folder.path, described.model), described, folder, folder.path)
+def open_model(paths: ModelPaths, device: DeviceConfig, start: Start = start_device) -> Opened:
+    """`start` is called if TensorFlow is needed."""
+    if onnx_folder.is_onnx(source := paths.source):
+        changed = [name for name, own in vars(device).items() if own != getattr(DeviceConfig, name)]
+        for name in changed + (["eval_ckpt_path"] if paths.which else []):
+            onnx_folder.refuse(source, f"--{name}")
+        if (described := ModelFolder(source).description()) is None:
+            raise UserError(f"{source} has no model.json. Copy the whole export again.")
+        return OnnxRuntime(source, described.model), described, source
     execution = start(device)
     from ..checkpoints.loading import SavedCheckpoint, open_checkpoint
     from .tf_runner import TensorFlowRuntime
 
     def load(saved: SavedCheckpoint) -> Opened:
-        check(saved.description)
-        loaded = TensorFlowRuntime(saved.model(execution))
-        return Opened(loaded, saved.description, ModelFolder(saved.folder), saved.checkpoint.prefix)
+        require_room(saved.description, execution)
+        return TensorFlowRuntime(saved.model(execution)), saved.description, saved.checkpoint.prefix
 
-    return open_checkpoint(paths.source, load, paths.which)
+    return open_checkpoint(source, load, paths.which)
 
 
-def load_text_model(
-    paths: ModelPaths,
-    config: TextModelConfig,
-    context: Mapping[str, Any],
-    device: DeviceConfig,
-    start: Callable[[DeviceConfig], runtime.Execution] = start_device,
-) -> TextModel:
-    """`context` holds the settings that are to differ from the model's own."""
-    loaded, described, folder, _ = open_model(paths, device, start)
-    assert folder
-    vocabulary = vocabulary_of(folder, described, config.data_dir)
-    chosen = dataclasses.replace(described.context, **context)
-    return TextModel(loaded, vocabulary, chosen, config.hide_empty)
+def require_room(described: Description, execution: runtime.Execution) -> None:
+    if not runtime.has_gpu():
+        weights = memory.for_weights(described.model, 4 if execution.dtype == "float32" else 2)
+        memory.require(weights, "This model", "Use a smaller one.")
+
+
+def load_text_model(flags: Mapping[str, Any], start: Start = start_device) -> TextModel:
+    """Of the context, `flags` holds the settings that are to differ from the model's own."""
+    paths, config = ModelPaths(**ModelPaths.among(flags)), TextModelConfig.among(flags)
+    reading, folder = TextModelConfig(**config), model_folder(paths.source)
+    loaded, described, _ = open_model(paths, DeviceConfig(**DeviceConfig.among(flags)), start)
+    vocabulary = vocabulary_of(folder, described, reading.data_dir)
+    context = dataclasses.replace(described.context, **ContextConfig.among(flags))
+    return TextModel(loaded, vocabulary, context, reading.hide_empty)
 
 
 def vocabulary_of(folder: ModelFolder, described: Description, data_dir: str) -> Vocabulary:

@@ -12,158 +12,111 @@ If it does not survive, no word as unlikely can, and the next draw leaves them a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ..config.inference import SamplingConfig
-
-
-def choose(
-    cluster: Callable[[int], np.ndarray],
-    edges: Sequence[int],
-    config: SamplingConfig,
-    banned: np.ndarray,
-    random: np.random.Generator,
-) -> int:
-    """The next token, which is none of `banned`. The other arguments are those of `NextToken`."""
-    if len(edges) > 2:
-        return NextToken(cluster, edges, config, banned).choose(random)
-    # Without tails the whole distribution is at hand, and needs no bounds.
-    log_probs = cluster(0).astype(np.float64)
-    log_probs[banned] = -np.inf
-    if not config.temperature:
-        return int(log_probs.argmax())
-    weights = log_probs - log_probs.max()
-    if config.temperature != 1:
-        with np.errstate(over="ignore"):
-            weights /= config.temperature
-    np.exp(weights, out=weights)
-    if 0 < config.top_k < len(weights):
-        weights *= log_probs >= np.partition(log_probs, -config.top_k)[-config.top_k]
-    if config.top_p == 1:
-        return _draw(weights, random)
-    enough = config.top_p * weights.sum()
-    while True:
-        token = _draw(weights, random)
-        weights *= log_probs > log_probs[token]
-        if weights.sum() < enough:
-            return token
+from ..config.inference import GenerateConfig
+from ..errors import UserError
+from .runner import Clusters
 
 
 class NextToken:
-    """One distribution over the next token, of which only the head is known at first.
+    """One `row` of `clusters`, whose first words are at `edges`, without the `banned` ids."""
 
-    `cluster(i)` computes the log-probabilities within the words from `edges[i]` to `edges[i + 1]`.
-    Those of the head, cluster 0, end with one for each tail. `banned` ids rise, and leave some.
-    """
+    def __init__(self, clusters: Clusters, row: int, edges: Sequence[int], banned: np.ndarray):
+        self._cluster = lambda number: clusters(number)[row].astype(np.float64)
+        self._edges, self._banned, head = edges, banned, self._cluster(0)
+        self._known = head[: edges[1]]  # By id, and -inf for a word that is out of the question.
+        self._closed = dict(enumerate(head[edges[1] :].tolist(), 1))
 
-    def __init__(
-        self,
-        cluster: Callable[[int], np.ndarray],
-        edges: Sequence[int],
-        config: SamplingConfig,
-        banned: np.ndarray,
-    ) -> None:
-        self._cluster, self._edges, self._config = cluster, edges, config
-        # By cluster, counted from its first word.
-        self._banned = list(
-            map(np.subtract, np.split(banned, banned.searchsorted(edges[1:-1])), edges)
-        )
-        self._known = np.zeros(0)  # Log-probabilities of the words in `_opened`, end to end.
-        self._opened: list[range] = []
-        head = cluster(0).astype(np.float64)
-        self._tails = head[edges[1] :]  # -inf once it is open.
-        self._add(0, head[: edges[1]])
-
-    def choose(self, random: np.random.Generator) -> int:
-        with np.errstate(over="ignore"):  # Near temperature 0, weights rightly fall to 0.
-            place = self._sample(random) if self._config.temperature else self._likeliest()
-        for words in self._opened:
-            if place < len(words):
-                break
-            place -= len(words)
-        return words[place]
-
-    def _likeliest(self) -> int:
-        while self._tails.max(initial=-np.inf) > self._known.max():
-            self._open(int(self._tails.argmax()))
-        return int(self._known.argmax())
-
-    def _sample(self, random: np.random.Generator) -> int:
+    def choose(self, config: GenerateConfig, random: np.random.Generator) -> int | None:
+        """None if every token is banned."""
+        self._config, rejected = config, -math.inf
         self._weigh()
-        rejected = -np.inf
-        while True:
-            floor = max(rejected, np.nextafter(self._kth, -np.inf))
-            weights = np.append(
-                self._weights * (self._known > floor), self._most * (self._tails > floor)
-            )
-            place, count = _draw(weights, random), len(self._known)
-            if place >= count:
-                tail = place - count
-                within = np.exp(self._open(tail) / self._config.temperature)
-                within *= self._known[count:] > floor
-                overstated = max(self._spread(tail), 1) - within.sum()
-                place = count + _draw(np.append(within, max(overstated, 0)), random)
-                self._weigh()
-                if place == len(self._known):
+        while self._peak > -math.inf and not config.temperature:
+            if self._known[word := int(self._known.argmax())] == self._peak:
+                return word
+            self._open(max(self._closed, key=self._closed.__getitem__))
+        while self._peak > -math.inf:
+            tails = [tail for tail, log_prob in self._closed.items() if log_prob > rejected]
+            weights = self._weights * (self._known > rejected)
+            word = _draw(weights, [self._most[tail] for tail in tails], random)
+            if word >= len(weights):
+                tail = tails[word - len(weights)]
+                (first, end), log_prob = self._edges[tail : tail + 2], self._closed[tail]
+                self._open(tail)
+                words = self._known[first:end]
+                weights = self._tempered(words - log_prob) * (words > rejected)
+                overstated = max(self._spread(tail), 1) - weights.sum()
+                if (word := first + _draw(weights, [max(overstated, 0)], random)) == end:
                     continue
-            if self._survives(self._known[place]):
-                return place
-            rejected = self._known[place]
+            if self._survives(rejected := self._known[word]):
+                return word
+        return None
 
     def _survives(self, log_prob: float) -> bool:
         """Whether fewer than top_k words are likelier, and they hold less than top_p."""
         top_k, top_p = self._config.top_k or math.inf, self._config.top_p
         while top_k < math.inf or top_p < 1:
-            likelier, rivals = self._known > log_prob, self._tails > log_prob
+            likelier, total = self._known > log_prob, self._weights.sum()
             count, weight = np.count_nonzero(likelier), (self._weights * likelier).sum()
-            if count >= top_k or (top_p < 1 and weight >= top_p * self._total_at_most):
+            if count >= top_k or (top_p < 1 and weight >= top_p * sum(self._most.values(), total)):
                 return False
-            count += np.floor(np.exp(np.minimum(self._tails[rivals] - log_prob, 50))).sum()
-            weight += self._most[rivals].sum()
-            if count < top_k and (top_p == 1 or weight < top_p * self._total_at_least):
+            for tail, own in self._closed.items():
+                total += self._least[tail]
+                if own > log_prob:
+                    count += int(math.exp(min(own - log_prob, 30)))
+                    weight += self._most[tail]
+            if count < top_k and (top_p == 1 or weight < top_p * total):
                 break
-            self._open(int(self._tails.argmax()))
-            self._weigh()
+            self._open(max(self._closed, key=self._closed.__getitem__))
         return True
 
+    def _open(self, tail: int) -> None:
+        first, end = self._edges[tail : tail + 2]
+        self._known = np.append(self._known, np.full(max(0, end - len(self._known)), -np.inf))
+        self._known[first:end] = self._cluster(tail) + self._closed.pop(tail)
+        self._weigh()
+
     def _weigh(self) -> None:
-        """The known words' weights, each closed tail's greatest, and what top-k leaves of all."""
-        temperature, top_k = self._config.temperature, self._config.top_k
-        peak = max(self._known.max(), self._tails.max(initial=-np.inf))
-        self._weights = np.exp((self._known - peak) / temperature)
-        lumped = np.exp((self._tails - peak) / temperature)
-        spread = np.array([self._spread(tail) for tail in range(len(lumped))])
-        self._most = lumped * np.maximum(spread, 1)
-        self._kth, kept = -np.inf, self._weights
-        if 0 < top_k < len(self._known):
-            places = np.argpartition(self._known, -top_k)[-top_k:]
-            self._kth, kept = self._known[places[0]], self._weights[places]
-        # Top-k may keep nothing of a tail, and banned words may be all of one.
-        sure = [not top_k and not len(banned) for banned in self._banned[1:]]
-        self._total_at_least = kept.sum() + (lumped * np.minimum(spread, 1) * sure).sum()
-        self._total_at_most = kept.sum() + self._most[self._tails > self._kth].sum()
+        """Drops what is banned or below top-k. Weighs the known words, and bounds the tails."""
+        known, banned, top_k = self._known, self._banned, self._config.top_k
+        require_numbers(known)
+        known[banned[banned < len(known)]] = -np.inf
+        if 0 < top_k < len(known):
+            kth = np.partition(known, -top_k)[-top_k]
+            known[known < kth] = -np.inf
+            self._closed = {tail: own for tail, own in self._closed.items() if own >= kth}
+        self._peak = max([known.max(), *self._closed.values()])
+        if self._config.temperature and self._peak > -math.inf:
+            self._weights, self._most, self._least = self._tempered(known - self._peak), {}, {}
+            for tail, own in self._closed.items():
+                lumped, spread = self._tempered(own - self._peak), self._spread(tail)
+                # Top-k may keep nothing of a tail, and banned words may be all of one.
+                sure = not top_k and not (banned >= self._edges[tail]).any()
+                self._most[tail] = lumped * max(spread, 1)
+                self._least[tail] = lumped * min(spread, 1) * sure
+
+    def _tempered(self, log_probs: Any) -> Any:
+        with np.errstate(over="ignore"):  # Near temperature 0, weights rightly fall to 0.
+            return np.exp(np.divide(log_probs, self._config.temperature))
 
     def _spread(self, tail: int) -> float:
         """A tail's weight if its words are all equal, over its weight if one has it all."""
-        return float(len(self._words(tail + 1)) ** (1 - 1 / self._config.temperature))
-
-    def _open(self, tail: int) -> np.ndarray:
-        within = self._cluster(tail + 1).astype(np.float64)
-        self._add(tail + 1, within + self._tails[tail])
-        self._tails[tail] = -np.inf
-        return within
-
-    def _add(self, cluster: int, log_probs: np.ndarray) -> None:
-        log_probs[self._banned[cluster]] = -np.inf
-        self._known = np.append(self._known, log_probs)
-        self._opened.append(self._words(cluster))
-
-    def _words(self, cluster: int) -> range:
-        return range(*self._edges[cluster : cluster + 2])
+        words = self._edges[tail + 1] - self._edges[tail]
+        return float(words ** (1 - 1 / self._config.temperature))
 
 
-def _draw(weights: np.ndarray, random: np.random.Generator) -> int:
-    sums = weights.cumsum()
+def require_numbers(log_probs: np.ndarray) -> None:
+    if math.isnan(log_probs.max()):
+        raise UserError(
+            "The model's probabilities are not numbers. Use an earlier checkpoint if training"
+            " diverged, or leave --amp out."
+        )
+
+
+def _draw(weights: np.ndarray, more: list[float], random: np.random.Generator) -> int:
+    sums = (np.append(weights, more) if more else weights).cumsum()
     return int(sums.searchsorted(random.random() * sums[-1], side="right"))

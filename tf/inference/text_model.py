@@ -12,36 +12,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import memory
-from ..config.inference import MAX_STREAMS
 from ..config.model import ContextConfig
+from ..console import log
 from ..runtime import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
 from .runner import Layout, Runner, Runtime
 
+_MAX_STREAMS = 256  # More side by side are no faster.
 _SMALL_CACHE = 2**27  # Bytes.
 _PROMPT_SEGMENT = 32  # The cache has this many slots beyond the memory, which every step reads.
 _TAIL = 32  # Characters that can decide how the text after them is cut.
 _CONTROL = re.compile("[\0-\t\v-\x1f\x7f-\x9f]")
-ENTRY = re.compile(r"\S+|\r\n?|\n")  # What has a surprisal of its own: a word, or a line end.
 
 
 class Cut(NamedTuple):
-    """A text's ids, with UNKNOWN among them, and if asked for the number of each one's `ENTRY`."""
+    """The `ids` of `text`, with UNKNOWN among them, as it is cut when it follows `before`."""
 
     ids: np.ndarray
-    entries: np.ndarray | None = None
-
-    def marked(self, places: Any, mark: int | None) -> "Cut":
-        """With the `mark` of a document's end before each of `places`, as part of the line end."""
-        ids, entries = np.insert(self.ids, places, mark or 0), self.entries
-        return Cut(
-            ids,
-            None if entries is None else np.insert(entries, places, np.append(0, entries)[places]),
-        )
+    text: str
+    before: str
 
 
 class TextModel:
-    """A text starts after `opening`: the mark between documents, or else `line_opening`."""
+    """A text starts after `opening`: the mark between documents, or else a line end."""
 
     def __init__(
         self,
@@ -50,33 +43,27 @@ class TextModel:
         context: ContextConfig,
         hide_empty: bool = False,
     ) -> None:
-        self.runtime, self.vocabulary = runtime, vocabulary
-        self.context, self.hide_empty = context, hide_empty
-        self.opening, self.line_opening = (
-            opening_ids(vocabulary),
-            opening_ids(vocabulary, line=True),
-        )
+        self.runtime, self.vocabulary, self.context = runtime, vocabulary, context
+        self.hide_empty, self._free_memory = hide_empty, available_host_memory()
+        self.opening = opening_ids(vocabulary)
+        self.line_opening = opening_ids(vocabulary, line=True)
         self.knows_line_ends = UNKNOWN not in vocabulary.lookup("\n")
-        # Each holds keys and values, so only the last few are kept.
-        self.runner = functools.lru_cache(4)(self.new_runner)
+        self.runner = functools.lru_cache(4)(self._runner)  # Each holds keys and values.
         self._spare_steppers: dict[int, Runner] = {}
         self._unwritable: dict[tuple[bytes, int], np.ndarray] = {}
-        self._free_memory = available_host_memory()
         # Single tokens have no segment to look back into, so the prompt gets the same window, and
         # a model without memory gets a segment's worth.
         window = context.mem_len or (0 if context.same_length else context.tgt_len - 1)
         self.stepping = ContextConfig(_PROMPT_SEGMENT, window, True, context.clamp_len)
         self.streams_that_fit(1, context)
 
-    def new_runner(
-        self, streams: int, context: ContextConfig, longest: int | None = None
-    ) -> Runner:
+    def _runner(self, streams: int, context: ContextConfig, longest: int | None = None) -> Runner:
         return self.runtime.runner(Layout(streams, context, self.hide_empty, longest))
 
     @contextlib.contextmanager
     def stepper(self, streams: int) -> Iterator[Runner]:
         """Lends a runner out, since other calls may come between the tokens of a streamed text."""
-        runner = self._spare_steppers.pop(streams, None) or self.new_runner(streams, self.stepping)
+        runner = self._spare_steppers.pop(streams, None) or self._runner(streams, self.stepping)
         try:
             yield runner
         finally:
@@ -94,63 +81,49 @@ class TextModel:
         stepping = dataclasses.replace(context, tgt_len=1)
         small = (n for n in (64, 32) if memory.for_reading(config, stepping, n) <= _SMALL_CACHE)
         fitting = int(free / 4 / (one + 4 * config.vocab_size))
-        return max(1, min(wanted or next(small, 16), MAX_STREAMS, fitting))
+        return max(1, min(wanted or next(small, 16), _MAX_STREAMS, fitting))
 
-    def cut(self, text: str, before: str = "", *, words: bool = False, row: bool = False) -> Cut:
-        """The tokens of `text`, which follows `before`.
+    def cut(self, text: str, before: str = "", *, row: bool = False) -> Cut:
+        """Loose accents join their letters, if that finds more tokens in the vocabulary.
 
-        Loose accents join their letters, if that finds more tokens in the vocabulary. Where lines
-        are documents each gets its mark, unless the text is a table's `row`.
+        Where lines are documents each gets its mark, unless the text is a table's `row`.
         """
-        found, vocabulary = self._cut(text, before, words), self.vocabulary
+        found, vocabulary = self._cut(text, before), self.vocabulary
         if UNKNOWN in found.ids and not unicodedata.is_normalized("NFC", text):
-            joined = self._cut(unicodedata.normalize("NFC", text), before, words)
+            joined = self._cut(unicodedata.normalize("NFC", text), before)
             found = min(joined, found, key=lambda cut: np.count_nonzero(cut.ids == UNKNOWN))
         if row or not vocabulary.lines_are_documents:
             return found
         line_ends = np.flatnonzero(found.ids == vocabulary.eos_id)
-        return found.marked(line_ends + 1, vocabulary.document_end_id)
+        return found._replace(ids=np.insert(found.ids, line_ends + 1, self.opening[0]))
 
-    def _cut(self, text: str, before: str, words: bool) -> Cut:
-        vocabulary, skipped = self.vocabulary, 0
-        ids = vocabulary.lookup(before + text)
-        if before:
-            earlier = vocabulary.lookup(before)
-            skipped = len(earlier)
-            merged = vocabulary.kind == "word" and UNKNOWN in earlier[-1:] and text[:1].strip()
-            if merged or not np.array_equal(ids[:skipped], earlier):
-                return self._cut(text, "", words)  # No token may lie across the border.
-        if not words:
-            return Cut(ids[skipped:])
-        starts = vocabulary.spans(before + text)[skipped:, 0] - len(before)
-        ends = [entry.end() for entry in ENTRY.finditer(text)]  # A space goes with what follows.
-        return Cut(ids[skipped:], np.searchsorted(ends, starts, side="right"))
+    def _cut(self, text: str, before: str) -> Cut:
+        ids = self.vocabulary.lookup(before + text)
+        earlier = self.vocabulary.lookup(before) if before else ids[:0]
+        merged = self.vocabulary.kind == "word" and UNKNOWN in earlier[-1:] and text[:1].strip()
+        if before and (merged or not np.array_equal(ids[: len(earlier)], earlier)):
+            return self._cut(text, "")  # No token may lie across the border.
+        return Cut(ids[len(earlier) :], text, before)
 
     @functools.cached_property
     def ends_a_word(self) -> np.ndarray:
         """[V]: whether a token starts with white space, or is the mark. No word's does."""
-        found = np.zeros(len(self.vocabulary), bool)
-        if spellings := self.vocabulary.spellings:
-            found[:] = [spelling[:1].isspace() for spelling in spellings]
-            if self.vocabulary.document_end_id is not None:
-                found[self.vocabulary.document_end_id] = True
-        return found
+        spellings = self.vocabulary.spellings or [b""] * len(self.vocabulary)
+        mark = self.vocabulary.spellings and self.vocabulary.document_end_id
+        return np.array([own[:1].isspace() or id == mark for id, own in enumerate(spellings)])
 
     @functools.cached_property
-    def unspaced(self) -> np.ndarray:
+    def unspaced(self) -> list[int]:
         """The ids that do not start with a space."""
-        spellings = self.vocabulary.spellings or ()
-        return np.flatnonzero([not spelling.startswith(b" ") for spelling in spellings])
+        return [id for id, own in enumerate(self.vocabulary.spellings or ()) if own[:1] != b" "]
 
     def unwritable(self, begun: bytes) -> np.ndarray:
         """The ids that, after these first bytes of a character, would break it, or would write a
         control character that the corpus lacks. Words and characters all come from the corpus."""
         if (key := (begun[:1], len(begun))) not in self._unwritable:
-            vocabulary = self.vocabulary
+            vocabulary, allowed = self.vocabulary, self.vocabulary.controls
+            allowed = "\t" + vocabulary.line_end("\r\n") if allowed is None else allowed
             spellings = vocabulary.spellings if vocabulary.kind in ("byte", "bpe") else ()
-            allowed = vocabulary.controls
-            if allowed is None:
-                allowed = "\t" + vocabulary.line_end("\r\n")
             bad = [not _is_text(begun, spelling, allowed) for spelling in spellings or ()]
             self._unwritable[key] = np.flatnonzero(bad)
         return self._unwritable[key]
@@ -175,13 +148,12 @@ def opening_ids(vocabulary: Vocabulary, *, line: bool = False) -> np.ndarray:
     """What a text starts after: the mark, a line end, or a space for a model that has neither."""
     if vocabulary.document_end_id is not None and (not line or vocabulary.lines_are_documents):
         return np.array([vocabulary.document_end_id], np.int32)
-    found = (vocabulary.lookup(text) for text in "\n ")
-    known = (ids for ids in found if len(ids) and UNKNOWN not in ids)
+    known = (ids for ids in map(vocabulary.lookup, "\n ") if len(ids) and UNKNOWN not in ids)
     return next(known, np.zeros(1, np.int32))
 
 
 class Prefix:
-    """A text that others continue, and the state that it leaves, so that it is read only once.
+    """A text that others continue, and the `states` that it leaves, so that it is read only once.
 
     It starts a document, or else a `line`. A subword holds the space before it, so a last space is
     kept out of `ids`, in `space`, for what comes next. A `lasting` one is continued in later calls.
@@ -192,21 +164,25 @@ class Prefix:
     ) -> None:
         self._model, self.lasting = model, lasting
         self.ids = model.line_opening if line else model.opening
-        self.opened, self.unknown = len(self.ids), 0
-        self.tail = self.space = ""
-        self._states: dict[tuple[int, bool], tuple[int, Any]] = {}
+        self.opened, self.tail, self.space = len(self.ids), "", ""
+        self.states: dict[tuple[int, bool], tuple[int, Any]] = {}
         if text:
             self.extend(text)
 
-    def extend(self, text: str) -> None:
+    def extend(self, text: str) -> np.ndarray:
+        """Returns the new ids, with UNKNOWN among them."""
         model, text = self._model, self.space + text
         subwords = model.vocabulary.kind == "bpe" and text.endswith(" ")
-        self.space = " " * (subwords and len(model.unspaced) < len(model.vocabulary))
+        self.space = " " if subwords and len(model.unspaced) < len(model.vocabulary) else ""
         text = text.removesuffix(self.space)
         ids = model.cut(text, self.tail).ids
         self.ids = np.concatenate([self.ids, model.vocabulary.resolve(ids)])
-        self.unknown += int(np.count_nonzero(ids == UNKNOWN))
         self.tail = (self.tail + text)[-_TAIL:]
+        return ids
+
+    def add_prompt(self, text: str) -> None:
+        if unknown := np.count_nonzero((ids := self.extend(text)) == UNKNOWN):
+            log.warning(f"{unknown} of the prompt's {len(ids)} tokens are not in the vocabulary")
 
     def shareable(self, context: ContextConfig) -> int:
         """How many ids `state` holds. The last is always left, to predict the next from.
@@ -220,14 +196,10 @@ class Prefix:
     def state(self, context: ContextConfig) -> Any:
         """A snapshot of one stream that has read the first `shareable` ids."""
         key, count = (context.mem_len, context.same_length), self.shareable(context)
-        done, state = self._states.get(key, (0, None))
+        done, state = self.states.get(key, (0, None))
         if state is None or done < count:
             runner = self._model.runner(1, context)
             runner.restore(state)
             runner.read(self.ids[None, done:count])
-            self._states[key] = count, (state := runner.snapshot())
+            self.states[key] = count, (state := runner.snapshot())
         return state
-
-    def forget(self) -> None:
-        """Frees the states, each of which is as large as a runner."""
-        self._states.clear()

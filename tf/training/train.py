@@ -16,7 +16,7 @@ import tensorflow as tf
 from .. import runtime
 from ..checkpoints.description import Description
 from ..checkpoints.folder import ModelFolder
-from ..config.inference import GenerateConfig, SamplingConfig, TextModelConfig
+from ..config.inference import GenerateConfig
 from ..config.presets import AUTO
 from ..config.run import RunSettings
 from ..console import log, nvidia_log
@@ -243,13 +243,12 @@ class Run:
             execution = runtime.Execution(
                 frozen=True
             )  # For so few tokens, compiling would not pay.
-            paths, device = self.settings.paths, self.settings.device
-            model = load_text_model(paths, TextModelConfig(), {}, device, lambda _: execution)
+            model = load_text_model(vars(self.settings.paths), lambda _: execution)
             length = round(_SAMPLE_BYTES * (tokens / size if tokens and size else 0.2)) + 1
-            config = GenerateConfig(max_tokens=length, seed=self.settings.init.seed)
+            config = GenerateConfig(top_p=0.9, max_tokens=length, seed=self.settings.init.seed)
             log.info("A sample:")
             for line in (
-                generation.sample(model, config, SamplingConfig(top_p=0.9)).strip().splitlines()
+                generation.sample(model, config).strip().splitlines()
             ):
                 log.info("  | %s", line)
         log.info("To try next:")
