@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
 import platform
 import re
@@ -60,13 +59,11 @@ def _prune(folder: Path) -> None:
 
 def _is_whole(file: Path, size: int) -> bool:
     """A program is a protocol buffer of three fields, each a tag, a length and that many bytes."""
-    end = 0
-    with file.open("rb", buffering=0) as stream:
-        for field in (1, 2, 3):
-            stream.seek(min(end, size))
-            head = stream.read(10).ljust(11, b"\0")
-            if head[0] != field << 3 | 2:
+    with file.open("rb") as stream:
+        for tag in b"\x0a\x12\x1a":
+            head = re.match(rb"(?s)(.)([\x80-\xff]{,4}[\x00-\x7f])", stream.read(6))
+            if not head or head[1][0] != tag:
                 return False
-            digits = head[1 : 2 + len(list(itertools.takewhile(lambda b: b > 127, head[1:])))]
-            end += 1 + len(digits) + sum((b & 127) << 7 * at for at, b in enumerate(digits))
-    return end == size
+            length = sum((byte & 127) << 7 * at for at, byte in enumerate(head[2]))
+            stream.seek(head.end() - len(head.string) + length, os.SEEK_CUR)
+        return stream.tell() == size

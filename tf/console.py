@@ -25,18 +25,15 @@ class _AboveProgressBar(logging.Handler):
             tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
-class _ClosedStream(io.RawIOBase):
-    def __init__(self, message: str) -> None:
-        self._message = message
+class _Closed(io.TextIOBase):
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def _refuse(self, *arguments: Any) -> NoReturn:
-        raise UserError(self._message)
+        raise UserError(f"Standard {self._name} is closed. Connect it to a file or a pipe.")
 
-    def readable(self) -> bool:
-        return True
-
-    writable = readable
-    readinto = write = _refuse
+    read = readline = write = _refuse
+    buffer = property(_refuse)
 
 
 def replace_closed_streams() -> None:
@@ -45,17 +42,13 @@ def replace_closed_streams() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
-    no_input = _ClosedStream("Standard input is closed. Send text to it, or name a file.")
-    no_output = _ClosedStream("Standard output is closed. Send it to a file or a pipe.")
-    sys.stdin = sys.stdin or io.TextIOWrapper(io.BufferedReader(no_input))
-    sys.stdout = sys.stdout or io.TextIOWrapper(no_output, write_through=True)
+    sys.stdin, sys.stdout = sys.stdin or _Closed("input"), sys.stdout or _Closed("output")
     sys.stderr = sys.stderr or os.fdopen(2, "w", errors="backslashreplace", closefd=False)
 
 
 def start_logging(*, quiet: bool = False) -> None:
     """Shows `log` on standard error. `quiet` is for the ranks other than 0."""
-    log.handlers = [_AboveProgressBar()]
-    log.propagate = False
+    log.handlers, log.propagate = [_AboveProgressBar()], False
     log.setLevel(logging.ERROR if quiet else logging.INFO)
 
 

@@ -1,11 +1,11 @@
 """The original's log lines and report, which users' parsers depend on, and meters of speed."""
 
 import contextlib
-import datetime
 import json
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,8 @@ from .console import log
 Row = dict[str, Any]
 REPORT_PREFIX = "DLLL "
 MISSED_TARGET = 3  # An exit status.
-_UNITS = {
-    "eval_avg_latency": "ms",
-    "eval_ppl": None,
-    "eval_avg_throughput": "tokens/s",
-    "train_throughput": "tokens/s",
-}
+_UNITS = {"eval_avg_latency": "ms", "eval_ppl": None}
+_UNITS |= dict.fromkeys(["eval_avg_throughput", "train_throughput"], "tokens/s")
 
 
 def perplexity(loss: float) -> float:
@@ -80,30 +76,26 @@ class Report:
 
     def begin(self, rows: Sequence[Row] = ()) -> None:
         """Starts the file afresh, with the `rows` of a run that is resumed."""
-        metadata = (
-            self._row(type="METADATA", metric=metric, metadata={"unit": unit})
-            for metric, unit in _UNITS.items()
-        )
+        units = [self._row("METADATA", metric=m, metadata={"unit": u}) for m, u in _UNITS.items()]
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        # Not replaced in one step, as it may be /dev/null.
-        self.path.write_text("".join(map(_line, [*metadata, *rows])), encoding="utf-8")
+        self._write("w", *units, *rows)  # Not replaced in one step, as it may be /dev/null.
 
     def log(self, step: int | None, data: Mapping[str, float]) -> Row:
         """Adds a row for a step, or with None a summary."""
         finite = {key: value if math.isfinite(value) else None for key, value in data.items()}
-        row = self._row(type="LOG", step=[] if step is None else step, data=finite)
-        with warning_if_unwritable(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(_line(row))
+        row = self._row("LOG", step=[] if step is None else step, data=finite)
+        with warning_if_unwritable(self.path):
+            self._write("a", row)
         return row
 
-    def _row(self, **fields: Any) -> Row:
-        now = time.time()
-        date, elapsed = datetime.datetime.fromtimestamp(now), now - self._start
-        return {"timestamp": str(now), "datetime": str(date), "elapsedtime": str(elapsed), **fields}
+    def _row(self, kind: str, **fields: Any) -> Row:
+        times = {"timestamp": (now := time.time()), "datetime": datetime.fromtimestamp(now)}
+        times["elapsedtime"] = now - self._start
+        return {**{name: str(value) for name, value in times.items()}, "type": kind, **fields}
 
-
-def _line(row: Row) -> str:
-    return f"{REPORT_PREFIX}{json.dumps(row)}\n"
+    def _write(self, mode: str, *rows: Row) -> None:
+        with self.path.open(mode) as file:
+            file.writelines(f"{REPORT_PREFIX}{json.dumps(row)}\n" for row in rows)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 
 _CONTAINER = "use NVIDIA's container (tf/scripts/docker/build.sh)"
 _OR_THE_CPU = "CUDA_VISIBLE_DEVICES= runs on the CPU."
-_MAJOR, _MINOR = 75, 76  # The driver's numbers for the two parts of a compute capability.
+_CAPABILITY = 75, 76  # The driver's numbers for its two parts.
 
 
 def count_gpus() -> int:
@@ -34,7 +34,7 @@ def _capabilities() -> list[tuple[int, ...]]:
 
     count = 0 if driver.cuInit(0) else ask("cuDeviceGetCount")
     cards = [ask("cuDeviceGet", index) for index in range(count)]
-    return [tuple(ask("cuDeviceGetAttribute", part, c) for part in (_MAJOR, _MINOR)) for c in cards]
+    return [tuple(ask("cuDeviceGetAttribute", part, c) for part in _CAPABILITY) for c in cards]
 
 
 def requirements(version: str = "") -> str:

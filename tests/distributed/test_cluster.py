@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from transformer_xl.distributed.cluster import Placement, placement, workers_of
+from transformer_xl.distributed.cluster import Placement, placement, with_slurms_addresses
 from transformer_xl.errors import UserError
 
 HOROVODRUN = {
@@ -52,7 +52,7 @@ def tf_config(index, kind="worker", **cluster):
 )
 def test_placement(monkeypatch, environment, expected):
     monkeypatch.setattr(os, "environ", environment)
-    assert placement() == expected
+    assert placement()._replace(addresses=()) == expected
 
 
 @pytest.mark.parametrize(
@@ -113,10 +113,10 @@ def test_each_slurm_task_is_listed_at_its_own_node(monkeypatch, nodes, names, cy
         node, local = divmod(task, count)[::-1] if cyclic else divmod(task, 2)
         variables = slurm_task(nodes, f"2(x{count})", 2 * count, task, (node, names[node]), local)
         monkeypatch.setattr(os, "environ", variables)
-        seen.append(workers := workers_of(placement()))
-        assert workers.addresses[workers.index] == (names[node], 12000 + local)
-    assert seen[0].index == 0 and len({workers.index for workers in seen}) == 2 * count
-    assert len({workers.addresses for workers in seen}) == 1
+        seen.append(place := with_slurms_addresses(placement()))
+        assert place.addresses[place.rank] == (names[node], 12000 + local)
+    assert seen[0].rank == 0 and len({place.rank for place in seen}) == 2 * count
+    assert all(place.addresses == seen[0].addresses for place in seen)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_each_slurm_task_is_listed_at_its_own_node(monkeypatch, nodes, names, cy
 def test_a_slurm_layout_that_cannot_be_served_is_refused(monkeypatch, nodes, task, node):
     monkeypatch.setattr(os, "environ", slurm_task(nodes, "1(x2)", 2, task, node, 0))
     with pytest.raises(UserError, match="--distribution=block"):
-        workers_of(placement())
+        with_slurms_addresses(placement())
 
 
 def test_an_srun_typed_at_a_slurm_prompt_starts_real_ranks(tmp_path):

@@ -44,7 +44,7 @@ def test_more_ranks_than_the_limit_or_the_memory(gpus, monkeypatch):
     assert "--ranks must be at most 256" in refusal(10**9)
     two_gb = psutil.virtual_memory()._replace(available=2e9)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: two_gb)
-    assert "has 2.0 GB free. Lower --ranks" in refusal(64)
+    assert "in 2.0 GB free. Lower --ranks" in refusal(64)
 
 
 def test_too_many_chunks(gpus):

@@ -167,7 +167,7 @@ def test_horovodrun_without_horovod_is_refused(fault, broken_horovod, tmp_path):
 @pytest.mark.soak
 def test_our_launcher_does_without_a_broken_horovod(broken_horovod, tmp_path):
     output = run(*TRAIN, *tiny_run(tmp_path), "--ranks=2", "--train_steps=2", env=broken_horovod)
-    assert "Horovod is installed but does not work" in output
+    assert "Horovod does not work" in output
     assert "Engine: tf.distribute, 2 x " in output
 
 

@@ -5,7 +5,6 @@ import sys
 import types
 
 from .. import runtime
-from ..config.cluster import ClusterConfig
 from ..console import log
 from ..errors import UserError
 from .cluster import Placement
@@ -13,15 +12,15 @@ from .cluster import Placement
 runtime.start_tensorflow()
 if "keras" not in sys.modules:
     # For this one layer Horovod would load Keras, which can take longer than TensorFlow does.
-    _unused = types.ModuleType("horovod.tensorflow.sync_batch_norm")
-    vars(_unused)["SyncBatchNormalization"] = None
-    sys.modules.setdefault(_unused.__name__, _unused)
+    _unused = types.SimpleNamespace(SyncBatchNormalization=None)
+    sys.modules.setdefault("horovod.tensorflow.sync_batch_norm", _unused)  # type: ignore[arg-type]
 
 import horovod.tensorflow as hvd  # noqa: E402
-import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
 from .engine import Engine  # noqa: E402
+
+_REBUILD = "Run `pip uninstall horovod`, and then tf/scripts/install_horovod.sh."
 
 
 def main() -> None:
@@ -32,40 +31,26 @@ def main() -> None:
 class HorovodEngine(Engine):
     name = "Horovod"
 
-    def __init__(self, place: Placement, config: ClusterConfig) -> None:
-        super().__init__(place.rank, place.size, fp16_allreduce=config.fp16_allreduce)
-        if place.launcher != "horovodrun" and not hvd.mpi_built():
-            raise UserError(
-                f"{place.launcher} needs a Horovod built with MPI. Use horovodrun, or install MPI"
-                " and run tf/scripts/install_horovod.sh."
-            )
+    def __init__(self, place: Placement, *, fp16_allreduce: bool) -> None:
+        super().__init__(place.rank, place.size, fp16_allreduce=fp16_allreduce)
         # Ranks often wait over a minute while rank 0 saves or validates. That is not a stall.
         os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", "1800")
-        if not tf.config.get_visible_devices("GPU"):
-            # Horovod polls its ranks every millisecond, which takes a fifth of a core.
+        if not runtime.has_gpu():  # Polling every millisecond would take a fifth of a core.
             os.environ.setdefault("HOROVOD_CYCLE_TIME", "20")
         elif not hvd.nccl_built():
-            log.warning(
-                "This Horovod was built without NCCL, so gradients may travel through the host,"
-                " which is slow. Rebuild it with tf/scripts/install_horovod.sh, or use --ranks or"
-                f" TF_CONFIG in place of {place.launcher}."
-            )
+            log.warning(f"This Horovod was built without NCCL, so it is slow on GPUs. {_REBUILD}")
         hvd.init()
         if (hvd.rank(), hvd.size()) != (place.rank, place.size):
             raise UserError(
-                f"{place.launcher} started {place.size} ranks, but Horovod sees {hvd.size()}:"
-                " it was built with another MPI. `pip uninstall horovod` and run"
-                " tf/scripts/install_horovod.sh."
+                f"{place.launcher} started {place.size} ranks, but Horovod sees {hvd.size()}: it"
+                f" was built without MPI, or with another. {_REBUILD}"
             )
-
-    def _all_gather(self, array: np.ndarray) -> tf.Tensor:
-        return hvd.allgather(tf.constant(array), name="gather")
-
-    def _broadcast(self, tensor: tf.Tensor) -> tf.Tensor:
-        return hvd.broadcast(tensor, 0, name="broadcast")
 
     def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         return hvd.grouped_allreduce(tensors, op=hvd.Sum, name="gradients")
+
+    def _host_sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        return hvd.allreduce(tensor, op=hvd.Sum, name="host")
 
     def is_lost_peer(self, error: tf.errors.OpError) -> bool:
         # Horovod's errors have no code of their own. The message names the op or its source.

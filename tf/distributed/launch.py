@@ -16,7 +16,7 @@ from ..config.training import divisors, nearest_divisors
 from ..console import log
 from ..errors import UserError
 from ..gpus import count_gpus
-from .cluster import Workers, placement, workers_of
+from .cluster import placement, tf_config
 from .supervisor import run_ranks
 
 _MAIN = Path(__file__).resolve().parent.parent / "main.py"
@@ -30,8 +30,7 @@ def launch_if_asked(
     """Returns the exit status of the ranks that it started, or None if this process is to train."""
     place, gpus = placement(), count_gpus()
     # A TF_CONFIG that names each host once leaves the host's ranks for us to start.
-    hosts = workers_of(place) if place.launcher == "TF_CONFIG" else None
-    is_rank = place.size > 1 and not (hosts and len(set(hosts.hosts)) == place.size)
+    is_rank = place.size > 1 and len(dict(place.addresses)) < place.size
     count = place.local_size if is_rank else config.ranks or max(gpus, 1)
 
     if is_rank and config.ranks not in (0, 1, place.local_size, place.size):
@@ -47,45 +46,36 @@ def launch_if_asked(
             f" Start {fits}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
     size = place.size if is_rank else place.size * count
-    _check_batch(size, train_batch_size, batch_chunk, gpus if place.size == 1 else 0)
+    if train_batch_size // batch_chunk % size:
+        raise _uneven(size, train_batch_size, batch_chunk, gpus if place.size == 1 else 0)
     if is_rank or count == 1:
         return None
     if count * _BYTES_PER_RANK > (free := psutil.virtual_memory().available):
-        raise UserError(
-            f"{count} ranks need {count * _BYTES_PER_RANK / 1e9:.1f} GB just to start,"
-            f" and this machine has {free / 1e9:.1f} GB free. Lower --ranks."
-        )
+        raise UserError(f"{count} ranks cannot start in {free / 1e9:.1f} GB free. Lower --ranks.")
 
     command = [sys.executable, str(_MAIN), *argv]
-    if hosts:
-        addresses = tuple((host, port + i) for host, port in hosts.addresses for i in range(count))
-    elif config.horovod and _horovod_serves(gpus):
+    if not place.addresses and config.horovod and _horovod_serves(gpus):
         return _run_on_gloo(command, count)
-    else:
-        with contextlib.ExitStack() as stack:
-            held = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-            addresses = tuple(stack.enter_context(free_port).getsockname() for free_port in held)
+    addresses = [(host, port + i) for host, port in place.addresses for i in range(count)]
+    with contextlib.ExitStack() as stack:
+        free_ports = (socket.create_server(("127.0.0.1", 0)) for _ in range(count))
+        addresses = addresses or [stack.enter_context(held).getsockname() for held in free_ports]
     ranks = range(place.rank * count, (place.rank + 1) * count)
-    return run_ranks(command, {n: {"TF_CONFIG": Workers(addresses, n).as_json()} for n in ranks})
+    return run_ranks(command, {rank: tf_config(addresses, rank) for rank in ranks})
 
 
-def _check_batch(ranks: int, train_batch_size: int, batch_chunk: int, max_ranks: int) -> None:
-    streams = train_batch_size // batch_chunk
-    if streams % ranks == 0:
-        return
-    unit = ranks * batch_chunk
-    below = train_batch_size // unit * unit
-    per_rank = 0 if train_batch_size % ranks else train_batch_size // ranks
-    counts = nearest_divisors(streams, ranks)
+def _uneven(ranks: int, batch: int, chunks: int, max_ranks: int) -> UserError:
+    streams, below = batch // chunks, batch - batch % (ranks * chunks)
+    counts = [n for n in nearest_divisors(streams, ranks) if n <= (max_ranks or streams)]
     options = {
-        "--train_batch_size={}": [size for size in (below, below + unit) if size],
-        "--batch_chunk={}": nearest_divisors(per_rank, batch_chunk),
-        "a rank count of {}": [count for count in counts if count <= (max_ranks or streams)],
+        "--train_batch_size=": [size for size in (below, below + ranks * chunks) if size],
+        "--batch_chunk=": [] if batch % ranks else nearest_divisors(batch // ranks, chunks),
+        "a rank count of ": counts,
     }
-    fixes = [text.format(" or ".join(map(str, fit))) for text, fit in options.items() if fit]
-    raise UserError(
-        f"--train_batch_size={train_batch_size} with --batch_chunk={batch_chunk} gives {streams}"
-        f" streams of text, which {ranks} ranks cannot share equally. Use {', or '.join(fixes)}."
+    fixes = [text + " or ".join(map(str, fit)) for text, fit in options.items() if fit]
+    return UserError(
+        f"--train_batch_size={batch} with --batch_chunk={chunks} gives {streams} streams of text,"
+        f" which {ranks} ranks cannot share equally. Use {', or '.join(fixes)}."
     )
 
 
@@ -97,34 +87,23 @@ def _horovod_serves(gpus: int) -> bool:
     lacks = [part for part in ["Gloo", "NCCL"][: 1 + bool(gpus)] if part not in answer.stdout]
     if lacks:
         fault = "does not work" if answer.returncode else f"was built without {' and '.join(lacks)}"
-        log.info(
-            f"Horovod is installed but {fault}, so this run uses tf.distribute."
-            " tf/scripts/install_horovod.sh rebuilds it."
-        )
+        log.info(f"Horovod {fault}, so this run uses tf.distribute. See docs/distributed.md.")
     return not lacks
 
 
 def _run_on_gloo(command: Sequence[str], size: int) -> int:
     """Stands in for horovodrun, which listens on every interface, and gives no time to save."""
     from horovod.runner.common.util.hosts import HostInfo, get_host_assignments
-    from horovod.runner.gloo_run import create_slot_env_vars
+    from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
     slots = get_host_assignments([HostInfo("localhost", size)], size)
     with RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=False) as store:
         store.init(slots)
         threading.Thread(target=store.serve_forever, daemon=True).start()
-        shared = {
-            "NCCL_SOCKET_IFNAME": "lo",
-            "HOROVOD_CONTROLLER": "gloo",
-            "HOROVOD_CPU_OPERATIONS": "gloo",
-            "HOROVOD_GLOO_IFACE": "lo",
-            "HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1",
-            "HOROVOD_GLOO_RENDEZVOUS_PORT": str(store.server_port),
-            # The ranks may load TensorFlow far apart, and we see a death without its help.
-            "HOROVOD_GLOO_TIMEOUT_SECONDS": "300",
-        }
+        env = create_run_env_vars("127.0.0.1", ["lo"], str(store.server_port))
+        env["HOROVOD_GLOO_TIMEOUT_SECONDS"] = "300"  # The ranks may load TensorFlow far apart.
         try:
-            return run_ranks(command, {s.rank: shared | create_slot_env_vars(s) for s in slots})
+            return run_ranks(command, {s.rank: env | create_slot_env_vars(s) for s in slots})
         finally:
             store.shutdown()
