@@ -11,6 +11,7 @@ A step is one program here, so the time is the device's, without TensorFlow's la
 import argparse
 import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import gc
 import gzip
@@ -49,11 +50,11 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
     from gpu_model import EVALUATION, auto_recipe, base_recipe, random_batch
 
     from transformer_xl import runtime
-    from transformer_xl.backward import Backward
+    from transformer_xl.distributed.engine import Engine
     from transformer_xl.inference.cache import CachedModel
-    from transformer_xl.lamb import Optimizer
-    from transformer_xl.model import Forward, Segment, TransformerXL
+    from transformer_xl.model import Segment, TransformerXL
     from transformer_xl.nn.weights import zeros
+    from transformer_xl.training.step import Trainer
 
     flags: dict[str, Any] = {"execution": "xla", "tf32": precision != "float32", "amp": False}
     flags |= {"amp": True, "amp_dtype": precision} if precision.endswith("16") else {}
@@ -76,16 +77,19 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
 
         return model, evaluate, [ids, *model.softmax.route(labels)], sizes
 
-    optimizer = Optimizer(model.weights, settings.optimizer, model.working)
-    forward = Forward(model, context, settings.dropout)
-    backward = Backward(forward, optimizer.gradients, streams)
+    train = dataclasses.replace(settings.train, train_batch_size=streams, batch_chunk=1)
+    trainer = Trainer(model, dataclasses.replace(settings, train=train), Engine())
 
     def update(ids: Any, labels: Any, seeds: Any, *routes: Any) -> list[Any]:
-        losses = backward(Segment(ids, labels, seeds, routes), tf.constant(_LOSS_SCALE)).losses
+        scale = tf.constant(_LOSS_SCALE)
+        outcome = trainer.backward(Segment(ids, labels, seeds, routes), scale)
         rate = tf.constant(settings.optimizer.learning_rate / 100)  # As early in the warm-up.
-        return [losses, tf.math.log(optimizer.apply(rate, tf.constant(1 / _LOSS_SCALE)))]
+        norm = trainer.optimizer.apply(rate, 1 / scale)
+        if trainer.row_optimizer:
+            trainer.row_optimizer.apply(outcome.rows, rate, 1 / scale, norm)
+        return [outcome.losses, tf.math.log(norm)]
 
-    seeds = np.random.default_rng(0).integers(2**63, size=forward.seeds_shape)
+    seeds = np.random.default_rng(0).integers(2**63, size=trainer.backward.seeds_shape)
     return model, update, [ids, labels, seeds, *model.softmax.route(labels)], sizes
 
 

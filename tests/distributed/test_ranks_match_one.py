@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import tiny
-from running import HOROVOD, STRATEGY, TRAIN, on, run, soak
+from running import HOROVOD, STRATEGY, TRAIN, on, run, slow, soak
 from support import read_weights, run_here
 
 RECIPE = {"train_batch_size": 8, "batch_chunk": 2, "cutoffs": "10,25", "dropout": 0}
+RECIPE |= {"ngram_rows": 101}  # Their gradients travel as rows, beside the dense ones.
 
 
 @pytest.fixture(scope="module")
@@ -16,11 +17,19 @@ def one_rank(tiny_corpus, tmp_path_factory):
     return read_weights(folder)
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [(STRATEGY, 2), soak(HOROVOD, 2), soak(STRATEGY, 4)])
-def test_many_ranks_give_the_weights_of_one(engine, ranks, one_rank, tiny_corpus, tmp_path):
-    _, *flags = tiny.train_flags(tiny_corpus, tmp_path / "model", **RECIPE)
-    assert f"Engine: {engine}, {ranks} x " in run(*TRAIN, *flags, *on(engine, ranks))
+@pytest.mark.parametrize(
+    ("engine", "ranks", "execution"),
+    [(STRATEGY, 2, "auto"), slow(HOROVOD, 2, "xla"), soak(STRATEGY, 4, "auto")],
+)
+def test_many_ranks_give_the_weights_of_one(
+    engine, ranks, execution, one_rank, tiny_corpus, tmp_path
+):
+    _, *flags = tiny.train_flags(tiny_corpus, tmp_path / "model", **RECIPE, execution=execution)
+    output = run(*TRAIN, *flags, *on(engine, ranks))
+    assert f"Engine: {engine}, {ranks} x " in output
+    assert execution != "xla" or "float32, xla execution" in output
     weights = read_weights(tmp_path / "model")
     assert weights.keys() == one_rank.keys()
+    assert np.abs(weights["transformer/ngram_embed/lookup_table"]).max() > 1e-3  # From zero.
     for name, value in weights.items():
         np.testing.assert_allclose(value, one_rank[name], rtol=0, atol=2e-5, err_msg=name)

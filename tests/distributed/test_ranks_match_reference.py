@@ -6,17 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from reference_cases import TRAIN_CASES, assert_trained_weights, expected, train_flags
-from running import (
-    ENGINES,
-    FLOAT16,
-    HOROVOD,
-    STRATEGY,
-    TRAIN,
-    on,
-    run,
-    slow,
-    soak,
-)
+from running import ENGINES, FLOAT16, HOROVOD, STRATEGY, TRAIN, on, run, soak
 from support import read_weights, report_rows, run_here, shared
 
 CHUNKED = ("base_like", 1)
@@ -76,7 +66,8 @@ def test_resuming_on_other_ranks_reshards_the_memory(before, after, tmp_path):
     assert_trained_weights(*CHUNKED, tmp_path)
 
 
-@pytest.mark.parametrize("engine", [slow(HOROVOD), soak(STRATEGY)])
+@pytest.mark.soak
+@pytest.mark.parametrize("engine", ENGINES)
 def test_two_ranks_with_xla(engine, tmp_path):
     output = run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(engine, 2), "--execution=xla")
     assert f"Engine: {engine}, 2 x " in output and "float32, xla execution" in output
