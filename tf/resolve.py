@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 from .checkpoints import ownership
 from .checkpoints.description import Description, require_agreement
 from .checkpoints.folder import ModelFolder, folder_of
-from .config.data import CorpusConfig, DataPaths
+from .config.data import TOKEN_FLAGS, CorpusConfig, DataPaths
 from .config.fields import as_path
-from .config.model import ModelConfig
+from .config.model import InitConfig, ModelConfig
 from .config.outputs import ModelPaths
-from .config.presets import AUTO, PRESETS, BudgetConfig
+from .config.presets import AUTO, BUDGET_FLAGS, PRESETS
 from .config.run import CommandSettings, RunSettings
 from .data_utils import is_own_text
 from .distributed.cluster import placement
@@ -52,10 +52,10 @@ def resolve(kind: type[C], given: Mapping[str, Any], arguments: Sequence[str] = 
         raise unknown_flag(name, flags)
     given = {name: flags[name].read(value) for name, value in given.items() if name in flags}
     if issubclass(kind, RunSettings):
-        left_out, record = _for_training(given)
-    else:
-        left_out, record = _for_using(kind, given)
-    chosen = left_out | given
+        left_out, folder = _to_train(given)
+    else:  # Arguments name models in place of --model_dir.
+        left_out, folder = ({}, None) if arguments else _to_use(kind, given)
+    chosen, record = left_out | given, folder.corpus_record() if folder else None
     for name in given:
         if (needed := flags[name].needs) and given[name] and not chosen.get(needed):
             raise UserError(f"--{name} has no effect without --{needed}. Give both, or neither.")
@@ -71,45 +71,49 @@ def unknown_flag(name: str, known: Collection[str]) -> UserError:
     return UserError(f"Unknown flag --{name}. {hint}")
 
 
-def _for_using(kind: type[CommandSettings], given: Flags) -> tuple[Flags, Flags | None]:
+def _to_use(kind: type[CommandSettings], given: Flags) -> tuple[Flags, ModelFolder | None]:
     """Only a given preset can apply here, so its context beats the folder's."""
     flags, paths = kind.flags(), ModelPaths(**ModelPaths.among(given))
-    recorded, folder = {}, None
+    kept, folder = {}, None
     if "eval_ckpt_path" in flags and paths.eval_ckpt_path != "random":
         folder = ModelFolder(paths.source) if paths.source.is_dir() else folder_of(paths.source)
         if own := folder.description():
             require_agreement(own.model, ModelConfig.among(given), folder.path)
-            recorded = _recorded(own, folder, given) | vars(own.context)
-    kept = {n: v for n, v in recorded.items() if n in flags and flags[n].kept in ("model", "eval")}
-    if "data_dir" not in given and _is_gone(kept.get("data_dir")):
-        if "eval_split" in flags and not given.get("input"):
-            raise _moved(kept["data_dir"])
-        kept = {name: value for name, value in kept.items() if name not in DataPaths.flags()}
+            needs_corpus = "eval_split" in flags and not given.get("input")
+            kept = _recorded(own, folder, given, needs_corpus=needs_corpus) | vars(own.context)
+    kept = {n: v for n, v in kept.items() if n in flags and flags[n].kept in ("model", "eval")}
     if preset := PRESETS.get(given.get("preset", "")):
         kept = preset.flags | kept | (vars(preset.evaluation) if kind.evaluates(given) else {})
-    return kept, _corpus_record(folder)
+    return kept, folder
 
 
-def _for_training(given: Flags) -> tuple[Flags, Flags | None]:
+def _to_train(given: Flags) -> tuple[Flags, ModelFolder | None]:
+    """With the folder whose weights the run starts from."""
     for name in given.keys() & {"eval_ckpt_path", "token_losses"}:
         raise UserError(f"--{name} is for `eval`. Leave it out of training.")
-    folder = ModelFolder(Path(given.get("model_dir", ModelPaths.model_dir)))
+    folder, recorded = ModelFolder(Path(given.get("model_dir", ModelPaths.model_dir))), {}
     resumes = not given.get("restart") and bool(folder.checkpoints())
     # A run that never saved starts again, unless the command names its text as a new one does.
     again = resumes or not (given.get("restart") or "data_dir" in given)
-    own = folder.description() if again else None
-    recorded = _of_the_run(own, folder, given, resumes) if own else {}
+    if (resumes or (again and "like" not in given)) and (own := folder.description()):
+        recorded = _of_the_run(own, folder, given, resumes)
+    elif "like" in given:
+        recorded = _like(ModelFolder(Path(given["like"])), given)
+    if placement().size > 1:  # The launcher has decided.
+        recorded.pop("ranks", None)
     start = folder if resumes else warm_start_folder((recorded | given).get("warm_start_path"))
     if start and (described := start.description()):
         require_agreement(described.model, ModelConfig.among(given), start.path)
         flags, flags_of_start = RunSettings.flags(), described.flags(start.path).items()
         recorded = {n: v for n, v in flags_of_start if flags[n].kept == "model"} | recorded
+    if start and not resumes and (unused := InitConfig.among(given).keys() - {"seed"}):
+        raise UserError(f"--{min(unused)} has no effect on a warm start. Leave it out.")
     if placement().rank == 0:
         ownership.require_room_for_a_run(recorded | given, folder, start, resumes)
     planned = {} if "preset" in recorded else _preset(recorded, given, start, resumes)
-    if BudgetConfig.among(given) and (planned | recorded).get("preset") != AUTO:
+    if given.keys() & BUDGET_FLAGS and (planned | recorded).get("preset") != AUTO:
         raise UserError("--minutes and --max_passes are for runs of auto. Set --train_steps.")
-    return planned | recorded, _corpus_record(start)
+    return planned | recorded, start
 
 
 def _of_the_run(own: Description, folder: ModelFolder, given: Flags, resumes: bool) -> Flags:
@@ -117,10 +121,10 @@ def _of_the_run(own: Description, folder: ModelFolder, given: Flags, resumes: bo
     recorded, flags = _recorded(own, folder, given), RunSettings.flags()
     fixed = {"preset"}
     if resumes:  # The vocabulary now stands for the flags that made it.
-        recorded = {n: v for n, v in recorded.items() if n not in CorpusConfig.flags()}
+        recorded = {"like": None} | _without(recorded, CorpusConfig.flags())
         fixed |= {name for name in recorded if flags[name].kept == "start"}
         if "minutes" not in given or "train_steps" in given:  # Otherwise a new stretch is timed.
-            fixed |= BudgetConfig.flags().keys()
+            fixed |= BUDGET_FLAGS
     for name in fixed & given.keys() & recorded.keys():
         if given[name] != recorded[name]:
             had = f"--{name}={recorded[name]}" if recorded[name] is not None else f"no --{name}"
@@ -128,51 +132,53 @@ def _of_the_run(own: Description, folder: ModelFolder, given: Flags, resumes: bo
                 f"The run in {folder.path} began with {had}, so --{name}={given[name]} cannot"
                 " apply. Leave it out to go on, or add --restart to start afresh."
             )
-    if "data_dir" not in given and _is_gone(recorded.get("data_dir")):
-        raise _moved(recorded["data_dir"])
-    if placement().size > 1:  # The launcher has decided.
-        recorded.pop("ranks", None)
-    if not Path(recorded.get("raport_file", "")).parent.is_dir():
-        del recorded["raport_file"]
-    return recorded
+    has_a_place = Path(recorded.get("raport_file", "")).parent.is_dir()
+    return recorded if has_a_place else _without(recorded, ["raport_file"])
+
+
+def _like(other: ModelFolder, given: Flags) -> Flags:
+    """Its settings, with the length that it settled on. Only a given budget sets the clock."""
+    if not ((plan := other.description()) and "train_steps" in plan.training):
+        raise UserError(f"--like={other.path} holds no run's settings. Name a run's model folder.")
+    if "preset" in given:
+        raise UserError("--like and --preset both give a recipe. Leave one of them out.")
+    flags = _without(_recorded(plan, other, given), ["raport_file"])
+    flags |= {"cutoffs": plan.model.cutoffs[1:-1] or (0,)}
+    if any(given.get(name, flags.get(name)) != flags.get(name) for name in TOKEN_FLAGS[:2]):
+        flags = _without(flags, [*TOKEN_FLAGS, "cutoffs"])  # They belong to its kind of tokens.
+    return flags if "minutes" in given else flags | {"max_passes": None}
 
 
 def _preset(recorded: Flags, given: Flags, start: ModelFolder | None, resumes: bool) -> Flags:
     """A user's own text gets auto, unless a flag of the model shows a recipe of their own."""
-    name, chosen = given.get("preset"), recorded | given
+    name = given.get("preset")
     if name is None and not resumes and "data_dir" in given:
         paths, corpus = DataPaths(**DataPaths.among(given)), CorpusConfig.among(given)
         plain = not ModelConfig.among(given) and is_own_text(paths, CorpusConfig(**corpus))
-        name = AUTO if plain or BudgetConfig.among(given) else None
+        name = AUTO if plain or given.keys() & BUDGET_FLAGS else None
     if name is None:
         return {}
     if name == AUTO and resumes:
         raise UserError("auto plans only a new run. Leave --preset out, or add --restart.")
-    preset = auto.make_plan(chosen, start) if name == AUTO else PRESETS[name]
+    preset = auto.make_plan(recorded | given, start) if name == AUTO else PRESETS[name]
     evaluation = {f"eval_{field}": value for field, value in vars(preset.evaluation).items()}
     return preset.flags | evaluation | {"preset": name}
 
 
-def _recorded(own: Description, folder: ModelFolder, given: Flags) -> Flags:
-    """The folder's flags, but for where its corpus is, if another is given."""
+def _recorded(
+    own: Description, folder: ModelFolder, given: Flags, *, needs_corpus: bool = True
+) -> Flags:
+    """The folder's flags, but for where its corpus is, if that is gone or another is given."""
     flags = own.flags(folder.path)
-    here = os.path.realpath(flags.get("data_dir") or os.devnull)
-    if "data_dir" in given and os.path.realpath(given["data_dir"]) != here:
-        return {name: value for name, value in flags.items() if name not in DataPaths.flags()}
-    return flags
+    place = flags.get("data_dir", "")
+    if "data_dir" in given:
+        is_meant = bool(place) and os.path.realpath(given["data_dir"]) == os.path.realpath(place)
+    else:
+        is_meant = not place or any(Path(place + end).exists() for end in ("", ".prepared"))
+        if needs_corpus and not is_meant:
+            raise UserError(f"The model's corpus is no longer at {place}. Name it with --data_dir.")
+    return flags if is_meant else _without(flags, DataPaths.flags())
 
 
-def _corpus_record(folder: ModelFolder | None) -> Flags | None:
-    """What the model recorded of its corpus, with the place where that is now."""
-    if not (folder and (own := folder.description()) and own.corpus.get("settings")):
-        return None
-    place = own.inputs(folder.path).get("data_dir")
-    return dict(own.corpus["settings"], **{"path": os.path.realpath(place)} if place else {})
-
-
-def _is_gone(corpus: str | None) -> bool:
-    return bool(corpus) and not any(Path(f"{corpus}{end}").exists() for end in ("", ".prepared"))
-
-
-def _moved(corpus: str) -> UserError:
-    return UserError(f"The model's corpus is no longer at {corpus}. Name it with --data_dir.")
+def _without(flags: Flags, names: Collection[str]) -> Flags:
+    return {name: value for name, value in flags.items() if name not in names}

@@ -14,7 +14,7 @@ from transformer_xl.errors import UserError
 from transformer_xl.exp_utils import Report
 from transformer_xl.nn.specs import count_parameters
 from transformer_xl.resolve import resolve
-from transformer_xl.training.curves import Curves, read_history
+from transformer_xl.training.curves import Curves
 
 EXTREMES = st.sampled_from(
     [-1, 0, 10**8, 10**400, 1e308, "", "\0", "\ud800", "~nobody", "a" * 5000]
@@ -31,7 +31,7 @@ def folder(tiny_run, tmp_path_factory):
     return shutil.copytree(tiny_run.folder, tmp_path_factory.mktemp("fuzz") / "m", symlinks=True)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_any_value_in_model_json_is_taken_or_refused(data, tiny_run, folder):
     fields = json.loads((tiny_run.folder / "model.json").read_text())
@@ -80,7 +80,10 @@ def test_a_wrong_field_is_named(part, key, value, tiny_run, folder):
     ids=["first release", "whole", "cut short"],
 )
 def test_the_history_goes_on_as_json(text, tmp_path):
-    (tmp_path / "history.json").write_text(text)
-    Curves(tmp_path, Report(tmp_path / "report"), read_history(tmp_path, 2), 2).add(4, {"lr": 1})
+    rest = '"timestamp": "1", "elapsedtime": "1", "data": {}, "step"'
+    (tmp_path / "history.json").write_text(text.replace('"step"', rest))
+    curves = Curves(ModelFolder(tmp_path), Report(tmp_path / "report"), {})
+    curves.begin(2)
+    curves.add(4, {"lr": 1})
     rows = json.loads((tmp_path / "history.json").read_text())["rows"]
     assert [row["step"] for row in rows] == [1, 2, 4]

@@ -76,7 +76,7 @@ def test_a_model_replaces_no_file_of_the_users(name, home):
         ({"model_dir": "m", "restart": True, "vocabulary": "m"}, "would set aside"),
         ({"model_dir": "m", "restart": True, "train_batch_size": 4096}, "too short"),
         ({"model_dir": "m", "n_layer": 2}, "--n_layer=1, not 2"),
-        ({"model_dir": "m", "tokenizer": "char"}, "vocabulary"),
+        ({"model_dir": "m", "tokenizer": "char"}, "fixes the tokens"),
         ({"train_steps": 10**12, "save_steps": 1, "keep_checkpoints": 10**12}, "No space"),
         ({"train_batch_size": 2**17, "batch_chunk": 1, "mem_len": 2**20}, "needs about"),
     ],

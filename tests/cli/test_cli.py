@@ -9,8 +9,8 @@ import tiny
 from support import MAIN, ROOT, as_flags, report_rows, run_here
 
 from transformer_xl import main
-from transformer_xl.cli.commands import OriginalSettings
 from transformer_xl.cli.flags import parse
+from transformer_xl.cli.original import OriginalSettings
 
 ORIGINAL_DEFAULTS = """
     do_train=True do_eval=False horovod=True amp=False jit_optimizer=True num_core_per_host=8

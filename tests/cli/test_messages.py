@@ -10,7 +10,7 @@ import tiny
 from support import MAIN, run_here
 
 from transformer_xl import main
-from transformer_xl.cli.commands import OriginalSettings
+from transformer_xl.cli.original import OriginalSettings
 
 PATHS = "data_dir record_info_dir corpus_info_path model_dir eval_ckpt_path raport_file"
 PATHS += " token_losses warm_start_path vocabulary input"
@@ -57,7 +57,7 @@ def test_closed_and_full_streams(command, status, message, tiny_run, tmp_path):
 
 
 def test_only_a_failure_of_ours_is_called_our_bug(monkeypatch, capsys):
-    monkeypatch.setattr(main, "run", lambda argv: main._usage("train", None))
+    monkeypatch.setattr(main, "run", lambda argv: main._dispatch([1]))
     assert main.main() == 70
     assert capsys.readouterr().err.startswith("Error: transformer-xl has a bug: AttributeError")
     monkeypatch.setattr(main, "run", lambda argv: json.loads(""))
@@ -73,7 +73,7 @@ def test_no_number_is_large_enough_for_a_traceback(tiny_run, tiny_corpus, tmp_pa
     unbounded = {
         name
         for name, field in fields.items()
-        if type(field.default) is int and field.bounds["at most"] is None
+        if type(field.default) is int and field.maximum is None
     }
     assert not unbounded & {"n_layer", "d_model", "tgt_len", "mem_len", "train_batch_size"}
     for name in {name for name in fields if type(fields[name].default) is int} - unbounded:

@@ -87,6 +87,7 @@ def test_only_the_given_flag_changes(project):
         ("train --use_best", "no effect without --eval_interval"),
         ("train --token_losses=x.npy", "is for `eval`"),
         ("train --data_dir=text --restart --preset=wt2_small --minutes=1", "for runs of auto"),
+        ("train --like=m", "began with no --like"),
         ("eval --activation=gelu", "--activation=relu, not gelu"),
         ("eval --cache_size=9", "no effect without --cache"),
         ("eval --optimizer=adam", "is for `train`"),
@@ -129,11 +130,12 @@ def test_the_corpus_is_found_after_a_move_or_else_asked_for(project, trained, tm
     assert "is finished" in run_here("train", f"--model_dir={alone}", "--data_dir=moved").stderr
 
 
-def test_another_text_is_refused_with_advice_that_works(project):
+def test_another_text_is_refused_with_the_way_to_fine_tune(project):
     tiny.write_corpus(project / "other", words=60, seed=1)
-    command = ["train", "--model_dir=m", "--data_dir=other"]
-    assert "--vocabulary=" in run_here(*command, status=1).stderr.splitlines()[-1]
-    assert "is finished" in run_here(*command, "--vocabulary=m").stderr
+    assert (
+        "--warm_start_path"
+        in run_here("train", "--model_dir=m", "--data_dir=other", status=1).stderr
+    )
 
 
 def test_a_run_that_never_saved_starts_again_unless_a_text_is_named(project):
@@ -149,6 +151,8 @@ def test_a_warm_start_takes_architecture_and_context_but_no_schedule(project):
     assert (new.model, new.context) == (old.model, old.context)
     assert new.evaluation_context == old.evaluation_context
     assert (new.optimizer.optimizer, new.init.seed) == ("lamb", 0)
+    with pytest.raises(UserError, match="--init_std has no effect on a warm start"):
+        training(data_dir="text", warm_start_path="m", model_dir="tuned", init_std=0.5)
 
 
 @pytest.mark.slow

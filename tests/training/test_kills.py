@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tiny
 from running import soak
-from support import MAIN, read_checkpoint, run_process
+from support import MAIN, read_checkpoint, run_here, run_process
 
 
 def start(flags, steps=1):
@@ -52,13 +52,14 @@ def test_sigkill_within_saves_and_at_random_moments(kills, ranks, tiny_corpus, t
     steps = (100 + 20 * kills) // ranks
     options = tiny.BUSY | {"train_steps": steps, "save_steps": 2, "log_interval": 1, "ranks": ranks}
     calm, killed = tmp_path / "calm", tmp_path / "killed"
-    run_process(*tiny.train_flags(tiny_corpus, calm, **options))
+    run = run_here if ranks == 1 else run_process  # Only what is killed has to be a process.
+    run(*tiny.train_flags(tiny_corpus, calm, **options), "--save_steps=0")
     flags, chance = tiny.train_flags(tiny_corpus, killed, **options), random.Random(kills)
     in_saves = sum(
         kill_during_run(flags, killed, chance, in_a_save=i % 2 == 0) for i in range(kills)
     )
     assert in_saves
-    assert "Resuming from" in run_process(*flags).stderr
+    assert "Resuming from" in run(*flags, "--save_steps=0").stderr
     np.testing.assert_equal(read_checkpoint(killed), read_checkpoint(calm))
 
 

@@ -177,13 +177,13 @@ def test_contradictions_are_named(train, folder, tmp_path):
     before = files(folder)
     assert "--n_layer=1, not 3" in train(status=1, n_layer=3, train_steps=20)
     assert "--cutoffs=" in train(status=1, cutoffs="5,25", train_steps=20)
-    larger = tiny.write_corpus(tmp_path / "larger", words=90)
-    flags = tiny.eval_flags(larger, folder, min_count=1)  # Which asks for the text's own words.
-    assert "has a vocabulary of" in run_here(*flags, status=1).stderr
-    renamed = tiny.write_corpus(tmp_path / "renamed", prefix="x")
-    flags = tiny.eval_flags(renamed, folder, min_count=1)
-    assert "another vocabulary" in run_here(*flags, status=1).stderr
     assert files(folder) == before
+    for file in folder.glob("vocabulary.*"):  # So each text gets its own words.
+        file.unlink()
+    larger = tiny.write_corpus(tmp_path / "larger", words=90)
+    assert "has a vocabulary of 42" in run_here(*tiny.eval_flags(larger, folder), status=1).stderr
+    renamed = tiny.eval_flags(tiny.write_corpus(tmp_path / "renamed", prefix="x"), folder)
+    assert "another vocabulary, of 42" in run_here(*renamed, status=1).stderr
 
 
 def test_newer_formats_are_refused(train, folder):

@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from .. import migrate
-from ..config.fields import from_json
 from ..config.model import ModelConfig
 from ..errors import UserError
 from ..lamb import RULES
@@ -20,7 +19,8 @@ from ..nn.specs import SCOPE, Spec
 from ..nn.weights import Source, Weights
 from . import nvidia
 
-_VERSION_KEY, _MODEL_KEY = "run/format_version", "run/model"
+_VERSION_KEY, MODEL_KEY = "run/format_version", "run/model"
+_UNREADABLE = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
 
 
 class DamagedCheckpoint(UserError):
@@ -35,8 +35,7 @@ class Checkpoint:
     """A checkpoint open for reading. Each tensor's checksum is verified as it is read."""
 
     def __init__(self, prefix: Path) -> None:
-        self.prefix = prefix
-        folder = prefix.parent
+        self.prefix, folder = prefix, prefix.parent
         if set(str(folder)) & set("*?[\\"):  # TensorFlow would take the name for a pattern.
             self._scratch = tempfile.TemporaryDirectory()
             folder = Path(self._scratch.name, "link")
@@ -44,14 +43,14 @@ class Checkpoint:
         try:
             self._reader = tf.train.load_checkpoint(str(folder / prefix.name))
             self.shapes = {k: tuple(v) for k, v in self._reader.get_variable_to_shape_map().items()}
-        except (tf.errors.OpError, ValueError, RuntimeError, IndexError):
+        except _UNREADABLE:
             raise DamagedCheckpoint(prefix) from None
         migrate.require_known("checkpoint", self.number(_VERSION_KEY, 0), prefix)
 
     def __getitem__(self, key: str) -> np.ndarray:
         try:
             return np.asarray(self._reader.get_tensor(key))
-        except (tf.errors.OpError, ValueError, RuntimeError, IndexError):
+        except _UNREADABLE:
             raise DamagedCheckpoint(self.prefix) from None
 
     def verify(self) -> None:
@@ -68,13 +67,9 @@ class Checkpoint:
     def has_slot(self, slot: str) -> bool:
         return f"{SCOPE}r_w_bias{slot}" in self.shapes
 
-    @property
-    def states_its_model(self) -> bool:
-        return _MODEL_KEY in self.shapes
-
     def architecture(self) -> ModelConfig:
-        if self.states_its_model:
-            return ModelConfig(**from_json(json.loads(self[_MODEL_KEY].item())))
+        if MODEL_KEY in self.shapes:
+            return ModelConfig(**json.loads(self[MODEL_KEY].item()))
         slots = tuple(slot for rule in RULES.values() for slot in rule.slots)
         shapes = {
             key.removeprefix(SCOPE): shape
@@ -104,7 +99,7 @@ def is_ours(prefix: Path) -> bool:
 def write(prefix: Path, groups: Mapping[str, Weights], others: Mapping[str, Any]) -> None:
     """Writes `groups`, by slot suffix, and `others`, by key. This alone is not atomic."""
     model = json.dumps(vars(groups[""].config))  # So that a checkpoint is understood by itself.
-    others = {**others, _VERSION_KEY: migrate.VERSIONS["checkpoint"], _MODEL_KEY: model}
+    others = {**others, _VERSION_KEY: migrate.VERSIONS["checkpoint"], MODEL_KEY: model}
     rows = [(key, "", value) for key, value in others.items()]
     for slot, weights in groups.items():
         for name, spec in weights.specs.items():

@@ -21,6 +21,7 @@ from ..nn.specs import specs
 INPUT_FLAGS = ("data_dir", "record_info_dir", "corpus_info_path", "vocabulary", "warm_start_path")
 # These only say which weights there are, so for some sizes they mean nothing.
 _OF_SHAPES_ALONE = ("div_val", "proj_share_all_but_first", "proj_same_dim")
+_NOT_OBJECTS = {"vocabulary": str | None, "written_by": str, "stretch": dict | None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,32 +49,28 @@ class Description:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Description":
         """Each setting is checked as if it had been typed."""
-        fields = {"fitted": {}, "stretch": None} | fields
-        for name in ("model", "context", "training", "places", "corpus", "fitted"):
-            _require(isinstance(fields.get(name), dict), name, "an object")
-        _require(isinstance(fields.get("vocabulary", 0), str | None), "vocabulary", "text or null")
-        _require(isinstance(fields.get("written_by"), str), "written_by", "text")
-        _require(fields["context"].keys() == ContextConfig.flags().keys(), "context", "whole")
-        for paths in fields["places"].values():
-            _require(isinstance(paths, list) and all(map(is_path, paths)), "places", "paths")
-        read_as, tokens = fields["corpus"].get("settings", {}), fields["corpus"].get("train_tokens")
-        _require(
-            tokens is None or (type(tokens) is int and 0 <= tokens < 2**63), "tokens", "a count"
-        )
-        _require(isinstance(read_as, dict) and is_path(read_as.get("path", "")), "corpus", "whole")
-        CorpusConfig.check_ranges(read_as)
-        CacheConfig.check_ranges(fields["fitted"])
-
-        flags, training = RunSettings.flags(), from_json(fields["training"])
-        training = {n: v for n, v in training.items() if n in flags and flags[n].kept != "never"}
+        fields = {name: value for name, value in fields.items() if name in cls.__annotations__}
+        for name, value in fields.items():
+            _require(name, isinstance(value, _NOT_OBJECTS.get(name, dict)))  # type: ignore[arg-type]
+        found: Any = cls(**fields)  # Its parts are still plain JSON.
+        read_as, tokens = found.corpus.get("settings", {}), found.corpus.get("train_tokens") or 0
+        _require("context", found.context.keys() == ContextConfig.flags().keys())
+        _require("train_tokens", type(tokens) is int and 0 <= tokens < 2**63)
+        _require("corpus", isinstance(read_as, dict) and is_path(read_as.get("path", "")))
+        for paths in found.places.values():
+            _require("places", isinstance(paths, list) and all(map(is_path, paths)))
+        CorpusConfig(**CorpusConfig.among(read_as))
+        CacheConfig(**CacheConfig.among(found.fitted))
+        flags = {name: flag for name, flag in RunSettings.flags().items() if flag.kept != "never"}
+        training = {n: v for n, v in from_json(found.training).items() if n in flags}
         for name, value in training.items():
             flags[name].check(value)
-        return cls(
-            ModelConfig(**from_json(fields["model"])),
-            ContextConfig(**fields["context"]),
+        return dataclasses.replace(
+            found,
+            model=ModelConfig(**found.model),
+            context=ContextConfig(**found.context),
             training=training,
-            stretch=Stretch(**fields["stretch"]) if fields["stretch"] else None,
-            **{n: fields[n] for n in ("vocabulary", "places", "corpus", "fitted", "written_by")},
+            stretch=Stretch(**found.stretch) if found.stretch else None,
         )
 
     def flags(self, folder: Path) -> dict[str, Any]:
@@ -93,27 +90,20 @@ class Description:
 
     def require_corpus(self, corpus: Corpus, given: Mapping[str, Any], where: Path) -> None:
         """Refuses `given` flags, or a corpus, that the model at `where` contradicts."""
-        config, folder = self.model, where if where.is_dir() else where.parent
-        fix = (
-            f"To read this text in the model's tokens, give --vocabulary={folder} in place of"
-            " other flags for tokens. To train a new model, choose another --model_dir."
-        )
-        if corpus.info.vocab_size != config.vocab_size:
+        size, vocabulary = self.model.vocab_size, self.vocabulary and corpus.vocabulary()
+        is_other = vocabulary and vocabulary.fingerprint != self.vocabulary
+        if is_other or corpus.info.vocab_size != size:
             raise UserError(
-                f"{where} has a vocabulary of {config.vocab_size} tokens, and this corpus has"
-                f" {corpus.info.vocab_size}. {fix}"
-            )
-        vocabulary = corpus.vocabulary() if self.vocabulary else None
-        if vocabulary and vocabulary.fingerprint != self.vocabulary:
-            raise UserError(
-                f"{where} has another vocabulary than this corpus, though of the same size. {fix}"
+                f"{where} has a vocabulary of {size} tokens, and this corpus another vocabulary, of"
+                f" {corpus.info.vocab_size}. Name the model's own corpus with --data_dir, and leave"
+                " out flags for tokens. To train a new model, choose another --model_dir."
             )
         cutoffs = {"cutoffs": corpus.info.cutoffs} if "cutoffs" in given else {}
-        require_agreement(config, ModelConfig.among(given) | cutoffs, where)
+        require_agreement(self.model, ModelConfig.among(given) | cutoffs, where)
 
     def without_paths(self) -> "Description":
         flags = RunSettings.flags()
-        training = {name: value for name, value in self.training.items() if not flags[name].path}
+        training = {name: value for name, value in self.training.items() if flags[name].is_recipe}
         corpus = {"train_tokens": self.corpus.get("train_tokens", 0)}
         return dataclasses.replace(self, training=training, places={}, corpus=corpus)
 
@@ -153,6 +143,6 @@ def _is_there(path: str) -> bool:
     return os.path.exists(path) or os.path.exists(f"{path}.index")  # noqa: PTH110
 
 
-def _require(condition: bool, field: str, need: str) -> None:
-    if not condition:
-        raise UserError(f'"{field}" must be {need}.')
+def _require(field: str, is_sound: bool) -> None:
+    if not is_sound:
+        raise UserError(f'"{field}" has no valid value.')

@@ -4,6 +4,9 @@ import contextlib
 import dataclasses
 import filecmp
 import itertools
+import json
+import math
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,7 +15,9 @@ from typing import Any
 
 import filelock
 
+from .. import migrate
 from ..errors import UserError
+from ..exp_utils import Row
 from ..files import is_writable, read_json, sync, write_json, write_text
 from ..vocabulary import Vocabulary
 from . import onnx_folder
@@ -41,7 +46,7 @@ class ModelFolder:
         fix = "Restore it, or if it is a file of yours, choose another model folder."
         if file.stat().st_size > _MAX_DESCRIPTION:
             raise UserError(f"{file} is too large to be a model's description. {fix}")
-        fields = read_json(file, {}, fix=fix, format="model")
+        fields = read_json(file, {"model": dict, "context": dict}, fix=fix, format="model")
         try:
             return Description.from_json(fields)
         except (TypeError, UserError) as error:
@@ -62,6 +67,25 @@ class ModelFolder:
                 " corpus with --data_dir."
             )
         return found
+
+    def corpus_record(self) -> dict[str, Any] | None:
+        """What the model recorded of its corpus, with the place where that is now."""
+        if not ((own := self.description()) and own.corpus.get("settings")):
+            return None
+        place = own.inputs(self.path).get("data_dir")
+        return dict(own.corpus["settings"], **{"path": os.path.realpath(place)} if place else {})
+
+    def history(self, step: float = math.inf) -> list[Row]:
+        """The report's rows up to `step`. Each has its line, whatever else became of the file."""
+        file, rows = self.path / HISTORY, []
+        text = file.read_text("utf-8", "replace") if file.is_file() else ""
+        try:
+            rows = list(migrate.current("history", json.loads(text), file, "Delete it.")["rows"])
+        except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+            for line in text.splitlines():
+                with contextlib.suppress(ValueError, RecursionError):
+                    rows.append(json.loads(line[line.index("{") :].rstrip(",")))
+        return [row for row in rows if _is_a_row(row) and row["step"] <= step]
 
     def describe(self, description: Description) -> None:
         write_json(self.path / DESCRIPTION, description.to_json(), indent=2)
@@ -212,6 +236,14 @@ def candidates(path: Path) -> list[Path]:
 def folder_of(path: Path) -> ModelFolder:
     """The folder of the checkpoint that `path` means. Refuses a path that means none."""
     return ModelFolder(candidates(path)[0].parent)
+
+
+def _is_a_row(row: Any) -> bool:
+    try:
+        is_timed = math.isfinite(float(row["timestamp"]) + float(row["elapsedtime"]))
+        return is_timed and type(row["step"]) is int and isinstance(row["data"], dict)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return False
 
 
 def _prefix_of(file: Path) -> Path:

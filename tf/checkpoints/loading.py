@@ -12,7 +12,7 @@ from ..errors import UserError
 from ..model import TransformerXL
 from ..runtime import Execution
 from ..vocabulary import Vocabulary
-from .bundle import Checkpoint, DamagedCheckpoint
+from .bundle import MODEL_KEY, Checkpoint, DamagedCheckpoint
 from .description import Description, differences
 from .folder import DESCRIPTION, ModelFolder, candidates
 
@@ -33,9 +33,9 @@ class SavedCheckpoint:
         held = opened.architecture()
         if described is None:
             return cls(opened, Description(held, ContextConfig()))
-        said = vars(described.model)
-        if not opened.states_its_model:  # Shapes say nothing of this.
-            held = dataclasses.replace(held, layer_norm_epsilon=said["layer_norm_epsilon"])
+        said = dict(vars(described.model))
+        if MODEL_KEY not in opened.shapes:
+            del said["layer_norm_epsilon"]  # Shapes say nothing of this.
         if names := differences(held, said):
             listed = "; ".join(
                 f"{n} is {said[n]} in the first and {getattr(held, n)} in the second" for n in names

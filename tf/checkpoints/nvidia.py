@@ -17,15 +17,11 @@ def from_shapes(shapes: Shapes) -> ModelConfig | None:
         sizes = _sizes(shapes)
         for share, same_dim in itertools.product((False, True), (True, False)):
             config = ModelConfig(**sizes, proj_share_all_but_first=share, proj_same_dim=same_dim)
-            if shapes_of(config) == shapes:
+            if shapes == {name: spec.shape for name, spec in specs(config).items()}:
                 return config
     except (KeyError, ValueError, IndexError, StopIteration, UserError):
         pass
     return None
-
-
-def shapes_of(config: ModelConfig) -> Shapes:
-    return {name: spec.shape for name, spec in specs(config).items()}
 
 
 def _sizes(shapes: Shapes) -> dict[str, Any]:

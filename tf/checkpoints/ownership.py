@@ -1,6 +1,7 @@
 """What a command may write: nothing that is an input of it, or a file of the user's."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,12 @@ from ..files import is_writable
 from . import onnx_folder
 from .description import INPUT_FLAGS
 from .folder import DESCRIPTION, OWN_NAMES, ModelFolder
+
+PLOT_MARK = "transformer-xl"  # Its "Software".
+_REPLACEABLE = {  # With how such a file starts.
+    "raport_file": ("report", rf"{REPORT_PREFIX}|\Z"),
+    "plot": ("plot", f".PNG.*Software.{PLOT_MARK}"),
+}
 
 
 def require_own(folder: Path, flag: str) -> None:
@@ -52,26 +59,30 @@ def require_room_for_a_run(
     require_outputs(flags, [found.path for found in (folder, start) if found])
 
 
-def require_outputs(flags: Mapping[str, Any], folders: Sequence[Path]) -> None:
-    """A report may replace an earlier report, and nothing else replaces anything.
+def require_outputs(
+    flags: Mapping[str, Any],
+    folders: Sequence[Path],
+    outputs: Sequence[str] = ("raport_file", "token_losses"),
+) -> None:
+    """A report or a plot may replace an earlier one, and nothing else replaces anything.
 
     `folders` are model folders, whose own names are taken even before their files exist.
     """
     flags = {"raport_file": ReportConfig.raport_file, **flags}
     inputs = filter(None, map(flags.get, (*INPUT_FLAGS, "input")))
     taken = {os.path.realpath(path): "an input of this command" for path in inputs}
-    for flag in ("raport_file", "token_losses"):
+    for flag in outputs:
         if (name := flags.get(flag)) is None or Path(name).is_char_device() or Path(name).is_fifo():
             continue
-        path = Path(os.path.realpath(name))
+        path, kind = Path(os.path.realpath(name)), _REPLACEABLE.get(flag)
         if str(path) in taken:
             problem = f"is {taken[str(path)]}"
         elif path.is_dir() or any(f.resolve().is_relative_to(path) for f in folders):
             problem = "is a folder"
         elif OWN_NAMES.fullmatch(path.name) and path.parent in map(Path.resolve, folders):
             problem = "is a file of the model"
-        elif path.exists() and not (flag == "raport_file" and _is_a_report(path)):
-            problem = "exists already" + ", and is no earlier report" * (flag == "raport_file")
+        elif path.exists() and not (kind and _starts_like(path, kind[1])):
+            problem = f"exists already, and is no earlier {kind[0]}" if kind else "exists already"
         elif not is_writable(path) or any(parent.is_file() for parent in path.parents):
             problem = "cannot be written"
         else:
@@ -80,6 +91,6 @@ def require_outputs(flags: Mapping[str, Any], folders: Sequence[Path]) -> None:
         raise UserError(f"--{flag}={name} {problem}. Name another file.")
 
 
-def _is_a_report(path: Path) -> bool:
+def _starts_like(path: Path, pattern: str) -> bool:
     with path.open("rb") as file:
-        return file.read(len(REPORT_PREFIX)) in (b"", REPORT_PREFIX.encode())
+        return bool(re.match(pattern.encode(), file.read(100), re.DOTALL))

@@ -2,17 +2,14 @@
 
 import inspect
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import flags as absl
 
-from ..config.fields import Flag
 from ..config.run import CommandSettings, RunSettings
 from ..errors import UserError
 from ..resolve import unknown_flag
-
-_WIDTH, _INDENT = 100, 32
 
 
 def parse(kind: type[CommandSettings], argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -35,27 +32,23 @@ def parse(kind: type[CommandSettings], argv: Sequence[str]) -> tuple[dict[str, A
     return {name: values[name].value for name in known if values[name].present}, arguments
 
 
-def listing(kind: type[CommandSettings]) -> str:
-    lines: list[str] = []
-    shown: set[str] = set()
-    has_a_model = "eval_ckpt_path" in kind.flags() and "train_steps" not in kind.flags()
+def listing(kind: type[CommandSettings]) -> Iterator[str]:
+    """The lines of --help: each group's heading, and its flags."""
+    left = kind.flags()
+    has_a_model = "eval_ckpt_path" in left and "train_steps" not in left
     for group in kind.groups().values():
-        if flags := [flag for flag in group.flags().values() if flag.name not in shown]:
-            lines += ["", (inspect.getdoc(group) or "").splitlines()[0].rstrip(".") + ":"]
+        if flags := [left.pop(name) for name in group.flags() if name in left]:
+            yield "\n" + (inspect.getdoc(group) or "").splitlines()[0].rstrip(".") + ":"
         for flag in flags:
-            inherited = has_a_model and flag.kept == "model"
-            lines.append(_describe(flag, "the model's" if inherited else flag.default))
-            shown.add(flag.name)
-    return "\n".join(lines)
+            default = "the model's" if has_a_model and flag.kept == "model" else typed(flag.default)
+            text = flag.help + (f" One of {', '.join(flag.choices)}." if flag.choices else "")
+            text += f" (default: {default})" if default else ""
+            name = f"  --{'[no]' * (flag.kind is bool)}{flag.name} ".ljust(32)
+            yield textwrap.TextWrapper(100, name, " " * 32, break_on_hyphens=False).fill(text)
 
 
-def _describe(flag: Flag, default: Any) -> str:
-    text = flag.help + (f" One of {', '.join(flag.choices)}." if flag.choices else "")
-    if isinstance(default, tuple):
-        default = ",".join(map(str, default))
-    if default not in (None, ""):
-        text += f" (default: {str(default).lower() if isinstance(default, bool) else default})"
-    name = f"  --{'[no]' * (flag.kind is bool)}{flag.name} ".ljust(_INDENT)
-    return textwrap.fill(
-        text, _WIDTH, initial_indent=name, subsequent_indent=" " * _INDENT, break_on_hyphens=False
-    )
+def typed(value: Any) -> str:
+    """A setting as one would type it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)

@@ -15,7 +15,7 @@ class Preset(NamedTuple):
     cutoffs: tuple[int, ...] = ()  # For a corpus that has none, as far as they fit.
 
 
-AUTO, DEFAULT_MINUTES = "auto", 10
+AUTO, DEFAULT_MINUTES, BUDGET_FLAGS = "auto", 10, {"minutes", "max_passes"}
 _ADAM = dict(optimizer="adam", learning_rate=2.5e-4, min_lr_ratio=0.004, warmup_steps=0)
 _WIKITEXT = dict(proj_share_all_but_first=True, untie_r=True)
 _CHARACTERS = Preset(
@@ -87,14 +87,14 @@ class PresetConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class BudgetConfig(Settings):
-    """The budget of --preset=auto."""
+class PlanConfig(Settings):
+    """Another run as the recipe, and the budget of auto."""
 
+    like: str | None = setting(
+        None, "Take all settings that are left out from this run's folder.", path=True, kept="start"
+    )
     minutes: float | None = setting(
-        None,
-        f"Time to train, or to train on; at first {DEFAULT_MINUTES}.",
-        above=0,
-        maximum=10**6,
+        None, f"Time to train, or to train on; at first {DEFAULT_MINUTES}.", above=0, maximum=10**6
     )
     max_passes: float | None = setting(
         None, "End sooner, after this many passes over the text.", above=0, maximum=10**6

@@ -14,7 +14,7 @@ from .evaluation import CacheConfig, DynamicConfig, EvalConfig, EvalInput
 from .fields import Flag, Settings, setting
 from .model import ContextConfig, DropoutConfig, InitConfig, ModelConfig
 from .outputs import ModelPaths, ReportConfig
-from .presets import PRESETS, BudgetConfig, PresetConfig
+from .presets import PRESETS, PlanConfig, PresetConfig
 from .training import OptimizerConfig, TrainConfig
 
 C = TypeVar("C", bound="CommandSettings")
@@ -79,7 +79,7 @@ class RunSettings(CommandSettings):
 
     paths: ModelPaths
     preset: PresetConfig
-    budget: BudgetConfig
+    plan: PlanConfig
     data: DataPaths
     train: TrainConfig
     optimizer: OptimizerConfig

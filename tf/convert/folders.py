@@ -24,7 +24,6 @@ from ..model import TransformerXL
 from ..nn.specs import Spec, cluster_names, count_parameters
 from ..nn.weights import Source, Weights
 from ..runtime import Execution
-from ..training.curves import read_history
 from ..vocabulary import Vocabulary
 
 _UNITS = {"word": "words", "char": "characters", "byte": "bytes", "bpe": "subwords"}
@@ -150,8 +149,8 @@ def _validation_loss(saved: SavedCheckpoint) -> float:
     checkpoint, step = saved.checkpoint, saved.checkpoint.step
     if checkpoint.number(BEST_STEP_KEY, None) == step:
         return float(checkpoint.number(BEST_LOSS_KEY, math.inf))
-    rows = (row.get("data") for row in read_history(saved.folder, step) if row["step"] == step)
-    losses = (row.get("valid_loss") for row in rows if isinstance(row, dict))
+    rows = ModelFolder(saved.folder).history()
+    losses = (row["data"].get("valid_loss") for row in rows if row["step"] == step)
     return next((loss for loss in losses if isinstance(loss, float)), math.inf)
 
 

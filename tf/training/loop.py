@@ -150,9 +150,10 @@ class Loop:
         if is_best := loss < progress.best_loss:
             progress.best_step, progress.best_loss = progress.step, loss
         progress.since_best = 0 if is_best else progress.since_best + 1
+        verdict = "the best so far" if is_best else f"no better than after {progress.best_step}"
         log.info(
             f"Validation after {progress.step} updates: loss {loss:.4f},"
-            f" perplexity {perplexity(loss):.2f}{', the best so far' * is_best}"
+            f" perplexity {perplexity(loss):.2f}, {verdict}"
         )
         self.record(progress.step, {"valid_loss": loss, "valid_perplexity": perplexity(loss)})
 

@@ -1,14 +1,15 @@
-"""Where a run starts from, and what that means for its folder. All of this is rank 0's work."""
+"""Where a run starts from, and what that means for its folder. Rank 0 alone looks there."""
 
 import dataclasses
 import math
-import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from .. import runtime
 from ..checkpoints import bundle
-from ..checkpoints.description import INPUT_FLAGS, Description, places_of
+from ..checkpoints.description import Description, places_of
 from ..checkpoints.folder import NEWEST, ModelFolder
 from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint, open_checkpoint
 from ..config.presets import AUTO
@@ -16,10 +17,10 @@ from ..config.run import RunSettings
 from ..config.training import OptimizerConfig, Stretch
 from ..console import log
 from ..data_utils import Corpus
+from ..distributed.engine import on_first_rank
 from ..nn.specs import Spec
 from ..nn.weights import Source
 from . import rules, state
-from .curves import read_history
 from .step import Progress, Trainer, rate_at
 
 _RARE_SHARE = 0.1
@@ -31,19 +32,31 @@ class StartingPoint:
     def __init__(self, settings: RunSettings, corpus: Corpus) -> None:
         self._settings, self._corpus = settings, corpus
         self._folder, self._vocabulary = ModelFolder(settings.model_dir), corpus.vocabulary()
-        self._resumes = bool(self._folder.checkpoints()) and not settings.train.restart
         self.saved: SavedCheckpoint | None = None
         self.progress = Progress(settings.train.train_steps)
         self._stretch: Stretch | None = None
+
+    def find(self) -> bool:
+        """False if the run is finished."""
+        train, folder, progress = self._settings.train, self._folder, self.progress
+        self._resumes = bool(folder.checkpoints()) and not train.restart
         if self._resumes:
-            self.saved = open_checkpoint(settings.model_dir, self._checked, "newest")
+            self.saved = open_checkpoint(folder.path, self._checked, "newest")
             self._take_up(self.saved)
-        elif settings.train.warm_start_path:
-            self.saved = open_checkpoint(Path(settings.train.warm_start_path), self._checked)
-        if not (self._resumes or self._folder.description()):
-            for prefix in self._folder.checkpoints():  # Another kind of model is not ours to move.
-                bundle.Checkpoint(prefix).architecture()
-        self.history = read_history(settings.model_dir, self.progress.step) if self._resumes else []
+        elif train.warm_start_path:
+            self.saved = open_checkpoint(Path(train.warm_start_path), self._checked)
+        for prefix in () if self._resumes or folder.description() else folder.checkpoints():
+            bundle.Checkpoint(prefix).architecture()  # Another kind of model is not ours to move.
+        if progress.step < progress.length and not 0 < train.patience <= progress.since_best:
+            return True
+        more = "Raise --patience" if progress.step < progress.length else "Raise --train_steps"
+        more = "Give --minutes=N" if self._settings.preset.preset == AUTO else more
+        folder.publish()  # A kill may have come right after the last save.
+        log.info(
+            f"The run in {folder.path} is finished, at step {progress.step}. {more} to extend it."
+            " --restart sets it aside to start afresh."
+        )
+        return False
 
     def _checked(self, saved: SavedCheckpoint) -> SavedCheckpoint:
         saved.checkpoint.verify()
@@ -75,24 +88,7 @@ class StartingPoint:
         self._stretch = Stretch(progress.step, rate, warm_up, peak)
         progress.length, progress.since_best = progress.step + steps, 0
 
-    def is_finished(self) -> bool:
-        settings, progress = self._settings, self.progress
-        if progress.step >= progress.length:
-            more = "Raise --train_steps to extend it"
-        elif 0 < settings.train.patience <= progress.since_best:
-            more = "Raise --patience to extend it"
-        else:
-            return False
-        if settings.preset.preset == AUTO:
-            more = f"{shlex.quote(f'--model_dir={self._folder.path}')} --minutes=N trains it on"
-        self._folder.publish()  # A kill may have come right after the last save.
-        log.info(
-            f"The run in {self._folder.path} is finished, at step {progress.step}. {more}, and"
-            " --restart sets it aside to start afresh."
-        )
-        return True
-
-    def description(self) -> Description:
+    def description(self, ranks: int) -> Description:
         settings, corpus, vocabulary = self._settings, self._corpus, self._vocabulary
         size, recipe = corpus.info.vocab_size, settings.recipe()
         if self.saved:  # New tokens join the last cluster, so every old id keeps its place.
@@ -102,6 +98,9 @@ class StartingPoint:
         else:
             model = settings.new_model(size, corpus.info.cutoffs)
             start = Description(model, settings.context)
+        if recipe["shares"] is None:  # They decide the dropout's masks, so a resume must keep them.
+            shape = settings.train.streams // ranks, settings.context.tgt_len
+            recipe["shares"] = runtime.shares_that_pay(settings.device, model, *shape)
         inputs = dict(recipe)
         if self._resumes:  # What the run began with has had its effect, and stays on record.
             began = {"warm_start_path", *vars(settings.corpus)} & start.training.keys()
@@ -117,7 +116,22 @@ class StartingPoint:
             stretch=self._stretch,
         )
 
-    def load_best(self, trainer: Trainer) -> bool:
+    def load(
+        self, trainer: Trainer, description: Description, validate: Callable[[], float] | None
+    ) -> None:
+        """Fills `trainer` and readies the folder. Every rank must call this together."""
+        engine, model, streams = trainer.engine, trainer.model, {}
+        # The text or the flags may have changed, and only a better one may replace the best.
+        if validate and on_first_rank(engine, lambda: self._load_best(trainer)):
+            engine.broadcast(model.weights.parts)
+            model.working.follow(model.weights)
+            self.progress.best_loss = validate()
+        trainer.progress, trainer.stretch = self.progress, description.stretch
+        on_first_rank(engine, lambda: streams.update(self._load_here(trainer, description)))
+        state.share(trainer, streams)
+        self.saved = None  # An open checkpoint would keep its disk space.
+
+    def _load_best(self, trainer: Trainer) -> bool:
         """Gives `trainer` the weights of the run's best checkpoint, if it still has that."""
         if self.progress.best_step:
             try:
@@ -128,10 +142,9 @@ class StartingPoint:
                 self.progress.best_step, self.progress.best_loss = 0, math.inf
         return bool(self.progress.best_step)
 
-    def load(self, trainer: Trainer, description: Description) -> dict[str, np.ndarray]:
-        """Fills `trainer` and readies the folder. Returns the streams' state, if there is any."""
-        streams, trainer.progress = {}, self.progress
-        vocabulary = self._vocabulary or (self.saved and self.saved.vocabulary())
+    def _load_here(self, trainer: Trainer, description: Description) -> dict[str, np.ndarray]:
+        """Returns the streams' state, if there is any."""
+        streams, vocabulary = {}, self._vocabulary or (self.saved and self.saved.vocabulary())
         if self.saved and self._resumes:
             prefix = self.saved.checkpoint.prefix
             log.info("Resuming from %s, at step %d", prefix, self.progress.step)
@@ -156,7 +169,7 @@ class StartingPoint:
         changes = [
             f"--{name} from {before.training[name]} to {now.training[name]}"
             for name in sorted(self._settings.given.keys() & before.training.keys() - {"minutes"})
-            if before.training[name] != now.training[name] and name not in INPUT_FLAGS
+            if before.training[name] != now.training[name] and RunSettings.flags()[name].is_recipe
         ]
         old, new = (d.corpus.get("settings", {}).get("train_ids") for d in (before, now))
         if changes := changes + ["the training text"] * bool(old and new and old != new):

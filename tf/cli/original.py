@@ -1,10 +1,9 @@
-"""The commands. Each takes its settings and returns its exit status, or None for 0."""
+"""The original's command line, which has no command: --do_train and --do_eval choose the work."""
 
 import dataclasses
 from typing import Any
 
 from ..checkpoints.folder import candidates
-from ..checkpoints.summary import summarize
 from ..config.fields import Settings, as_path, setting
 from ..config.outputs import ModelPaths
 from ..config.run import CommandSettings, EvalSettings, RunSettings
@@ -15,19 +14,6 @@ from ..training import launch
 from . import evaluate
 
 
-def train(settings: RunSettings) -> int:
-    return launch.run(settings)
-
-
-@dataclasses.dataclass(frozen=True)
-class InfoSettings(CommandSettings):
-    paths: ModelPaths
-
-
-def info(settings: InfoSettings) -> None:
-    print(summarize(settings.paths))
-
-
 @dataclasses.dataclass(frozen=True)
 class WorkConfig(Settings):
     """Run."""
@@ -36,37 +22,33 @@ class WorkConfig(Settings):
     do_eval: bool = setting(False, "Evaluate; after training, if both are set.")
 
 
-@dataclasses.dataclass(frozen=True)
 class OriginalSettings(CommandSettings):
-    """The original's command line has the flags of both `train` and `eval`."""
-
     @classmethod
     def groups(cls) -> dict[str, type[Settings]]:
         return {"work": WorkConfig} | RunSettings.groups() | EvalSettings.groups()
 
 
-def original(flags: dict[str, Any]) -> int:
-    """Without a command, --do_train and --do_eval choose the work."""
-    work = WorkConfig(**WorkConfig.among(flags))
-    flags = {name: value for name, value in flags.items() if name not in WorkConfig.flags()}
+def run(given: dict[str, Any]) -> int:
+    work = WorkConfig(**WorkConfig.among(given))
+    flags = {name: value for name, value in given.items() if name not in WorkConfig.flags()}
+    if not (work.do_train or work.do_eval):
+        raise UserError("There is nothing to do. Set --do_train or --do_eval.")
     if not work.do_train:
-        if not work.do_eval:
-            raise UserError("There is nothing to do. Set --do_train or --do_eval.")
         return evaluate.run(resolve(EvalSettings, flags))
-    # The perplexity target is the evaluation's, and the speed target is training's.
-    later = EvalSettings.flags().keys() - RunSettings.flags().keys() | {"token_losses"}
-    for name in () if work.do_eval else later & flags.keys():
-        raise UserError(f"--{name} has no effect without --do_eval. Give both, or neither.")
-    later |= {"eval_ckpt_path", *["target_perplexity"] * work.do_eval}
-    run = resolve(RunSettings, {name: flags[name] for name in flags.keys() - later})
+    later = EvalSettings.flags().keys() - RunSettings.flags().keys()
+    later |= {"eval_ckpt_path", "token_losses"}
     if not work.do_eval:
-        return launch.run(run)
+        for name in later & flags.keys():
+            raise UserError(f"--{name} has no effect without --do_eval. Give both, or neither.")
+        return launch.run(resolve(RunSettings, flags))
 
-    used = EvalSettings.flags().keys() - {"target_throughput", "preset"}
-    flags = {name: flags[name] for name in flags.keys() & used}
-    flags["raport_file"] = run.report.raport_file
-    _check_the_evaluation(run, flags)
-    if (status := launch.run(run)) not in (0, MISSED_TARGET):
+    # The perplexity target is the evaluation's, and the speed target is training's.
+    later.add("target_perplexity")
+    training = resolve(RunSettings, {name: flags[name] for name in flags.keys() - later})
+    used = flags.keys() & EvalSettings.flags().keys() - {"target_throughput", "preset"}
+    flags = {name: flags[name] for name in used} | {"raport_file": training.report.raport_file}
+    _check_the_evaluation(training, flags)
+    if (status := launch.run(training)) not in (0, MISSED_TARGET):
         return status
     return evaluate.run(resolve(EvalSettings, flags), after_training=True) or status
 

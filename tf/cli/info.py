@@ -1,0 +1,160 @@
+"""`info`: what a model is, how it was trained and how good it is, alone or beside other runs."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import shlex
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .. import runtime
+from ..checkpoints import onnx_folder
+from ..checkpoints.description import INPUT_FLAGS
+from ..checkpoints.folder import ModelFolder, folder_of
+from ..config.fields import Settings, setting
+from ..config.model import ModelConfig
+from ..config.outputs import ModelPaths
+from ..config.run import CommandSettings, RunSettings
+from ..errors import UserError, printable
+from ..exp_utils import perplexity
+from ..nn.specs import count_parameters
+from .flags import typed
+from .plot import curve, plot
+
+Run = dict[str, Any]  # What --json prints of a model.
+_SCORES = {"valid_bits_per_byte": ".4f", "valid_loss": ".4f", "valid_perplexity": ".2f"}
+_SCORES |= {"minutes_trained": ".1f", "train_throughput": ",.0f", "updates": ",", "passes": ".2f"}
+_SCORES |= {"parameters": ",", "vocab_size": ","}
+# A line has those of its phrases, between bars, whose values are known.
+_IN_WORDS = {
+    "Checkpoint": "{checkpoint}",
+    "Export": "{export}",
+    "Parameters": "{parameters:,}",
+    "Architecture": "{architecture}",
+    "Vocabulary": "{vocab_size:,} tokens|, of kind {tokens}|; cutoffs {cutoffs}",
+    "Context": "{context}",
+    "Written by": "transformer-xl {written_by}",
+    "Corpus": "{data_dir}|, {train_tokens:,} training tokens",
+    "Started from": "{warm_start_path}",
+    "Updates": "{updates:,}| of {train_steps:,}|, {passes:.2f} passes",
+    "Time": "{minutes_trained:.1f} minutes, at {train_throughput:,.0f} tokens a second",
+    "Recipe": "{recipe}, and otherwise the defaults",
+    "Best validation": "loss {valid_loss:.4f}, perplexity {valid_perplexity:.2f}"
+    "|, {valid_bits_per_byte:.4f} bits per byte|, after {best_step:,} updates",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class InfoConfig(Settings):
+    """Output. Several folders give a table of their scores and of the settings that differ."""
+
+    json: bool = setting(False, "Print a JSON object for each model, one a line.")
+    plot: str | None = setting(None, "Draw the loss over time into this PNG file.", path=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class InfoSettings(CommandSettings):
+    paths: ModelPaths
+    output: InfoConfig
+
+
+def run(settings: InfoSettings) -> None:
+    paths, named = settings.paths, settings.arguments
+    if named and ("model_dir" in settings.given or (paths.eval_ckpt_path and not paths.which)):
+        raise UserError("Name the models either by themselves or with a flag, not in both ways.")
+    every = [ModelPaths(name, paths.which) for name in named] or [paths]
+    if settings.output.plot is not None:
+        plot({str(each.source): folder_of(each.source) for each in every}, settings.output.plot)
+    runs = list(map(_facts, every))
+    if settings.output.json:
+        print(*map(json.dumps, runs), sep="\n")
+    else:
+        print(*_table(runs) if len(runs) > 1 else _in_words(*runs), sep="\n")
+
+
+def _facts(paths: ModelPaths) -> Run:
+    """The score is the best validation's. What is not known is left out."""
+    folder, facts = ModelFolder(paths.source), Run(name=str(paths.source))
+    if onnx_folder.is_onnx(folder.path) and (described := folder.description()):
+        facts["export"] = onnx_folder.verify(folder.path, described.model)
+    else:
+        folder = folder_of(paths.source)
+        runtime.start_tensorflow()
+        from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, open_checkpoint
+
+        saved = open_checkpoint(paths.source, lambda saved: saved, paths.which)
+        facts["checkpoint"], described = str(saved.checkpoint.prefix), saved.description
+        if folder.checkpoints():
+            saved = open_checkpoint(folder.path, lambda saved: saved, "newest")
+        number, facts["updates"] = saved.checkpoint.number, saved.checkpoint.step
+        read = math.prod(number(f"run/{name}", 0) for name in ("position", "streams", "tgt_len"))
+        if tokens := described.corpus.get("train_tokens"):
+            facts |= {"train_tokens": tokens} | ({"passes": read / tokens} if read else {})
+        if math.isfinite(loss := number(BEST_LOSS_KEY, math.inf)):
+            facts |= {"best_step": number(BEST_STEP_KEY, 0), "valid_loss": loss}
+            facts["valid_perplexity"] = perplexity(loss)
+        history = folder.history(saved.checkpoint.step)
+        if timed := curve(history, "train_throughput"):
+            speeds = sorted(speed for _, speed in timed)
+            facts |= {"minutes_trained": timed[-1][0], "train_throughput": speeds[len(speeds) // 2]}
+        bits, nats = curve(history, "valid_bits_per_byte"), curve(history, "valid_loss")
+        if bits and nats and nats[-1][1] and "valid_loss" in facts:
+            facts["valid_bits_per_byte"] = loss * bits[-1][1] / nats[-1][1]
+    model, vocabulary, known = described.model, folder.vocabulary(), RunSettings.flags()
+    facts |= {"parameters": count_parameters(model), "vocab_size": model.vocab_size}
+    facts |= {"tokens": vocabulary.kind} if vocabulary else {}
+    flags = ModelConfig.among(vars(model))
+    if folder.description():
+        facts |= {"context": vars(described.context), "written_by": described.written_by}
+        flags = described.flags(folder.path)
+    flags = {n: v for n, v in flags.items() if n in INPUT_FLAGS or not known[n].path}
+    return facts | {"settings": flags | {"cutoffs": model.cutoffs[1:-1]}}
+
+
+def _table(runs: Sequence[Run]) -> list[str]:
+    """With a column for each run, or a row if they are many."""
+    rows = [["", *(printable(run["name"]) for run in runs)]]
+    for name, form in _SCORES.items():
+        if any(name in run for run in runs):
+            rows.append([name, *(format(run[name], form) if name in run else "-" for run in runs)])
+    for name, flag in RunSettings.flags().items():
+        # A run that has a recipe, but not this flag, had its default.
+        every = (run["settings"] for run in runs)
+        values = [own.get(name, flag.default if "train_steps" in own else None) for own in every]
+        if len(set(values)) > 1:
+            rows.append([f"--{name}", *(printable(typed(value)) or "-" for value in values)])
+    rows = rows if len(runs) < len(rows) else list(map(list, zip(*rows, strict=True)))
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+
+def _in_words(run: Run) -> Iterator[str]:
+    flags, known = run["settings"], RunSettings.flags()
+    model, always = ModelConfig.among(flags), ("optimizer", "learning_rate", "train_batch_size")
+    notable = (n for n in flags if n in (*always, "seed") or flags[n] != known[n].default)
+    recipe = {n: flags[n] for n in notable if known[n].is_recipe and n not in (*model, "cutoffs")}
+    values = run | flags | {"recipe": _as_flags(recipe) if "train_steps" in flags else ""}
+    values |= {"architecture": _as_flags(model), "cutoffs": typed(flags["cutoffs"])}
+    values |= {"context": _as_flags(run.get("context", {}))}
+    values = {name: value for name, value in values.items() if value not in ("", None)}
+    wrapper = textwrap.TextWrapper(
+        100, "", " " * 17, break_long_words=False, break_on_hyphens=False
+    )
+    for name, phrases in _IN_WORDS.items():
+        text = ""
+        for phrase in phrases.split("|"):
+            with contextlib.suppress(KeyError):
+                text += phrase.format_map(values)
+        if text:
+            yield wrapper.fill(f"{name}:".ljust(17) + printable(text.lstrip(", ")))
+
+
+def _as_flags(values: Mapping[str, Any]) -> str:
+    flags = []
+    for name, value in values.items():
+        for item in value if RunSettings.flags()[name].repeated else [value]:
+            switch = f"--{name}" if item else f"--no{name}"
+            flags.append(switch if type(item) is bool else f"--{name}={shlex.quote(typed(item))}")
+    return " ".join(flags)
