@@ -10,7 +10,7 @@ import numpy as np
 from ..config.inference import GenerateConfig
 from ..errors import UserError
 from .runner import Runner, whole_distribution
-from .sampling import NextToken, require_numbers
+from .sampling import NextToken, require_number
 from .text_model import Prefix, TextModel, unfinished
 
 _LONG_PROMPT = 256  # From here on, one stream reads it for all.
@@ -104,7 +104,7 @@ def next_tokens(model: TextModel, prompt: Prefix, count: int) -> list[tuple[str,
     with model.stepper(1) as runner:
         _start(model, runner, [prompt])
         [log_probs] = whole_distribution(runner.step(prompt.ids[-1:]), model.runtime.config)
-    require_numbers(log_probs)
+    require_number(log_probs.max())
     ids = np.arange(len(log_probs))
     if prompt.space:
         ids = np.setdiff1d(ids, model.unspaced)

@@ -28,27 +28,28 @@ class NextToken:
     def __init__(self, clusters: Clusters, row: int, edges: Sequence[int], banned: np.ndarray):
         self._cluster = lambda number: clusters(number)[row].astype(np.float64)
         self._edges, self._banned, head = edges, banned, self._cluster(0)
-        self._known = head[: edges[1]]  # By id, and -inf for a word that is out of the question.
+        self._known = head[: edges[1]]  # By id, and -inf if banned or in a closed tail.
         self._closed = dict(enumerate(head[edges[1] :].tolist(), 1))
 
     def choose(self, config: GenerateConfig, random: np.random.Generator) -> int | None:
         """None if every token is banned."""
-        self._config, rejected = config, -math.inf
+        self._config = config
         self._weigh()
         while self._peak > -math.inf and not config.temperature:
-            if self._known[word := int(self._known.argmax())] == self._peak:
-                return word
+            if self._known[self._best] == self._peak:
+                return self._best
             self._open(max(self._closed, key=self._closed.__getitem__))
+        rejected = -math.inf
         while self._peak > -math.inf:
             tails = [tail for tail, log_prob in self._closed.items() if log_prob > rejected]
-            weights = self._weights * (self._known > rejected)
+            weights = _above(rejected, self._known, self._weights)
             word = _draw(weights, [self._most[tail] for tail in tails], random)
             if word >= len(weights):
                 tail = tails[word - len(weights)]
                 (first, end), log_prob = self._edges[tail : tail + 2], self._closed[tail]
                 self._open(tail)
                 words = self._known[first:end]
-                weights = self._tempered(words - log_prob) * (words > rejected)
+                weights = _above(max(rejected, self._cut), words, self._tempered(words - log_prob))
                 overstated = max(self._spread(tail), 1) - weights.sum()
                 if (word := first + _draw(weights, [max(overstated, 0)], random)) == end:
                     continue
@@ -82,16 +83,16 @@ class NextToken:
 
     def _weigh(self) -> None:
         """Drops what is banned or below top-k. Weighs the known words, and bounds the tails."""
-        known, banned, top_k = self._known, self._banned, self._config.top_k
-        require_numbers(known)
+        known, banned, top_k, self._cut = self._known, self._banned, self._config.top_k, -math.inf
         known[banned[banned < len(known)]] = -np.inf
         if 0 < top_k < len(known):
-            kth = np.partition(known, -top_k)[-top_k]
-            known[known < kth] = -np.inf
-            self._closed = {tail: own for tail, own in self._closed.items() if own >= kth}
-        self._peak = max([known.max(), *self._closed.values()])
+            self._cut = math.nextafter(np.partition(known, -top_k)[-top_k], -math.inf)
+            self._closed = {tail: own for tail, own in self._closed.items() if own > self._cut}
+        self._best = int(known.argmax())
+        self._peak = max([require_number(known[self._best]), *self._closed.values()])
         if self._config.temperature and self._peak > -math.inf:
-            self._weights, self._most, self._least = self._tempered(known - self._peak), {}, {}
+            self._weights = _above(self._cut, known, self._tempered(known - self._peak))
+            self._most, self._least = {}, {}
             for tail, own in self._closed.items():
                 lumped, spread = self._tempered(own - self._peak), self._spread(tail)
                 # Top-k may keep nothing of a tail, and banned words may be all of one.
@@ -100,6 +101,8 @@ class NextToken:
                 self._least[tail] = lumped * min(spread, 1) * sure
 
     def _tempered(self, log_probs: Any) -> Any:
+        if self._config.temperature == 1:
+            return np.exp(log_probs)
         with np.errstate(over="ignore"):  # Near temperature 0, weights rightly fall to 0.
             return np.exp(np.divide(log_probs, self._config.temperature))
 
@@ -109,12 +112,17 @@ class NextToken:
         return float(words ** (1 - 1 / self._config.temperature))
 
 
-def require_numbers(log_probs: np.ndarray) -> None:
-    if math.isnan(log_probs.max()):
+def require_number(log_prob: float) -> float:
+    if math.isnan(log_prob):
         raise UserError(
             "The model's probabilities are not numbers. Use an earlier checkpoint if training"
             " diverged, or leave --amp out."
         )
+    return log_prob
+
+
+def _above(floor: float, log_probs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return weights * (log_probs > floor) if floor > -math.inf else weights
 
 
 def _draw(weights: np.ndarray, more: list[float], random: np.random.Generator) -> int:
