@@ -55,7 +55,8 @@ def score_file(
 
     def scored(table: Table) -> Iterator[Row]:
         model = load()  # Only once the input and the output have turned out to be usable.
-        scorer, totals = make_scorer(model) if make_scorer else None, collections.Counter[str]()
+        scorer = make_scorer(model) if make_scorer else None
+        totals: Any = collections.Counter()
 
         def scoring(groups: Iterable[Sequence[Text]]) -> Iterator[Score]:
             for s in itertools.chain.from_iterable(score_groups(model, groups, config, scorer)):
@@ -121,7 +122,7 @@ def _number(value: float) -> Any:
     return float(f"{value:.7g}") if math.isfinite(value) else None
 
 
-def _log_totals(totals: collections.Counter[str], table: Table, *, left_out: bool) -> None:
+def _log_totals(totals: Any, table: Table, *, left_out: bool) -> None:
     tokens, unknown, log_prob = totals["tokens"], totals["unknown"], totals["log_prob"]
     left_out = left_out and unknown > 0
     unit = {"text": "lines", "files": "files"}.get(table.format, "records")

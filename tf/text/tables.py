@@ -35,7 +35,7 @@ _NAMES_TEXT = re.compile(
 )
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 
-Row = tuple[int, dict[str, Any] | None, Any]  # Its number, its values by name, and its cells.
+Row = tuple[int, Any, Any]  # Its number, its values by name or None, and its cells.
 Item = TypeVar("Item")
 
 
@@ -169,9 +169,9 @@ class Reading:
                 )
         if format == "csv" or not (format or re.match(_JSON_START, start)):
             return self._csv(file.stored(), limit)
-        groups = filter(None, _json_rows(files.pieces(file, self.encoding), str(file), limit))
-        rows = itertools.chain.from_iterable(groups)
-        groups = groups if file.pipe else _in_groups(rows, lambda row: len(row[2][0]))
+        groups = _json_rows(files.pieces(file, self.encoding), str(file), limit)
+        if not file.pipe:  # Larger groups fill the batches, and are a better sample.
+            groups = _in_groups(itertools.chain.from_iterable(groups), lambda row: len(row[2][0]))
         return self._of_rows(groups, "json", (), str(file), limit)
 
     def _csv(self, file: TextFile, limit: int) -> Table:
@@ -194,7 +194,8 @@ class Reading:
                 for batch in source.iter_batches(_PARQUET_ROWS, columns=wanted):
                     yield [(next(numbers), values, None) for values in batch.to_pylist()]
 
-        arrow, whole = pyarrow(), file.path
+        arrow = pyarrow()
+        whole: Any = file.path
         if file.member or file.label or file.suffix != file.path.suffix.lower():
             whole = tempfile.TemporaryFile()  # noqa: SIM115 (Parquet is read from its end.)
             whole.writelines(file.blocks())
@@ -303,7 +304,8 @@ def _json_rows(pieces: Iterator[str], name: str, limit: int) -> Iterator[list[Ro
         text = text[end:]
         if (tried := len(text)) > limit:
             raise files.too_long(f"The record on line {line} of {name}", limit)
-        yield found
+        if found:
+            yield found
     if brackets == "[":
         raise UserError(f"{name} ends inside its JSON array. Copy or download it again.")
 
