@@ -1,4 +1,4 @@
-"""Times Hugging Face's Transformer-XL at the base size. Runs in the peer's own environment.
+"""Times Hugging Face's Transformer-XL. Runs in the peer's own environment.
 
 It prints one line of JSON.
 """
@@ -14,7 +14,7 @@ import torch
 from transformers import TransfoXLConfig, TransfoXLLMHeadModel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CHUNKS = 4
+SUBWORDS = 1408
 SECONDS = 3  # The least time over which a step is timed.
 
 
@@ -33,6 +33,25 @@ def base_model(mem_len: int, clamp_len: int) -> TransfoXLLMHeadModel:
         mem_len=mem_len,
         clamp_len=clamp_len,
         same_length=clamp_len > 0,
+    )
+    return TransfoXLLMHeadModel(config).to(DEVICE)
+
+
+def narrow_model(layers: int, width: int) -> TransfoXLLMHeadModel:
+    config = TransfoXLConfig(
+        vocab_size=SUBWORDS,
+        cutoffs=[],
+        n_layer=layers,
+        d_model=width,
+        d_embed=width,
+        n_head=width // 32,
+        d_head=32,
+        d_inner=4 * width,
+        div_val=1,
+        dropout=0.0,
+        mem_len=64,
+        clamp_len=-1,
+        same_length=False,
     )
     return TransfoXLLMHeadModel(config).to(DEVICE)
 
@@ -60,16 +79,24 @@ def seconds_for(step: Callable[[], object]) -> float:
 class Peer:
     def __init__(self, flags: argparse.Namespace) -> None:
         training = flags.work == "train"
-        self.model = (base_model(192, -1) if training else base_model(640, 400)).train(training)
-        if flags.compile:
+        length, self.chunks = (192, 4) if training and flags.words else (64, 1)
+        if flags.narrow:  # Without clusters, the ids do not matter to the time.
+            self.model = narrow_model(*flags.narrow)
+            ids = torch.randint(SUBWORDS, (flags.rows, length), device=DEVICE)
+            self.segments: Iterator[torch.Tensor] = itertools.repeat(ids)
+        else:
+            self.model = base_model(192, -1) if training else base_model(640, 400)
+            self.segments = segments(*flags.words, flags.rows, length)
+        self.model.train(training)
+        if flags.compile and flags.narrow:
+            self.model.compile()
+        elif flags.compile:
             # One program serves all layers. The softmax's shapes change with every batch.
             for layer in self.model.transformer.layers:
                 layer.compile()
-        length = 192 if training else 64
         self.tokens = flags.rows * length
-        self.segments = segments(flags.text, flags.vocabulary, flags.rows, length)
         self.autocast = torch.autocast(DEVICE, torch.bfloat16, enabled=flags.bfloat16)
-        self.memory = None
+        self.memory = self.model.init_mems(flags.rows)
 
     def forward(self, ids: torch.Tensor, labelled: bool) -> torch.Tensor:
         labels = ids if labelled else None
@@ -84,7 +111,7 @@ class Peer:
         def chunk() -> None:
             with self.autocast:
                 loss = self.forward(next(self.segments), labelled=True)
-            (loss / CHUNKS).backward()
+            (loss / self.chunks).backward()
             loss.item()
 
         def apply() -> None:
@@ -96,7 +123,7 @@ class Peer:
         for weight in self.model.parameters():
             weight.grad = torch.full_like(weight, 1e-3)
         applying = seconds_for(apply)
-        return float(CHUNKS * self.tokens / (CHUNKS * seconds_for(chunk) + applying))
+        return float(self.chunks * self.tokens / (self.chunks * seconds_for(chunk) + applying))
 
     def eval(self) -> float:
         def step() -> None:
@@ -120,8 +147,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=("train", "eval", "decode"))
     parser.add_argument("rows", type=int)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("vocabulary", type=Path)
+    size = parser.add_mutually_exclusive_group(required=True)
+    size.add_argument("--words", type=Path, nargs=2, metavar=("TEXT", "VOCABULARY"))
+    size.add_argument("--narrow", type=int, nargs=2, metavar=("LAYERS", "WIDTH"))
     parser.add_argument("--bfloat16", action="store_true", help="under autocast")
     parser.add_argument("--compile", action="store_true", help="under torch.compile")
     flags = parser.parse_args()

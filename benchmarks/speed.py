@@ -70,7 +70,11 @@ def export(revision: str, work: Path) -> Path:
 
 def make_sides(flags: argparse.Namespace, work: Path, on_gpu: bool) -> dict[str, Product | Peer]:
     other = export(flags.revision, work) if flags.revision else None
-    large = made_once(work / "wikitext-103", lambda: fresh_corpus(flags.corpus, work))
+    large = work / "wikitext-103"
+    if any(
+        name == "prepare" or (JOBS | JOBS_ON_REQUEST)[name].model == "base" for name in flags.jobs
+    ):
+        made_once(large, lambda: fresh_corpus(flags.corpus, work))
     small = flags.small_corpus or next(filter(Path.exists, SMALL_TEXTS), SMALL_TEXTS[0])
     ours = Product(
         ROOT,

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 from measure import GB, ROOT, Caps, Run, link_splits, run
 
@@ -73,18 +74,20 @@ class Product:
 
         return made_once(folder, train)
 
-    def _demo_corpus(self) -> Path:
-        text = self.work / "python-manual.txt"
-        text.write_text("".join(dict.fromkeys(topics.values())), "utf-8")
-        run(self.command("prepare", f"--data_dir={text}", "--tokenizer=bpe", "--max_vocab=2000"))
+    def _demo_corpus(self, subwords: int = 2000) -> Path:
+        text = self.work / f"python-manual-{subwords}.txt"
+        if not text.exists():
+            text.parent.mkdir(parents=True, exist_ok=True)
+            text.write_text("".join(dict.fromkeys(topics.values())), "utf-8")
+            tokens = ["--tokenizer=bpe", f"--max_vocab={subwords}"]
+            run(self.command("prepare", f"--data_dir={text}", *tokens))
         return text
 
-    def _train(self, size: str, tokens: int, interval: int, lines: int, *flags: str) -> Figures:
+    def _train(self, corpus: Path, tokens: int, interval: int, lines: int, *flags: str) -> Figures:
         """Timed from outside, between log lines, and cut short before it can save."""
-        self.model(size)
         folder, interval = self.work / "training", interval * self.repeats
         shutil.rmtree(folder, ignore_errors=True)
-        paths = [f"--data_dir={self.corpus(size)}", f"--model_dir={folder}"]
+        paths = [f"--data_dir={corpus}", f"--model_dir={folder}"]
         command = self.command("train", *paths, *flags, f"--log_interval={interval}", *self.flags)
         done = run(command, self.work / "report.json", until=f"{_LOG_LINE}{interval * lines} |")
         times = done.times_of(_LOG_LINE)
@@ -96,14 +99,23 @@ class Product:
         }
 
     def train_base(self) -> Figures:
-        return self._train("base", 16 * 192, 1, 3, *BASE)
+        return self._train(self.corpus("base"), 16 * 192, 1, 3, *BASE)
 
     def train_as_published(self) -> Figures:
         layout = ["--train_batch_size=32", "--batch_chunk=1"]
-        return {"speed": self._train("base", 32 * 192, 1, 3, *BASE, *layout)["speed"]}
+        return {"speed": self._train(self.corpus("base"), 32 * 192, 1, 3, *BASE, *layout)["speed"]}
 
     def train_small(self) -> Figures:
-        figures = self._train("small", 32 * 64, 8, 5, *SMALL)
+        figures = self._train(self.corpus("small"), 32 * 64, 8, 5, *SMALL)
+        return {name: figures[name] for name in ("speed", "peak")}
+
+    def train_narrow(self, layers: int, width: int) -> Figures:
+        """The sizes that `auto` picks on a CPU, without its tables of pairs."""
+        flags = f"--n_layer={layers} --d_model={width} --d_embed={width} --n_head={width // 32}"
+        flags += f" --d_head=32 --d_inner={4 * width} --tgt_len=64 --mem_len=64 --dropout=0"
+        flags += " --train_batch_size=16 --optimizer=adam --learning_rate=0.003 --untie_r"
+        interval = 8000 // (layers * width)
+        figures = self._train(self._demo_corpus(1408), 16 * 64, interval, 5, *flags.split())
         return {name: figures[name] for name in ("speed", "peak")}
 
     def _evaluate(self, size: str, model: Path, rows: int, batches: int) -> Run:
@@ -167,22 +179,23 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class Peer:
-    """Hugging Face's base model, on the text and the vocabulary of ours."""
+    """Hugging Face's model. At the base size it reads the text and the vocabulary of ours."""
 
     python: Path
     ours: Product
     caps: Caps
     flags: tuple[str, ...] = ()
 
-    def measure(self, work: str, rows: int) -> Figures:
-        text = self.ours.corpus("base") / ("train.txt" if work == "train" else "test.txt")
-        vocabulary = self.ours.model("base") / "vocabulary.txt"
+    def measure(self, work: str, rows: int, *size: str) -> Figures:
+        if not size:
+            text = self.ours.corpus("base") / ("train.txt" if work == "train" else "test.txt")
+            size = ("--words", str(text), str(self.ours.model("base") / "vocabulary.txt"))
         compiler = [
             "TORCHINDUCTOR_COMPILE_THREADS=1",
             f"TORCHINDUCTOR_CACHE_DIR={self.ours.work}/peer",
         ]
         script = ["env", *compiler, self.python, ROOT / "benchmarks" / "peer.py"]
-        done = run([*script, work, rows, text, vocabulary, *self.flags], caps=self.caps)
+        done = run([*script, work, rows, *size, *self.flags], caps=self.caps)
         return {"speed": done.last_json["tokens_per_second"], "peak": done.peak_bytes / GB}
 
 
@@ -193,7 +206,7 @@ class Job:
     title: str
     measure: Callable[[Product], Figures]
     model: str = ""
-    peer: tuple[str, int] | None = None
+    peer: tuple[Any, ...] | None = None
     in_bfloat16: bool = False
     # What one token cannot avoid: its arithmetic, or the bytes that it reads.
     limit: tuple[str, float] | None = None
@@ -210,7 +223,21 @@ def _evaluation(rows: int) -> Job:
     )
 
 
+def _narrow(layers: int, width: int) -> Job:
+    # Three products for each weight, but two where it reads the memory; then attention's.
+    products = layers * (40 * width**2 + 9 * width * 128) + 3 * 1408 * width
+    return Job(
+        f"Training {layers} layers of width {width}",
+        functools.partial(Product.train_narrow, layers=layers, width=width),
+        peer=("train", 16, "--narrow", str(layers), str(width)),
+        in_bfloat16=True,
+        limit=("flops", 2 * products),
+    )
+
+
 JOBS = {
+    "train_2x96": _narrow(2, 96),
+    "train_4x192": _narrow(4, 192),
     "train": Job(
         "Training the base model",
         Product.train_base,
