@@ -4,7 +4,8 @@ import tensorflow as tf
 
 from transformer_xl.config.model import InitConfig, ModelConfig
 from transformer_xl.config.training import OptimizerConfig
-from transformer_xl.lamb import Optimizer, learning_rate
+from transformer_xl.lamb import Optimizer, RowOptimizer, learning_rate
+from transformer_xl.nn.ngrams import Rows
 from transformer_xl.nn.weights import Weights, initial_values
 
 CONFIG = ModelConfig(1, 4, 4, 1, 4, 4, vocab_size=900, cutoffs=(0, 400, 900))
@@ -52,6 +53,22 @@ def test_a_non_finite_gradient_changes_nothing_and_is_cleared(bad):
     np.testing.assert_equal(values(weights), before)
     for group in (optimizer.gradients, *optimizer.slots.values()):
         assert not any(value.any() for value in values(group).values())
+
+
+def test_only_the_rows_that_were_read_move_and_each_by_the_sum_of_its_gradients():
+    random = np.random.default_rng(0)
+    wanted, squares = random.normal(size=(9, 4)).astype("f"), np.zeros((9, 1))
+    table = tf.Variable(wanted)
+    optimizer = RowOptimizer(table, OptimizerConfig(ngram_lr_ratio=5))
+    for norm in (1.0, np.inf, 1.0):
+        numbers, gradients = random.integers(7, size=(4, 2)), random.normal(size=(4, 2, 4))
+        rows = Rows(tf.constant(numbers), tf.constant(gradients * norm, tf.float32))
+        optimizer.apply(rows, RATE, ONE / 2, tf.constant(norm))
+        dense = np.zeros((9, 4))
+        np.add.at(dense, numbers, gradients / 2 * np.isfinite(norm))
+        squares += np.square(dense).mean(1, keepdims=True)
+        wanted = wanted - 0.05 * dense / (np.sqrt(squares) + 1e-8)
+        np.testing.assert_allclose(table, wanted, atol=1e-6)
 
 
 def test_schedule():

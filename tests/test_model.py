@@ -92,7 +92,7 @@ class Training:
     """The forward and backward pass of training, on one batch at a time."""
 
     def __init__(self, model, context, rates=NO_DROPOUT, *, streams=2, recompute=False):
-        self.sums, self.length = Weights(model.config, zeros), context.tgt_len
+        self.sums, self.length = Weights(model.config, zeros).without_ngrams(), context.tgt_len
         self.forward = Forward(model, context, rates, recompute=recompute)
         backward = Backward(self.forward, self.sums, streams)
         self.state = backward.state
@@ -145,6 +145,7 @@ def assert_losses_and_gradients_match_numpy(config, context):
 
 @given(architectures())
 def test_architecture_can_be_read_off_the_shapes(config):
+    config = dataclasses.replace(config, ngram_rows=0)  # Only our checkpoints have those.
     found = nvidia.from_shapes({name: spec.shape for name, spec in specs(config).items()})
     assert specs(found) == specs(config)
     assert set(differences(found, vars(config))) <= {"div_val", "pre_lnorm", "activation"}
@@ -305,7 +306,8 @@ def test_the_input_and_the_output_have_rates_of_their_own():
 
 
 def test_a_snapshot_goes_on_in_another_cache_after_a_short_segment():
-    model, context = build(SMALL, random_values(SMALL)), ContextConfig(4, 6, same_length=True)
+    config = dataclasses.replace(SMALL, ngram_rows=13, ngram_order=5)
+    model, context = build(config, random_values(config)), ContextConfig(4, 6, same_length=True)
     [(inputs, labels)] = segments(SMALL, 20, 20, rows=1)
     one, three = Cached(model, 1, context), Cached(model, 3, ContextConfig(7, 6, same_length=True))
     wanted = one(Batch(inputs, labels))

@@ -17,10 +17,10 @@ TOLERANCES = ON_A_GPU if runtime.has_gpu() else cases.Tolerances()
 EXACT_PRODUCTS = "--notf32"  # Tensor cores would round float32 to three digits.
 
 
-def on_both_paths(all_cases):
+def on_both_paths(all_cases, plain="--execution=auto"):
     forced = [(*case, "--execution=xla") for case in all_cases]
     forced = [case if case[0] == ALWAYS_ON_XLA else soak(*case) for case in forced]
-    return [(*case, "--execution=auto") for case in all_cases] + forced * (not runtime.has_gpu())
+    return [(*case, plain) for case in all_cases] + forced * (not runtime.has_gpu())
 
 
 def evaluate(model, case, out, *more):
@@ -57,7 +57,11 @@ def test_each_tokens_loss(model, case, flag, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "case", "flag"),
-    [*on_both_paths(cases.TRAIN_CASES), soak("full_softmax", 0, "--nojit_optimizer")],
+    [
+        *on_both_paths(cases.TRAIN_CASES, "--shares=0"),
+        *(pytest.param(*case, "--shares=3", marks=pytest.mark.slow) for case in cases.TRAIN_CASES),
+        soak("full_softmax", 0, "--nojit_optimizer"),
+    ],
 )
 def test_eight_updates(model, case, flag, tmp_path):
     expected, ours = train(model, case, tmp_path, flag, EXACT_PRODUCTS)

@@ -144,6 +144,7 @@ class AdaptiveSoftmax:
     def __init__(self, weights: Weights, execution: Execution) -> None:
         self.clusters = _clusters(weights)
         self._xla = execution.xla or bool(execution.shares)
+        self._one_program = bool(execution.shares)  # Which needs routes of one length.
 
     def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
         """[rows, D] to [rows, V]: the whole distribution."""
@@ -168,7 +169,8 @@ class AdaptiveSoftmax:
                 route = tf.concat([places, tf.gather(targets, places)], 1)
                 rows, fixed = self._block_rows(i, labels.shape[0])
                 if fixed:
-                    missing = -tf.shape(route)[0] % rows
+                    count = labels.shape[0] if self._one_program else tf.shape(route)[0]
+                    missing = count + -count % rows - tf.shape(route)[0]
                     route = tf.pad(route, [[0, missing], [0, 0]], constant_values=PADDING)
                 routes.append(tf.ensure_shape(route, [None, 2]))
             return routes
@@ -267,6 +269,8 @@ class AdaptiveSoftmax:
 
             with tf.control_dependencies(sums):  # Or several clusters would hold logits at once.
                 count = tf.identity(tf.shape(routes[i])[0])
+            if i and self._one_program:
+                count = tf.reduce_sum(tf.cast(routes[i][:, 0] != PADDING, tf.int32))
             last = tf.while_loop(lambda at, _: at < count, body, (0, sums), parallel_iterations=1)
             return list(last[1])
 
