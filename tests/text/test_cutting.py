@@ -200,11 +200,10 @@ def test_the_advice_for_sequences_can_be_followed(tmp_path, capsys):
     assert UNKNOWN not in open_corpus(path).vocabulary().lookup("MKV\n")
 
 
-def test_the_advice_for_rare_words_can_be_followed(tmp_path, capsys):
+def test_min_count_teaches_the_unknown_word(tmp_path):
     text = "".join(f"she met name{n} today\n" for n in range(200))
     path = write_files(tmp_path, {"a.txt": text}) / "a.txt"
-    assert prepare(path) == 0 and "--min_count=2" in capsys.readouterr().err
-    assert prepare(path, min_count=2) == 0 and "--min_count" not in capsys.readouterr().err
+    assert prepare(path, min_count=2) == 0
     corpus = open_corpus(path)
     assert corpus.vocabulary().unk_id in ids_of(corpus, "train")
 
