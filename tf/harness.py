@@ -3,9 +3,7 @@
 import dataclasses
 import itertools
 import math
-import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,6 @@ from .inference.text_model import Prefix
 
 try:
     import lm_eval.models  # noqa: F401  Or the harness would find none of its own models.
-    from lm_eval.__main__ import cli_evaluate
     from lm_eval.api.instance import Instance
     from lm_eval.api.model import LM
     from lm_eval.api.registry import register_model
@@ -144,21 +141,3 @@ def _generation(options: dict[str, Any]) -> GenerateConfig:
                 f" give --gen_kwargs {name}=0."
             )
     return config
-
-
-def run_harness(arguments: Sequence[str]) -> int:
-    """Runs the harness's command line. Its model is `transformer_xl` unless one is named."""
-    named = any(re.fullmatch("(--model|--config|-M|-C)(=.*)?", word) for word in arguments)
-    evaluates = any(word.startswith("--model_args") or word == "-a" for word in arguments)
-    before = sys.argv
-    sys.argv = ["transformer-xl harness", *arguments]
-    sys.argv += ["--model", "transformer_xl"] * (evaluates and not named)
-    try:
-        cli_evaluate()
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    except ValueError as error:  # How it refuses a task or a model that it does not know.
-        raise UserError(f"The harness stopped: {error}") from None
-    finally:
-        sys.argv = before
-    return 0

@@ -247,6 +247,11 @@ def test_generation_writes_one_whole_document(command):
     assert {names.generate("bo\n", seed=seed) for seed in range(20)} == {"bo\n", "eva\n"}
 
 
+def test_a_weak_model_writes_no_empty_document():
+    model, _ = toy(POEMS, np.eye(len(POEMS))[[POEMS.document_end_id] * len(POEMS)] * 9)
+    assert {len(model.generate(seed=seed)) for seed in range(10)} == {1}
+
+
 def test_a_document_is_read_no_further_than_the_next_segment():
     endless = ([Text(f"the cat {number}")] for number in itertools.count())
     groups = score_groups(MODELS["wikitext"]._model, endless, ScoreConfig(document=True))
@@ -276,6 +281,13 @@ def test_short_lines_get_a_short_cache_and_no_batch_is_too_wide():
     runtime.read = 0
     model.score(["the cat " * 500, "the", "cat"])  # Side by side, they would be mostly padding.
     assert runtime.read < 1100
+
+
+def test_a_huge_batch_size_costs_no_more_than_the_lines_need(command):
+    model, runtime = toy(WIKITEXT, context=ContextConfig(16, 100, same_length=True))
+    result = command(model, "score", "--batch_size=100000", text="the cat\n" * 3000)
+    assert len(json_lines(result.stdout)) == 3000
+    assert 3 * 3000 <= runtime.read < 1.2 * 3 * 3000
 
 
 def test_one_sample_has_one_stream(command):
@@ -367,6 +379,24 @@ def test_a_reader_adds_the_pieces_as_they_are_taken():
     reader.read("z")
     del pieces
     assert reader.next_tokens(3) == model.next_tokens("z", 3)
+
+
+def test_a_stream_is_not_changed_by_what_its_reader_reads_meanwhile():
+    model, _ = toy(LETTERS)
+    reader = model.reader("ab")
+    pieces = reader.stream(seed=0, max_tokens=9)
+    first = next(pieces)
+    reader.read(" the cat sat on the mat")
+    assert first + "".join(pieces) == model.generate("ab", seed=0, max_tokens=9)
+
+
+def test_samples_of_unequal_length_come_whole_and_in_order(command):
+    model, _ = toy(LETTERS)
+    flags = ["--samples=300", "--seed=0", "--stop_at_line_end", "--max_tokens=9999"]
+    rows = json_lines(command(model, "generate", *flags, "--json").stdout)
+    assert [row["sample"] for row in rows] == list(range(300))
+    assert all(row["text"].index("\n") + 1 == row["tokens"] for row in rows)
+    assert command(model, "generate", *flags).stdout == "---\n".join(row["text"] for row in rows)
 
 
 def test_the_unknown_token_is_written_only_if_allowed(command):

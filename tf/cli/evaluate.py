@@ -121,13 +121,15 @@ def _measure(
 
     def watch(read: int, labels: np.ndarray, losses: np.ndarray, seconds: float) -> None:
         nonlocal done, size
-        speed.add(tokens := len(labels := labels[labels != PADDING]), seconds)
+        labels, due, done = labels[labels != PADDING], (done // tenth + 1) * tenth, done + read
+        speed.add(len(labels), seconds)
         if read == 1:
-            latency.add(tokens, seconds)
-            last.update(eval_latency=1000 * seconds, eval_throughput=tokens / seconds)
-        kept.extend([losses] if config.token_losses else [])
+            latency.add(len(labels), seconds)
+            last.update(eval_latency=1000 * seconds, eval_throughput=len(labels) / seconds)
+        if config.token_losses:
+            kept.append(losses)
         size += 0 if token_bytes is None else int(token_bytes[labels].sum())
-        for step in range(done // tenth * tenth + tenth, (done := done + read) + 1, tenth):
+        for step in range(due, done + 1, tenth):
             report.log(step, last)
             nvidia_log.info("  >> processing batch %*d/%d", len(str(count)), step, count)
         bar.update(read)

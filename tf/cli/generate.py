@@ -33,9 +33,11 @@ class GenerateSettings(ModelSettings):
 
 
 def run(settings: GenerateSettings) -> None:
-    source, model = settings.prompt, load_model(settings)
+    source, asked = settings.prompt, _prompts(settings.prompt, settings.input)
+    prompts = asked if source.interactive else list(asked)  # A bad file is refused at once.
+    model = load_model(settings)
     remembered = Prefix(model, lasting=True) if source.remember else None
-    for prompt in _prompts(source, settings.input):
+    for prompt in prompts:
         if source.prompt_file:
             prompt = re.sub("\r\n?", lambda end: model.vocabulary.line_end(end[0]), prompt)
         prefix = remembered or Prefix(model)

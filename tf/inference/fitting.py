@@ -87,11 +87,11 @@ def fitted_cache(
     settings: CommandSettings, model: TextModel, kept: dict[str, float]
 ) -> dict[str, float]:
     """For `share`: the values that the folder `kept`, or else new ones if its corpus is at hand."""
-    if not kept or "eval_ckpt_path" in settings.given:
-        with contextlib.suppress(UserError):  # The model is whole without them.
-            if corpus := own_corpus(settings, model.vocabulary):
-                valid = _start_of(corpus, "valid", model.context)
-                return fit(model.runner(1, model.context), valid, CacheConfig())
+    is_asked = not kept or settings.given.keys() & {"eval_ckpt_path", "data_dir"}
+    if is_asked and (corpus := own_corpus(settings, model.vocabulary)):
+        with contextlib.suppress(UserError):  # Too short a split is no reason not to share.
+            valid = _start_of(corpus, "valid", model.context)
+            return fit(model.runner(1, model.context), valid, CacheConfig())
     return kept
 
 

@@ -27,7 +27,7 @@ class Sample:
     def __init__(
         self, model: TextModel, prompt: Prefix, config: GenerateConfig, followers: Followers
     ) -> None:
-        self.prompt, self.tokens, self.ended, self._needs_space = prompt, 0, "", prompt.space
+        self.prompt, self.tokens, self.ended = prompt, 0, ""
         self.pieces: list[str] = []  # Text that is sure, and has not been taken.
         self._model, self._config, vocabulary = model, config, model.vocabulary
         self._decoder, self._begun, self._held = vocabulary.decoder(), b"", ""
@@ -38,6 +38,9 @@ class Sample:
         self._spaced = prompt.space or (vocabulary.kind == "word" and prompt.tail[-1:].isspace())
         self._followers = collections.ChainMap({}, followers)  # type: ignore[arg-type]
         self._run = collections.deque(last.tolist(), max(0, config.no_repeat_ngram - 1))
+        self._not_first = model.unspaced if prompt.space else []
+        if prompt.ids[-1] == vocabulary.document_end_id:  # No document is empty.
+            self._not_first = [*self._not_first, int(prompt.ids[-1])]
         self._endings = {vocabulary.document_end_id: "document_end"}
         if config.stop_at_line_end:
             self._endings[vocabulary.eos_id] = "line_end"
@@ -47,8 +50,8 @@ class Sample:
         more = [] if unknown is None or self._config.allow_unknown else [unknown]
         if self._config.no_repeat_ngram:
             more += self._followers.get(tuple(self._run), ())
-        if self._needs_space and not self.tokens:
-            more += model.unspaced
+        if not self.tokens:
+            more += self._not_first
         banned = model.unwritable(self._begun)
         return np.append(banned, more) if more else banned
 
