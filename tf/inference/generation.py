@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .text_model import Prefix, TextModel, unfinished
 
 _LONG_PROMPT = 256  # From here on, one stream reads it for all.
 _LONGEST_LINE = 1024  # Tokens of a prompt that can decide the spacing after it.
-Followers = Mapping[tuple[int, ...], set[int]]  # The tokens that have come after each run.
+Followers = dict[tuple[int, ...], set[int]]  # The tokens that have come after each run.
 
 
 class Sample:
@@ -36,7 +36,7 @@ class Sample:
         for id in last[max(0, line_start) :].tolist():
             self._decoder.push(id)
         self._spaced = prompt.space or (vocabulary.kind == "word" and prompt.tail[-1:].isspace())
-        self._followers = collections.ChainMap({}, followers)  # type: ignore[arg-type]
+        self._followers = collections.ChainMap({}, followers)
         self._run = collections.deque(last.tolist(), max(0, config.no_repeat_ngram - 1))
         self._not_first = model.unspaced if prompt.space else []
         if prompt.ids[-1] == vocabulary.document_end_id:  # No document is empty.

@@ -141,16 +141,18 @@ def _tokens(
     vocabulary, row = model.vocabulary, not text.line_end
     has_end = model.knows_line_ends and not (document and text.text.endswith("\n"))
     end = vocabulary.line_end(text.line_end) if has_end else ""
-    mark = model.opening if document and (row or not vocabulary.lines_are_documents) else []
+    marked = document and (row or not vocabulary.lines_are_documents)
+    mark = [vocabulary.document_end_id] if marked else []
     whole = prefix.space + text.text + (end if config.end_of_line else "")
     cut = model.cut(whole, prefix.tail, row=row)
     unknown = int(np.count_nonzero(cut.ids == UNKNOWN))
     ids = vocabulary.resolve(cut.ids) if unknown else cut.ids
     if end and config.end_of_line and vocabulary.style == "lm1b" and not config.document:
         ids = ids[:-1]  # The second <S> opens the next sentence.
-    scored, rest = len(ids), []
+    scored = len(ids)
+    rest: list[Any] = []
     if config.end_of_line:
-        scored, rest = scored + len(mark), [*mark]
+        scored, rest = scored + len(mark), mark
     elif config.document:  # The next text still follows this one's end.
         rest = [*vocabulary.resolve(model.cut(end, row=row).ids), *mark]
     elif config.per_word:  # The place at which the last word may end.
