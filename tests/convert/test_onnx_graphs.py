@@ -42,7 +42,7 @@ def exported(folder, *, int8=False, draw=None, **changes):
     draw = draw or (lambda spec: random.normal(spec.init == "ones", 0.25, spec.shape))
     weights = {name: np.float32(draw(spec)) for name, spec in specs(config).items()}
     write_graphs(config, weights.__getitem__, folder, int8=int8)
-    onnx_folder.describe(folder, config, {"weights": "int8" if int8 else "float32"})
+    onnx_folder.describe(folder, config, {}, int8=int8)
     return OnnxRuntime(folder, config), weights
 
 

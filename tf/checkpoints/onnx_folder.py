@@ -11,7 +11,7 @@ from ..files import read_json, write_json
 from ..migrate import VERSIONS
 
 DESCRIPTION, WEIGHTS = "onnx.json", "weights.bin"
-_SIZES = ("n_layer", "n_head", "d_head", "d_model")
+_SIZES = ("n_layer", "n_head", "d_head", "d_model", "ids_before")
 _FIX = "Copy the whole folder again, or export the model again."
 
 
@@ -33,26 +33,25 @@ def require(*packages: str) -> None:
         raise UserError('ONNX needs an extra. Run: pip install "transformer-xl[onnx]"')
 
 
-def describe(folder: Path, config: ModelConfig, facts: dict[str, Any]) -> None:
+def describe(folder: Path, config: ModelConfig, facts: dict[str, Any], *, int8: bool) -> None:
     files = [*sorted(folder.glob("*.onnx")), folder / WEIGHTS]
     facts = {"format_version": VERSIONS["onnx"], **facts, **_shapes(config)}
+    facts["weights"] = "int8" if int8 else "float32"
     facts["crc32"] = {file.name: _checksum(file) for file in files}
     write_json(folder / DESCRIPTION, facts, indent=2)
 
 
 def verify(folder: Path, config: ModelConfig) -> str:
     """Returns a line on the weights. ONNX Runtime would read damaged ones without a word."""
-    facts = read_json(
-        folder / DESCRIPTION, {"weights": str, "crc32": dict}, fix=_FIX, format="onnx"
-    )
+    fields = {"weights": str, "crc32": dict}
+    facts = read_json(folder / DESCRIPTION, fields, fix=_FIX, format="onnx")
     if facts | _shapes(config) != facts:
         raise UserError(f"model.json and {DESCRIPTION} in {folder} describe two models. {_FIX}")
     for name, checksum in facts["crc32"].items():
         if not (folder / name).is_file() or _checksum(folder / name) != checksum:
             raise UserError(f"{folder / name} is missing, or was changed after the export. {_FIX}")
-    return (
-        f"ONNX, {(folder / WEIGHTS).stat().st_size / 1e6:,.1f} MB of weights in {facts['weights']}"
-    )
+    megabytes = (folder / WEIGHTS).stat().st_size / 1e6
+    return f"ONNX, {megabytes:,.1f} MB of weights in {facts['weights']}"
 
 
 def _shapes(config: ModelConfig) -> dict[str, Any]:

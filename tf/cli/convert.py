@@ -74,18 +74,17 @@ def export(settings: ExportSettings) -> None:
         raise UserError("A SavedModel has no 8-bit form. Add --format=onnx, or drop --int8.")
 
     def write(saved: Any, draft: Path) -> None:
-        from ..convert import folders, saved_model
+        from ..convert import exports, folders
 
         vocabulary = vocabulary_of(ModelFolder(saved.folder), saved.description, reading.data_dir)
         changes = ContextConfig.among(settings.chosen)
         context = dataclasses.replace(saved.description.context, **changes)
         new = folders.for_others(saved, vocabulary, context=context)
-        if config.format == "saved_model":
-            return saved_model.export(new.load(reading.hide_empty), draft)
-        from ..convert import onnx_export
-
-        new.describe(draft)
-        onnx_export.export(new.load(), draft, int8=config.int8)
+        if config.format == "onnx":
+            new.describe(draft)
+            exports.as_onnx(*new.load(), draft, int8=config.int8)
+        else:
+            exports.as_saved_model(*new.load(reading.hide_empty), draft)
 
     _from_checkpoint(settings.paths, write, config.export_dir, "--export_dir")
     log.info("Exported to %s", config.export_dir)
@@ -114,7 +113,7 @@ def share(settings: ShareSettings) -> None:
         own, vocabulary, fitted = saved.description, None, saved.description.fitted
         if saved.vocabulary() or settings.share.data_dir:
             vocabulary = vocabulary_of(ModelFolder(saved.folder), own, settings.share.data_dir)
-            model = folders.NewModel(own, vocabulary, saved.checkpoint.source()).load()
+            _, model = folders.NewModel(own, vocabulary, saved.checkpoint.source()).load()
             fitted = fitted_cache(settings, model, fitted)
         folders.share(folders.for_others(saved, vocabulary, fitted=fitted), saved, draft)
         log.info("Took the weights of %s", saved.checkpoint.prefix)

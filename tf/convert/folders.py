@@ -63,10 +63,11 @@ class NewModel(NamedTuple):
         self.describe(path)
         return ModelFolder(path).add(self.step, self.write_weights)
 
-    def load(self, hide_empty: bool = False) -> TextModel:
+    def load(self, hide_empty: bool = False) -> tuple[TransformerXL, TextModel]:
         assert self.vocabulary
-        runtime = TensorFlowRuntime(TransformerXL(self.description.model, self.source, Execution()))
-        return TextModel(runtime, self.vocabulary, self.description.context, hide_empty)
+        model = TransformerXL(self.description.model, self.source, Execution())
+        context = self.description.context
+        return model, TextModel(TensorFlowRuntime(model), self.vocabulary, context, hide_empty)
 
 
 def average(prefixes: Sequence[Path], output: Path) -> Path:
@@ -108,6 +109,12 @@ def for_others(saved: SavedCheckpoint, vocabulary: Vocabulary | None, **fields: 
     if vocabulary and vocabulary.kind in ("word", "char"):
         tokens = vocabulary.tokens
         if not (vocabulary.public_order or is_standard or was_imported):
+            if config.ngram_rows:
+                raise UserError(
+                    f"{saved.folder} has its ids from --vocabulary, in an order that may spell out"
+                    " passages, and its hashed tables forbid another. Train with --ngram_rows=0,"
+                    " or give --vocabulary a folder that `share` wrote."
+                )
             keys, spans = [_hash(token) for token in tokens], list(pairwise(config.edges))
             order = np.hstack([sorted(range(*span), key=keys.__getitem__) for span in spans])
             for names, (start, end) in zip(cluster_names(config), spans, strict=True):

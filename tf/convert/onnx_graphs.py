@@ -1,8 +1,8 @@
 """The model in standard ONNX operators, written straight from a checkpoint's weights.
 
     positions.onnx  distances [W] -> each layer's positions [N, H, W]
-    read.onnx       ids [B, T], distances [T, K], those positions, keys and values [N, B, slots, H]
-                    -> hidden [B·T, D], and the new keys and values [N, B, T, H]
+    read.onnx       ids [B, ids_before + T], distances [T, K], those positions, keys and values
+                    [N, B, slots, H] -> hidden [B·T, D], and the new keys and values [N, B, T, H]
     cluster_I.onnx  hidden [rows, D] -> log_probs [rows, words]
 
 All point into one file of weights, which holds a tied table once and may exceed protobuf's 2 GB.
@@ -20,7 +20,7 @@ from onnx import GraphProto, TensorProto, helper, numpy_helper
 from ..checkpoints.onnx_folder import WEIGHTS
 from ..config.model import ModelConfig
 from ..errors import UserError
-from ..nn.specs import HEAD_BIAS, HEAD_ROWS, cluster_names
+from ..nn import specs
 
 Read = Callable[[str], np.ndarray]  # A variable, by its name in a checkpoint.
 _OPSET, _IR_VERSION = 20, 9
@@ -54,9 +54,8 @@ def _positions(g: "_Graph") -> None:
 
 
 def _read(g: "_Graph") -> None:
-    config = g.config
-    ids, distances = g.input("ids", _INT, "B", "T"), g.input("distances", _INT, "T", "K")
-    hidden, attend = _embed(g, g.Reshape(ids, [-1])), _attention(g, g.Shape(ids), distances)
+    config, text = g.config, g.input("ids", _INT, "B", "ids_before_plus_T")
+    hidden, attend = _embed(g, text), _attention(g, g.Sub(g.Shape(text), [0, config.ids_before]))
     for i in range(config.n_layer):
         attention, ff = f"layer_{i}/rel_attn", f"layer_{i}/ff"
         x = g.norm(hidden, attention, ["gamma"]) if config.pre_lnorm else hidden
@@ -71,9 +70,10 @@ def _read(g: "_Graph") -> None:
     g.output("hidden", hidden, "rows", config.d_model)
 
 
-def _attention(g: "_Graph", batch: str, distances: str) -> Callable[[int, str], str]:
+def _attention(g: "_Graph", batch: str) -> Callable[[int, str], str]:
     """`batch` is [B, T]. The K keys are the slots, then the new ids, then any keys of zeros."""
     config, heads, width = g.config, g.config.n_head, g.config.d_head
+    distances = g.input("distances", _INT, "T", "K")
     queries, (length, count) = g.join([heads], batch), g.Split(g.Shape(distances), results=2)
     slots = g.Shape("keys.0", start=2, end=3)
     zeros = g.Sub(g.Sub(count, slots), length)
@@ -113,9 +113,19 @@ def _attention(g: "_Graph", batch: str, distances: str) -> Callable[[int, str], 
     return attend
 
 
-def _embed(g: "_Graph", ids: str) -> Any:
-    config, found = g.config, []
-    for i, names in enumerate(cluster_names(config)):
+def _embed(g: "_Graph", text: str) -> Any:
+    config, found, before = g.config, [], g.config.ids_before
+    ids, *earlier = (  # Each token's own id, then the one before it, and so on.
+        g.Reshape(g.Slice(text, [before - back], [-back or 2**31], [1]), [-1])
+        for back in range(before + 1)
+    )
+    code = g.Add(g.Cast(ids, to=TensorProto.INT64), 1)
+    for i, other in enumerate(earlier):
+        code = g.Add(g.Mul(code, specs.NGRAM_MULTIPLIER), g.Cast(other, to=TensorProto.INT64))
+        code = g.Mod(g.Add(code, 1), specs.NGRAM_MODULUS)
+        row = g.Add(g.Mod(code, config.ngram_rows), i * config.ngram_rows)
+        found.append(g.Mul(g.look_up(row, specs.NGRAM_TABLE), 0.5 * config.d_model**0.5))
+    for i, names in enumerate(specs.cluster_names(config)):
         start, end = map(np.int32, config.edges[i : i + 2])
         inside = g.GreaterOrEqual(ids, start)
         if end < config.vocab_size:  # The last table's Gather refuses an id that is too large.
@@ -128,12 +138,12 @@ def _embed(g: "_Graph", ids: str) -> Any:
 
 def _cluster(g: "_Graph", i: int) -> None:
     """The head, cluster 0, ends with a column for each tail."""
-    config, names = g.config, cluster_names(g.config)[i]
+    config, names = g.config, specs.cluster_names(g.config)[i]
     x, size = g.input("hidden", _FLOAT, "rows", config.d_model), config.cluster_sizes[i]
     x = g.dense(x, names.softmax_projection, axis=1) if names.softmax_projection else x
     logits = g.dense(x, names.softmax_table, names.softmax_bias, axis=1, cluster=i)
     if i == 0 and (tails := len(config.cluster_sizes) - 1):
-        to_tails = g.dense(x, HEAD_ROWS, HEAD_BIAS, axis=1)
+        to_tails = g.dense(x, specs.HEAD_ROWS, specs.HEAD_BIAS, axis=1)
         logits, size = g.Concat(logits, to_tails, axis=1), size + tails
     g.output("log_probs", g.LogSoftmax(logits), "rows", size)
 
@@ -168,10 +178,8 @@ class _Graph:
         return self.Concat(*sizes, axis=0)
 
     def look_up(self, ids: str, table: str, cluster: int | None = None) -> Any:
-        rows, *scales = (self.Gather(part, ids) for part in self._stored(table, 1, cluster))
-        return (
-            self.Mul(self.Cast(rows, to=_FLOAT), self.Unsqueeze(*scales, [1])) if scales else rows
-        )
+        rows, *scale = (self.Gather(part, ids) for part in self._stored(table, 1, cluster))
+        return self.Mul(self.Cast(rows, to=_FLOAT), self.Unsqueeze(*scale, [1])) if scale else rows
 
     def dense(
         self, x: str, name: str, bias: str = "", *, axis: int = 0, cluster: int | None = None

@@ -1,62 +1,22 @@
 """A SavedModel that keeps no state: the caller passes each text's memory in and gets it back.
 
 The layers need fixed shapes, so the graph loops over the rows, and over padded segments of a row.
-A row's memory is each layer's keys and values, [n_layer, 2, N, M, H], oldest first.
+A row's memory is each layer's keys and values, [n_layer, 2, N, M, H], oldest first. For the hashed
+tables, each of the last ids fills one more slot, so that callers have nothing new to pass.
 """
 
 import dataclasses
 import errno
 import os
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
 from ..config.model import ContextConfig
-from ..files import write_json
-from ..inference.text_model import TextModel
 from ..model import Attended, Layer, TransformerXL, distances, is_visible, position_table
 from ..nn.adaptive import PADDING
 
-
-def export(model: TextModel, folder: Path) -> None:
-    runtime: Any = model.runtime
-    graph = _Stateless(runtime.model, model.context, model.hide_empty)
-    ids, labels = (tf.TensorSpec((None, None), tf.int32, name) for name in ("ids", "labels"))
-    memory = tf.TensorSpec((None, *graph.memory_shape), tf.float32, "memory")
-    seen = tf.TensorSpec((None,), tf.int32, "seen")
-    score = _traced(graph.score, ids, labels, memory, seen)
-    signatures = {"score": score, "serving_default": score}
-    signatures["next_token"] = _traced(graph.next_token, ids, memory, seen)
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    try:
-        tf.saved_model.save(graph.root, str(folder), signatures, options)
-    except tf.errors.ResourceExhaustedError:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
-
-    model.vocabulary.save(folder / "assets")
-    facts = {
-        "format_version": 1,
-        "start_ids": model.opening.tolist(),
-        "eos_id": model.vocabulary.eos_id,
-        "unk_id": model.vocabulary.unk_id,
-        "memory_shape": graph.memory_shape,
-        "hide_empty": model.hide_empty,
-        "context": vars(model.context),
-    }
-    if (mark := model.vocabulary.document_end_id) is not None:  # No tokenizer.json has this id.
-        facts |= {"format_version": 2, "document_end_id": mark}
-        facts["lines_are_documents"] = model.vocabulary.lines_are_documents
-    write_json(folder / "assets" / "export.json", facts)
-
-
-def _traced(function: Any, *inputs: tf.TensorSpec) -> Any:
-    """With the XLA kernels as plain operations, so that a server needs no compiler."""
-    tf.config.run_functions_eagerly(True)
-    try:
-        return tf.function(function, autograph=False).get_concrete_function(*inputs)
-    finally:
-        tf.config.run_functions_eagerly(False)
+Outputs = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass
@@ -74,33 +34,47 @@ class _Given:
         return Attended(keys, values, self.positions, self.visible)
 
 
-class _Stateless:
+class Stateless:
     def __init__(self, model: TransformerXL, context: ContextConfig, hide_empty: bool) -> None:
         self._model, self._context, self._hide_empty = model, context, hide_empty
-        config = model.config
-        self.memory_shape = (config.n_layer, 2, config.n_head, context.mem_len, config.d_head)
+        config, slots = model.config, context.mem_len + model.config.ids_before
+        self.memory_shape = (config.n_layer, 2, config.n_head, slots, config.d_head)
         table = position_table(context.mem_len + context.tgt_len, config.d_model, context.clamp_len)
-        layers, self.root = model.weights.layers(), tf.Module()
-        self._positions = [tf.Variable(Layer(config, w).positions(table)) for w in layers]
-        self.root.weights = [*model.weights.parts, *self._positions]
+        layers = (Layer(config, w) for w in model.weights.layers())
+        self._positions = [tf.Variable(layer.positions(table)) for layer in layers]
 
-    def score(
-        self, ids: tf.Tensor, labels: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
+    def save(self, folder: Path) -> None:
+        ids, labels = (tf.TensorSpec((None, None), tf.int32, name) for name in ("ids", "labels"))
+        memory = tf.TensorSpec((None, *self.memory_shape), tf.float32, "memory")
+        seen, root = tf.TensorSpec((None,), tf.int32, "seen"), tf.Module()
+        root.weights = [*self._model.weights.parts, *self._positions]
+        score, step = (tf.function(f, autograph=False) for f in (self._score, self._next_token))
+        tf.config.run_functions_eagerly(True)  # Inlines XLA's kernels: a server needs no compiler.
+        try:
+            score = score.get_concrete_function(ids, labels, memory, seen)
+            step = step.get_concrete_function(ids, memory, seen)
+        finally:
+            tf.config.run_functions_eagerly(False)
+        signatures = {"score": score, "serving_default": score, "next_token": step}
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        try:
+            tf.saved_model.save(root, str(folder), signatures, options)
+        except tf.errors.ResourceExhaustedError:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
+
+    def _score(self, ids: tf.Tensor, labels: tf.Tensor, *state: tf.Tensor) -> Outputs:
         tf.debugging.assert_equal(tf.shape(labels), tf.shape(ids), "labels must be shaped as ids")
         self._check_range(labels, "labels")
-        hidden, memory, seen = self._read_rows(ids, memory, seen)
+        hidden, outputs = self._read_rows(ids, *state)
         hidden = tf.reshape(hidden, [-1, self._model.config.d_model])
         losses = self._model.softmax.losses(hidden, tf.where(ids == PADDING, PADDING, labels))
-        return {"log_probs": 0 - losses, "memory": memory, "seen": seen}
+        return outputs | {"log_probs": 0 - losses}
 
-    def next_token(
-        self, ids: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
+    def _next_token(self, ids: tf.Tensor, *state: tf.Tensor) -> Outputs:
         tf.debugging.assert_positive(_length(ids), "each row of ids needs a token")
-        hidden, memory, seen = self._read_rows(ids, memory, seen)
+        hidden, outputs = self._read_rows(ids, *state)
         last = tf.gather(hidden, _length(ids) - 1, batch_dims=1)
-        return {"log_probs": self._model.softmax.log_probs(last), "memory": memory, "seen": seen}
+        return outputs | {"log_probs": self._model.softmax.log_probs(last)}
 
     def _check_range(self, ids: tf.Tensor, name: str) -> None:
         size = self._model.config.vocab_size
@@ -113,49 +87,42 @@ class _Stateless:
         tf.debugging.assert_equal(ids != PADDING, tokens, "padding must come at the end of a row")
 
         def read(row: list[tf.Tensor]) -> list[tf.Tensor]:
-            return tf.cond(
-                _length(row[0]) == 1,
-                lambda: self._read_row(1, *row),
-                lambda: self._read_row(self._context.tgt_len, *row),
-            )
+            steps = (lambda n=n: self._read_row(n, *row) for n in (1, self._context.tgt_len))
+            return tf.cond(_length(row[0]) == 1, *steps)
 
-        hidden = tf.TensorSpec((None, self._model.config.d_model))
-        results = [hidden, tf.TensorSpec(self.memory_shape), tf.TensorSpec((), tf.int32)]
-        return tf.map_fn(read, [ids, memory, seen], fn_output_signature=results)
+        results = [tf.TensorSpec((None, self._model.config.d_model)), tf.float32]
+        hidden, memory = tf.map_fn(read, [ids, memory, seen], fn_output_signature=results)
+        return [hidden, {"memory": memory, "seen": seen + _length(ids)}]
 
     def _read_row(
         self, step: int, ids: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
     ) -> list[tf.Tensor]:
-        length, width = _length(ids), self._model.config.d_model
-        padded = tf.pad(tf.maximum(ids, 0), [[0, step]])
+        config, mem_len, length = self._model.config, self._context.mem_len, _length(ids)
+        before = tf.cast(memory[0, 0, 0, mem_len:, 0], tf.int32) + PADDING
+        text = tf.pad(tf.concat([before, tf.maximum(ids, 0)], 0), [[0, step]])
 
-        def body(i: tf.Tensor, states: tf.TensorArray, memory: tf.Tensor) -> list[tf.Tensor]:
-            first = i * step
-            segment = tf.reshape(padded[first : first + step], [1, step])
-            count = tf.minimum(step, length - first)
-            hidden, memory = self._read_segment(segment, count, memory, seen + first)
-            return [i + 1, states.write(i, hidden), memory]
+        def read_segment(i: tf.Tensor, found: tf.TensorArray, memory: tf.Tensor) -> list[tf.Tensor]:
+            first, kept = i * step, []
+            own = tf.slice(text[None], [0, first], [1, config.ids_before + step])
+            hidden = self._model.embedding(own[:, -step:], own[:, :-step])
+            hidden_zeros = tf.cast(seen + first, tf.int64) if self._hide_empty else None
+            visible = is_visible(distances(mem_len, step), self._context, hidden_zeros)
+            for n, w in enumerate(self._model.weights.layers()):
+                positions = self._positions[n][:, self._context.tgt_len - step :]
+                hidden = Layer(config, w)(hidden, past := _Given(memory[n], positions, visible))
+                start = [0, 0, tf.minimum(step, length - first), 0]
+                kept.append(tf.slice(past.both, start, memory.shape[1:]))
+            return [i + 1, found.write(i, hidden), tf.stack(kept)]
 
-        states = tf.TensorArray(tf.float32, tf.size(padded) // step, element_shape=(step, width))
-        _, states, memory = tf.while_loop(
-            lambda i, *_: i * step < length, body, [0, states, memory]
-        )
-        return [tf.reshape(states.stack(), [-1, width])[: tf.size(ids)], memory, seen + length]
-
-    def _read_segment(
-        self, ids: tf.Tensor, count: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
-    ) -> list[tf.Tensor]:
-        """Reads `ids` [1, T], of which the first `count` go into the memory."""
-        config, mem_len, length = self._model.config, self._context.mem_len, ids.shape[1]
-        hidden_zeros = tf.cast(seen, tf.int64) if self._hide_empty else None
-        visible = is_visible(distances(mem_len, length), self._context, hidden_zeros)
-        hidden, kept = self._model.embedding(ids), []
-        for i, w in enumerate(self._model.weights.layers()):
-            positions = self._positions[i][:, self._context.tgt_len - length :]
-            past = _Given(memory[i], positions, visible)
-            hidden = Layer(config, w)(hidden, past)
-            kept.append(past.both[:, :, count : count + mem_len])
-        return [hidden, tf.ensure_shape(tf.stack(kept), self.memory_shape)]
+        shape = (step, config.d_model)
+        found = tf.TensorArray(tf.float32, tf.size(ids) // step + 1, element_shape=shape)
+        state = [0, found, memory[..., :mem_len, :]]
+        _, found, memory = tf.while_loop(lambda i, *_: i * step < length, read_segment, state)
+        if count := config.ids_before:  # Less PADDING, so that an empty memory is all zeros.
+            last = tf.cast(tf.slice(text, [length], [count])[:, None] - PADDING, tf.float32)
+            last = tf.broadcast_to(last, [*memory.shape[:3], count, config.d_head])
+            memory = tf.concat([memory, last], 3)
+        return [tf.reshape(found.stack(), [-1, config.d_model])[: tf.size(ids)], memory]
 
 
 def _length(ids: tf.Tensor) -> tf.Tensor:

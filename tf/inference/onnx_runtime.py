@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checkpoints import onnx_folder
 from ..config.model import ModelConfig
-from .runner import Layout, Runner, Runtime
+from .runner import PADDING, Layout, Runner, Runtime
 
 
 class OnnxRuntime(Runtime):
@@ -61,20 +61,23 @@ class _RingRunner(Runner):
         self.restore()
 
     def advance(self, ids: np.ndarray) -> np.ndarray:
-        given = {"ids": ids.astype(np.int32), "distances": self._distances(ids.shape[1])}
+        text = np.concatenate([self._last_ids, ids], 1, dtype=np.int32)
+        given = {"ids": text, "distances": self._distances(ids.shape[1])}
         given |= self._positions | dict(zip(self._names, self._ring, strict=True))
         hidden, *new = self._graph.run(self._results, given)
         self._remember(new, ids.shape[1])
+        self._last_ids = text[:, ids.shape[1] :]
         return np.asarray(hidden).reshape(*ids.shape, -1)
 
     def snapshot(self) -> Any:
-        return self._ring.copy(), self._seen
+        return self._ring.copy(), self._last_ids, self._seen
 
     def restore(self, state: Any = None) -> None:
         config = self.runtime.config
         empty = np.zeros((len(self._names), config.n_head, 1, 0, config.d_head), np.float32)
-        ring, self._seen = state or (empty, 0)
-        self._ring = np.repeat(ring, self.layout.streams // ring.shape[2], axis=2)
+        ring, last_ids, self._seen = state or (empty, np.full((1, config.ids_before), PADDING), 0)
+        copies = self.layout.streams // len(last_ids)
+        self._ring, self._last_ids = np.repeat(ring, copies, 2), np.repeat(last_ids, copies, 0)
 
     def _distances(self, length: int) -> np.ndarray:
         """[T, K], and -1 where a key is hidden: the slots, the new ids, and the slots to come."""

@@ -1,4 +1,4 @@
-"""Writes a model as ONNX graphs, and checks them against TensorFlow on a text."""
+"""The two exports. Each describes itself for programs that lack this package."""
 
 from pathlib import Path
 from typing import Any
@@ -8,32 +8,37 @@ import numpy as np
 from ..checkpoints import onnx_folder
 from ..console import log
 from ..errors import UserError
+from ..files import write_json
 from ..inference.onnx_runtime import OnnxRuntime
 from ..inference.runner import Layout, whole_distribution
 from ..inference.text_model import TextModel
-from .onnx_graphs import write_graphs
+from ..model import TransformerXL
+from .saved_model import Stateless
 
 _TEXTS, _TOKENS = 16, 64
 _MOST_IN_FLOAT32, _MOST_IN_INT8 = 0.01, 0.02  # Of a token's log-probability; of the perplexity.
 
 
-def export(model: TextModel, folder: Path, *, int8: bool) -> None:
-    """`folder` is a draft that has model.json and the vocabulary. `model` runs on TensorFlow."""
-    runtime: Any = model.runtime
-    config, context = runtime.config, model.stepping
-    write_graphs(config, runtime.model.weights.whole, folder, int8=int8)
-    clamp_len = context.clamp_len if context.clamp_len > 0 else context.mem_len
-    facts = {
-        "weights": "int8" if int8 else "float32",
-        "start_ids": model.opening.tolist(),
-        **{id: getattr(model.vocabulary, id) for id in ("eos_id", "unk_id", "document_end_id")},
-        "slots": context.mem_len,
-        "farthest": min(context.mem_len, clamp_len),
-    }
-    onnx_folder.describe(folder, config, facts)
+def as_saved_model(model: TransformerXL, text: TextModel, folder: Path) -> None:
+    graph = Stateless(model, text.context, text.hide_empty)
+    graph.save(folder)
+    text.vocabulary.save(folder / "assets")
+    facts = _special_ids(text) | {"memory_shape": graph.memory_shape, "context": vars(text.context)}
+    version = 1 if text.vocabulary.document_end_id is None else 2  # No tokenizer.json has that id.
+    facts |= {"format_version": version, "hide_empty": text.hide_empty}
+    write_json(folder / "assets" / "export.json", facts)
 
-    ids, ours = _sample(model)
-    runner = OnnxRuntime(folder, config).runner(Layout(_TEXTS, context))
+
+def as_onnx(model: TransformerXL, text: TextModel, folder: Path, *, int8: bool) -> None:
+    from .onnx_graphs import write_graphs
+
+    write_graphs(model.config, model.weights.whole, folder, int8=int8)
+    slots, clamp_len = text.stepping.mem_len, text.stepping.clamp_len
+    facts = {"slots": slots, "farthest": min(slots, clamp_len) if clamp_len > 0 else slots}
+    onnx_folder.describe(folder, model.config, facts | _special_ids(text), int8=int8)
+
+    ids, ours = _sample(text)
+    runner = OnnxRuntime(folder, model.config).runner(Layout(_TEXTS, text.stepping))
     theirs = runner.read(ids[:, :-1], ids[:, 1:]).losses
     worst, change = np.abs(theirs - ours).max(), np.expm1(theirs.mean() - ours.mean())
     found = (
@@ -45,6 +50,11 @@ def export(model: TextModel, folder: Path, *, int8: bool) -> None:
         fix = "Leave --int8 out." if int8 else "Try another version of onnxruntime."
         raise UserError(f"{found}. That is too much, so nothing was written. {fix}")
     log.info("%s", found)
+
+
+def _special_ids(text: TextModel) -> dict[str, Any]:
+    names = ("eos_id", "unk_id", "document_end_id", "lines_are_documents")
+    return {"start_ids": text.opening.tolist()} | {n: getattr(text.vocabulary, n) for n in names}
 
 
 def _sample(model: TextModel) -> tuple[np.ndarray, np.ndarray]:
