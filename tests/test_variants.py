@@ -93,7 +93,8 @@ def test_training_a_resume_the_cache_and_the_export_match_numpy(changes, tmp_pat
     run_here("export", "--model_dir=m", "--export_dir=served")
     tokens = (tmp_path / "served/assets/vocabulary.txt").read_text(encoding="utf-8").split("\n")
     ids = np.int32([[tokens.index(word) for word in ["<eos>", *WORDS[:30], "<eos>"]]])
-    memory = tf.zeros([1, config.n_layer, 2, config.n_head, CONTEXT.mem_len, config.d_head])
+    slots = CONTEXT.mem_len + config.ids_before
+    memory = tf.zeros([1, config.n_layer, 2, config.n_head, slots, config.d_head])
     served = tf.saved_model.load("served")
     found = served.signatures["score"](
         ids=ids[:, :-1], labels=ids[:, 1:], memory=memory, seen=np.int32([0])

@@ -32,7 +32,7 @@ with tf.Session(graph=tf.Graph()) as session:
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("model"))
+    folder = write_model(tmp_path_factory.mktemp("model"), ngram_rows=11, ngram_order=4)
     run_here("export", f"--model_dir={folder}", f"--export_dir={folder}/served/1", "--nohide_empty")
     return folder
 
@@ -105,6 +105,7 @@ def test_it_holds_its_vocabulary_and_needs_no_compiler(folder):
     assert (assets / "vocabulary.txt").read_text(encoding="utf-8").split() == WIKITEXT.tokens
     facts = json.loads((assets / "export.json").read_text())
     assert (facts["format_version"], facts["start_ids"], facts["unk_id"]) == (1, [0], 4)
+    assert facts["memory_shape"] == [2, 2, 2, CONTEXT.mem_len + 3, 8]
     assert b"_XlaMustCompile" not in (folder / "served/1/saved_model.pb").read_bytes()
     assert [path.name for path in (folder / "served").iterdir()] == ["1"]
 
@@ -118,11 +119,12 @@ def test_it_scores_a_record_as_the_api_does_with_shuffled_ids_and_a_mark(tmp_pat
     facts = json.loads((tmp_path / "1/assets/export.json").read_text())
     assert tokens != vocabulary.tokens and tokens[facts["document_end_id"]] == DOCUMENT_END
     assert (facts["format_version"], facts["start_ids"]) == (2, [facts["document_end_id"]])
+    assert facts["memory_shape"] == [2, 2, 2, 3, 8]
 
     exported = tf.saved_model.load(str(tmp_path / "1"))
     ids = [*facts["start_ids"], *map(tokens.index, text.split()), facts["eos_id"]]
     found, _ = call(exported, "score", empty_state(exported, 1), ids=[ids[:-1]], labels=[ids[1:]])
-    expected = transformer_xl.load(tmp_path / "m", hide_empty=True).score(text).per_token
+    expected = transformer_xl.load(tmp_path / "m", hide_empty=True).score(f"{text}\n").per_token
     np.testing.assert_allclose(found[0], [p for _, p in expected[: len(ids) - 1]], atol=1e-4)
 
 

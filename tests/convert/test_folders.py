@@ -62,14 +62,21 @@ def test_rare_characters_spell_no_passage(tmp_path):
     assert longest_run(Vocabulary.load(copy).tokens, passage) <= 3
 
 
+@pytest.mark.parametrize("command", ["share --output", "export --export_dir"])
+def test_hashed_tables_on_ids_that_spell_a_passage_are_not_handed_on(tmp_path, command):
+    folder = write_trained(tmp_path / "m", PRIVATE, ngram_rows=11)
+    refusal = run_here(*command.split(), tmp_path / "out", f"--model_dir={folder}", status=1).stderr
+    assert "--ngram_rows=0" in refusal and list(tmp_path.iterdir()) == [folder]
+
+
 @pytest.mark.parametrize("kind", ["standard", "imported", "subwords", "already shuffled"])
 def test_an_order_that_shows_no_text_is_kept(tmp_path, kind):
     folder = {
         "standard": lambda path: write_trained(path, PRIVATE, dataset="wt103"),
         "imported": lambda path: write_model(path, PRIVATE),
-        "subwords": lambda path: write_trained(path, subwords()),
+        "subwords": lambda path: write_trained(path, subwords(), ngram_rows=11),
         "already shuffled": lambda path: write_trained(
-            path, dataclasses.replace(PRIVATE, public_order=True)
+            path, dataclasses.replace(PRIVATE, public_order=True), ngram_rows=11
         ),
     }[kind](tmp_path / "m")
     copy = shared_copy(folder)
@@ -114,15 +121,19 @@ def test_a_shared_run_has_plain_files_with_no_state_and_no_path(tiny_run, tiny_c
     assert losses[0] == pytest.approx(losses[1], abs=1e-6)
 
 
+def test_the_readme_has_the_score_of_a_checkpoint_that_is_not_the_best(tmp_path):
+    folder, losses = write_model(tmp_path / "m"), {0: 1.25, 1: 2.5}
+    rows = [{"type": "LOG", "step": step, "data": {"valid_loss": losses[step]}} for step in losses]
+    (folder / "history.json").write_text(json.dumps({"format_version": 2, "rows": rows}))
+    assert "2.5000 nats" in (shared_copy(folder) / "README.md").read_text()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("checkpoint", ["best", "auto/model.ckpt-12"])
-def test_the_readme_has_the_checkpoints_own_score_and_commands_that_run(
-    checkpoint, tmp_path, monkeypatch
-):
+def test_the_readme_has_the_best_checkpoints_score_and_commands_that_run(tmp_path, monkeypatch):
     with tarfile.open(shared("releases/db31764.tar.gz")) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    copy = shared_copy(tmp_path / "auto", f"--eval_ckpt_path={checkpoint}")
+    copy = shared_copy(tmp_path / "auto", "--eval_ckpt_path=best")
     step, readme = read_checkpoint(copy)["global_step"], (copy / "README.md").read_text()
     rows = json.loads((tmp_path / "auto/history.json").read_text())["rows"]
     [loss] = {row["data"].get("valid_loss") for row in rows if row["step"] == step} - {None}
@@ -144,6 +155,14 @@ def test_average(tiny_run, tmp_path):
     assert "already holds a model" in run_here(*command, status=1).stderr
     assert "two or more" in run_here(*command, "--last=1", status=1).stderr
     assert "Name none" in run_here(*command, tiny_run.folder, tiny_run.folder, status=1).stderr
+
+
+def test_average_takes_the_hashed_tables_too(tmp_path):
+    one, other = (write_model(tmp_path / name, ngram_rows=11) for name in "ab")
+    run_here("average", one, other, f"--output={tmp_path}/mean")
+    mean = read_weights(tmp_path / "mean")
+    assert mean["transformer/ngram_embed/lookup_table"].any()
+    np.testing.assert_equal(mean, read_weights(one))
 
 
 @pytest.mark.parametrize(

@@ -27,9 +27,10 @@ def export(model, folder, *flags, status=0):
 
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
-    """A subword model that ends documents, and its exports."""
+    """A subword model that ends documents and has hashed tables, and its exports."""
     work = tmp_path_factory.mktemp("onnx")
-    write_model(work / "model", subwords().with_document_end(), pre_lnorm=True, activation="gelu")
+    variant = {"pre_lnorm": True, "activation": "gelu", "ngram_rows": 101, "tie_weight": False}
+    write_model(work / "model", subwords().with_document_end(), **variant)
     (work / "text.txt").write_text(TEXT, "utf-8")
     for name, flags in {"float32": [], "int8": ["--int8"]}.items():
         (work / f"{name}.log").write_text(export(work / "model", work / name, *flags))

@@ -19,6 +19,7 @@ CONFIG = ModelConfig(2, 16, 16, 2, 6, 24, vocab_size=30, cutoffs=(0, 8, 16, 30))
 TABLES = {
     "full_softmax": {"cutoffs": ()},
     "one_cluster": {"cutoffs": (0, 30)},
+    "ngrams_of_five": {"ngram_rows": 7, "ngram_order": 5, "div_val": 2},
     "untied": {"tie_weight": False, "untie_r": True},
     "projected": {"d_embed": 12, "proj_share_all_but_first": True},
     "projected_full_softmax": {"d_embed": 12, "cutoffs": ()},
@@ -63,7 +64,7 @@ def losses(runtime, context, ids=IDS, **layout):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return exported(tmp_path_factory.mktemp("plain"))
+    return exported(tmp_path_factory.mktemp("plain"), ngram_rows=11)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -147,6 +148,11 @@ def test_a_tied_table_is_stored_once(int8, bytes_each, tmp_path):
     exported(tmp_path, int8=int8, vocab_size=9000, cutoffs=(0, 8, 9000), d_model=64, d_embed=64)
     stored = sum(file.stat().st_size for file in tmp_path.iterdir())
     assert 1 < stored / (9000 * 64 * bytes_each) < 1.3
+
+
+def test_the_hashed_tables_take_a_byte_a_number_in_8_bits(tmp_path):
+    exported(tmp_path, int8=True, ngram_rows=9000, d_model=64, d_embed=64)
+    assert 1 < (tmp_path / "weights.bin").stat().st_size / (2 * 9000 * 64) < 1.15
 
 
 def test_a_tail_is_loaded_only_for_a_word_in_it(tmp_path):

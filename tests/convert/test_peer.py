@@ -3,11 +3,11 @@
 import json
 import os
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from support import ROOT, run_here
 from tiny_models import WIKITEXT, json_lines, write_model
 
@@ -57,7 +57,7 @@ def root(tmp_path_factory):
         python,
         Path(__file__).with_name("peer_side.py"),
         root,
-        sysconfig.get_path("purelib"),
+        Path(tf.__file__).parents[1],
     ]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
