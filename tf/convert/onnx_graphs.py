@@ -80,8 +80,7 @@ def _attention(g: "_Graph", batch: str) -> Callable[[int, str], str]:
     by_head, by_query = g.join(batch, [-1, width]), g.join(queries, [-1])
     zero_scores, kinds = g.ConstantOfShape(g.join(queries, zeros)), g.join(slots, length, zeros)
     farthest = g.Cast(g.Sub(g.Shape("positions.0", start=2), [1]), to=_INT)
-    columns = g.Expand(g.Min(g.Max(distances, np.int32(0)), farthest), g.join(queries, count))
-    mask = g.Where(g.Less(distances, np.int32(0)), -1e30, 0.0)
+    columns = g.Expand(g.Min(g.Max(distances, np.int32(-1)), farthest), g.join(queries, count))
 
     def attend(i: int, x: str) -> Any:
         old_keys = g.input(f"keys.{i}", _FLOAT, heads, "B", "slots", width)
@@ -99,12 +98,15 @@ def _attention(g: "_Graph", batch: str) -> Callable[[int, str], str]:
             of_beta = g.read(f"{block}/LayerNorm/beta") @ g.read(f"{block}/qkv/kernel")
             in_query, _, in_values = of_beta.reshape(3, heads, 1, 1, width)
             biases = biases + in_query
-        to_content, to_position = (g.Mul(g.Add(query, bias), width**-0.5) for bias in biases)
+        # Scaled last, the factor would be fused into the product, whose one-row kernel takes none.
+        query = g.Mul(query, width**-0.5)
+        to_content, to_position = (g.Add(query, bias * width**-0.5) for bias in biases)
         # Joining the scores, and not the keys, leaves the caller's memory where it is.
         parts = [g.MatMul(to_content, g.Transpose(k, perm=[0, 1, 3, 2])) for k in (old_keys, keys)]
         position = g.MatMul(g.Reshape(to_position, [heads, -1, width]), positions)
+        position = g.Pad(position, [0, 1], -1e30, [2])  # Column -1 hides a key.
         position = g.GatherElements(g.Reshape(position, by_query), columns, axis=3)
-        scores = g.Add(g.Add(g.Concat(*parts, zero_scores, axis=3), position), mask)
+        scores = g.Add(g.Concat(*parts, zero_scores, axis=3), position)
         on_old, on_new, _ = g.Split(g.Softmax(scores), kinds, axis=3, results=3)
         mixed = g.Add(g.MatMul(on_old, old_values), g.MatMul(on_new, values))
         mixed = g.Add(mixed, in_values) if config.pre_lnorm else mixed
@@ -137,15 +139,10 @@ def _embed(g: "_Graph", text: str) -> Any:
 
 
 def _cluster(g: "_Graph", i: int) -> None:
-    """The head, cluster 0, ends with a column for each tail."""
-    config, names = g.config, specs.cluster_names(g.config)[i]
-    x, size = g.input("hidden", _FLOAT, "rows", config.d_model), config.cluster_sizes[i]
+    x, names = g.input("hidden", _FLOAT, "rows", g.config.d_model), specs.cluster_names(g.config)[i]
     x = g.dense(x, names.softmax_projection, axis=1) if names.softmax_projection else x
     logits = g.dense(x, names.softmax_table, names.softmax_bias, axis=1, cluster=i)
-    if i == 0 and (tails := len(config.cluster_sizes) - 1):
-        to_tails = g.dense(x, specs.HEAD_ROWS, specs.HEAD_BIAS, axis=1)
-        logits, size = g.Concat(logits, to_tails, axis=1), size + tails
-    g.output("log_probs", g.LogSoftmax(logits), "rows", size)
+    g.output("log_probs", g.LogSoftmax(logits), "rows", "words")
 
 
 class _Graph:
@@ -194,7 +191,7 @@ class _Graph:
         else:
             x = self.Gemm(x, matrix, transB=axis)
         # ONNX Runtime would fuse an Add into an 8-bit product, and scale the bias by mistake.
-        return self.Sum(x, *self._stored(bias)) if bias else x
+        return self.Sum(x, *self._stored(bias, None, cluster)) if bias else x
 
     def norm(self, x: str, block: str, names: Sequence[str] = ("gamma", "beta")) -> Any:
         learnt = (self._stored(f"{block}/LayerNorm/{name}")[0] for name in names)
@@ -219,9 +216,12 @@ class _Graph:
 
     def _store(self, name: str, axis: int | None = None, cluster: int | None = None) -> list[Any]:
         """A variable, or a cluster's rows of it. In 8 bits, each line along `axis` has a scale."""
-        value = self.read(name)
-        if cluster is not None and self.config.div_val == 1:
-            value = value[slice(*self.config.edges[cluster : cluster + 2])]
+        value, edges = self.read(name), self.config.edges
+        if cluster is not None and len(value) == self.config.vocab_size:
+            value = value[edges[cluster] : edges[cluster + 1]]
+        if cluster == 0 and len(edges) > 2:  # The head ends with a row for each tail.
+            tails = self.read(specs.HEAD_ROWS if axis else specs.HEAD_BIAS)
+            value = np.concatenate([value, tails])
         if not np.isfinite(value).all():
             raise UserError(f"{name} is not all numbers. Export a checkpoint that is sound.")
         if axis is None or not self._int8:

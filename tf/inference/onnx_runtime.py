@@ -13,6 +13,8 @@ from .runner import PADDING, Layout, Runner, Runtime
 
 
 class OnnxRuntime(Runtime):
+    max_logits = 2**22  # Each graph keeps the memory of its largest call.
+
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         onnx_folder.require("onnxruntime")
         self.config, self._folder = config, folder.absolute()
