@@ -1,24 +1,35 @@
 """How time and memory grow with the job and with the ranks. Run nothing else meanwhile."""
 
 import argparse
+import csv
 import itertools
+import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from measure import GB, MAIN, ROOT, Run, fresh_corpus, print_table, run, train, write_json
+from measure import (
+    GB,
+    MAIN,
+    ROOT,
+    Run,
+    fresh_corpus,
+    link_splits,
+    print_table,
+    run,
+    train,
+    write_json,
+)
 
 from transformer_xl.config.data import CorpusConfig, DataPaths
 from transformer_xl.data_utils import Corpus
 
 BASE = ["--preset=wt103_base", "--train_steps=4", "--log_interval=1"]
 SMALL = ["--preset=wt2_small", "--train_steps=12", "--log_interval=3"]
-# The estimate for GPUs: NVIDIA's PyTorch rate on an A100, and assumed bandwidths of an all-reduce.
-A100_TOKENS_PER_SECOND, TOKENS_PER_GPU = 59_961, 32 * 192
-BUS_BYTES_PER_SECOND = {8: 200e9, 128: 100e9}
 
 
 def train_once(corpus: Path, work: Path, *flags: str, prefix: tuple[str, ...] = ()) -> Run:
@@ -31,25 +42,69 @@ def estimated_bytes(finished: Run) -> float:
     return GB * float(re.findall(r"Estimated memory: ([\d.]+) GB", finished.output)[0])
 
 
-def growth(corpus: Path, work: Path) -> dict[str, Any]:
-    """wt2_small, with one thing at a time made ten times larger."""
-    tenth, whole = work / "tenth", work / "whole"
-    for folder in (tenth, whole):
-        shutil.copytree(
-            corpus, folder, symlinks=True, ignore=shutil.ignore_patterns("t[fx]*", "*.json")
-        )
-    (tenth / "train.txt").unlink()
-    # Streamed, since a child's peak memory is never reported as less than this process's.
-    with (corpus / "train.txt").open("rb") as text, (tenth / "train.txt").open("wb") as start:
-        lines = sum(1 for _ in text)
-        text.seek(0)
-        start.writelines(itertools.islice(text, lines // 10))
+def write_start(source: Path, target: Path, size: float) -> Path:
+    """Streamed, since a child's peak memory is never reported as less than this process's."""
+    with source.open("rb") as text, target.open("wb") as start:
+        start.writelines(itertools.takewhile(lambda _: start.tell() < size, text))
+    return target
 
-    flags = ["--max_vocab=30000", "--tgt_len=64", "--train_batch_size=8", "--eval_batch_size=0"]
+
+def write_posts(source: Path, target: Path, count: int) -> Path:
+    """So many documents of two lines, as the rows of a CSV file or as the files of a folder."""
+    with source.open(encoding="utf-8") as text:
+        pairs = map("".join, zip(*[filter(str.strip, text)] * 2, strict=False))
+        posts = enumerate(itertools.islice(pairs, count))
+        if target.suffix == ".csv":
+            with target.open("w", encoding="utf-8", newline="") as table:
+                csv.writer(table).writerows(itertools.chain([("id", "text")], posts))
+        else:
+            target.mkdir()
+            for number, post in posts:
+                (target / f"{number}.txt").write_text(post, encoding="utf-8")
+    return target
+
+
+def preparing(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
+    """NVIDIA's `train_data`, then a user's text in three forms, each made ten times larger."""
+    results: dict[str, dict[str, float]] = {}
+
+    def prepare(name: str, data: Path, *options: str, root: Path = ROOT) -> None:
+        before = sum(os.times()[2:4])
+        main = [sys.executable, root / "tf" / "main.py"]
+        done = run([*main, "prepare", f"--data_dir={data}", "--eval_batch_size=0", *options])
+        figures = {"seconds": done.seconds, "cpu": sum(os.times()[2:4]) - before}
+        figures["peak"] = done.peak_bytes / GB
+        results[name] = {k: min(v, results.get(name, figures)[k]) for k, v in figures.items()}
+        shutil.rmtree(data.parent)
+
+    def folder() -> Path:
+        return Path(tempfile.mkdtemp(dir=work))
+
+    roots = {"": ROOT} | ({" with --against": flags.against} if flags.against else {})
+    for name, root in [*roots.items()] * 2:  # The better of two, in turns.
+        data = link_splits(corpus, folder() / "wikitext-103")
+        prepare(f"WikiText-103{name}", data, "--tgt_len=192", "--num_passes=2", root=root)
+    source, own = corpus / "train.txt", ["--train_batch_size=0", "--valid_batch_size=0"]
+    for size in (50 * flags.scale, 500 * flags.scale):
+        data = write_start(source, folder() / "book.txt", size * 1e6)
+        prepare(f"One file of {size:g} MB, subwords", data, "--tokenizer=bpe", *own)
+    for unit, name in (("files", "posts"), ("rows", "posts.csv")):
+        for count in (round(10_000 * flags.scale), round(100_000 * flags.scale)):
+            data = write_posts(source, folder() / name, count)
+            prepare(f"{count:,} {unit}, bytes", data, "--tokenizer=byte", *own)
+    rows = [[name, *(f"{figure:.3g}" for figure in r.values())] for name, r in results.items()]
+    print_table("Preparing", ["Text", "Seconds", "CPU seconds", "Peak GB"], rows)
+    return results
+
+
+def growth(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
+    """wt2_small, with one thing at a time made ten times larger."""
+    tenth, whole = link_splits(corpus, work / "tenth"), link_splits(corpus, work / "whole")
+    (tenth / "train.txt").unlink()
+    write_start(whole / "train.txt", tenth / "train.txt", (whole / "train.txt").stat().st_size / 10)
+    for folder in (tenth, whole):
+        run([*MAIN, "prepare", f"--data_dir={folder}", "--max_vocab=30000"])
     results = {}
-    for name, folder in (("Preparing 10M tokens", tenth), ("Preparing 103M tokens", whole)):
-        done = run([*MAIN, "prepare", f"--data_dir={folder}", *flags, "--num_passes=1"])
-        results[name] = {"seconds": done.seconds, "peak": done.peak_bytes}
     for name, folder, batch, chunks, mem_len in (
         ("An update: batch 8, memory 64", tenth, 8, 1, 64),
         ("10× the corpus", whole, 8, 1, 64),
@@ -72,7 +127,7 @@ def growth(corpus: Path, work: Path) -> dict[str, Any]:
     return results | {"input": {"tokens_per_second": rate, "share": share}}
 
 
-def recompute(corpus: Path, work: Path) -> dict[str, Any]:
+def recompute(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
     results = {}
     for flag in ("--norecompute", "--recompute"):
         done = train_once(corpus, work, *BASE, "--train_batch_size=16", flag)
@@ -82,7 +137,7 @@ def recompute(corpus: Path, work: Path) -> dict[str, Any]:
     return results
 
 
-def ranks(corpus: Path, work: Path) -> dict[str, Any]:
+def ranks(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
     """Each rank has one core, and 4 chunks of 4 streams."""
     speeds = {}
     for count in (1, 2):
@@ -95,29 +150,22 @@ def ranks(corpus: Path, work: Path) -> dict[str, Any]:
     engine = re.findall(r"Engine: ([^,]+)", done.output)[0]
     rows = [[count, f"{s:.0f}", f"{s / speeds[1]:.2f}×"] for count, s in speeds.items()]
     print_table(f"The base model on {engine}", ["Ranks", "tok/s", "Speed-up"], rows)
-
-    payload = 4 * int(re.findall(r"#params: (\d+)", done.output)[0])
-    computing = TOKENS_PER_GPU / A100_TOKENS_PER_SECOND
-    estimates = {
-        gpus: gpus * computing / (computing + 2 * (gpus - 1) / gpus * payload / bandwidth)
-        for gpus, bandwidth in BUS_BYTES_PER_SECOND.items()
-    }
-    rows = [[n, f"{BUS_BYTES_PER_SECOND[n] / GB:.0f}", f"{e:.1f}×"] for n, e in estimates.items()]
-    title = f"An ESTIMATE, from {payload:,} bytes all-reduced per update"
-    print_table(title, ["A100s", "Assumed GB/s", "Speed-up"], rows)
-    return {"tokens_per_second": speeds, "bytes_all_reduced": payload, "estimates": estimates}
+    return {"tokens_per_second": speeds}
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, recompute, ranks)}
+    parts = {part.__name__: part for part in (preparing, growth, recompute, ranks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--corpus", type=Path, help="WikiText-103, or a stand-in of its size")
+    parser.add_argument("--against", type=Path, help="another checkout to prepare WikiText-103")
+    parser.add_argument("--scale", type=float, default=1, help="of the texts that are prepared")
     parser.add_argument("--json", type=Path, default=ROOT / "results" / "scaling.json")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
         corpus = fresh_corpus(flags.corpus, Path(work))
-        write_json(flags.json, {name: parts[name](corpus, Path(work)) for name in flags.only})
+        results = {name: parts[name](corpus, Path(work), flags) for name in flags.only}
+        write_json(flags.json, results)
 
 
 if __name__ == "__main__":
