@@ -65,6 +65,8 @@ ALL = "train, valid and test"
         {ALL: "data.md dev/setup.md development.md test.md training.md"},
         {ALL: "1.txt Turing_test.txt Val_Kilmer.txt"},
         {ALL: "eval.py model.py test/a.py train.py"},
+        {ALL: "a.py b.py c.py d.py requirements-dev.txt requirements.txt test/input.txt"},
+        {"train": "book.txt scrape.py", "valid": "valid.txt"},
         {ALL: "a.txt notes/checkpoint notes/model.json.txt requirements.txt src/b.py"},
     ],
     ids=str,
@@ -73,7 +75,10 @@ def test_names_tell_the_splits(tmp_path, expected):
     names = [name for names in expected.values() for name in names.split()]
     log = read(tmp_path, {name: joined(prose(9, seed=name)) for name in names}).log
     found = dict(re.findall(rf"For ({ALL}|\w+).*: (.*)", log))
-    assert {part: names.replace(",", "") for part, names in found.items()} == expected
+    assert found.keys() == expected.keys()
+    for part, names in expected.items():
+        assert found[part].startswith(", ".join(names.split()[:5]))
+        assert found[part].count(", ") == len(names.split()[:5]) - 1
 
 
 @pytest.mark.parametrize(
@@ -113,6 +118,7 @@ def test_a_table_beside_a_note_is_the_corpus(tmp_path):
     [
         ({"train.txt": TEXT[:999], "valid.txt": "held out", "more.txt": TEXT}, "not named"),
         ({"notes.txt": TEXT[:999], "license-plates.txt": TEXT * 5}, "a README or licence"),
+        ({"notes.txt": TEXT[:999], "README.md": TEXT}, "a README or licence"),
         ({"notes.txt": TEXT[:999], "thesis.pdf": b"%PDF-" * 9999}, "a PDF file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

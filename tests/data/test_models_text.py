@@ -113,6 +113,14 @@ def test_a_run_on_an_edited_text_holds_out_only_what_it_did(trained):
         open_corpus(folder, **model)
 
 
+def test_a_run_that_held_out_single_lines_keeps_them(tmp_path):
+    files = {"a.txt": TEXT, "sorted.txt": joined(sorted(TEXT.splitlines(), key=lambda x: x[::-1]))}
+    corpus = open_corpus(write_files(tmp_path, files), tokenizer="byte")
+    resumed = open_corpus(write_files(tmp_path, {"more.txt": MORE}), **as_model(corpus))
+    before, after = (set(text_of(c, "valid").splitlines()) for c in (corpus, resumed))
+    assert before == after and not after & set(text_of(resumed, "train").splitlines())
+
+
 def test_a_resume_on_another_text_is_refused(trained, tmp_path):
     other = write_files(tmp_path / "other", {"c.txt": TEXT})
     with pytest.raises(UserError, match=r"not the corpus that this run.*--warm_start_path"):

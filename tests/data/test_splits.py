@@ -81,14 +81,16 @@ COPIES = {
     "with CRLF and indents": "".join(f"  {line}\r\n" for line in BOOK),
     "wrapped anew": joined(" ".join(BOOK[n : n + 3]) for n in range(0, len(BOOK), 3)),
     "its first half": joined(BOOK[:3000]),
+    "in capitals": joined(BOOK).upper(),
+    "shuffled": joined(random.Random(0).sample(BOOK, len(BOOK))),
 }
 
 
 @pytest.mark.parametrize("copy", COPIES)
 def test_no_held_out_text_has_a_copy_in_train(tmp_path, copy):
     corpus = prepared(tmp_path, {"book.txt": joined(BOOK), "book (copy).txt": COPIES[copy]})
-    train, held = " ".join(corpus.lines("train")), corpus.lines(*HELD_OUT)
-    seen = sum(line[:40] in train for line in held) / len(held)
+    train, held = " ".join(corpus.lines("train")).lower(), corpus.lines(*HELD_OUT)
+    seen = sum(line[:40].lower() in train for line in held) / len(held)
     assert seen <= (0.1 if copy in ("wrapped anew", "its first half") else 0)
     assert len(held) > 50 and ("copies of held-out text" in corpus.log) == (copy == "wrapped anew")
 
@@ -98,11 +100,13 @@ def test_many_copies_of_a_short_text_fall_on_one_side(tmp_path):
     assert not set(corpus.lines("train")) & set(corpus.lines(*HELD_OUT))
 
 
-def test_a_shared_prompt_makes_no_record_a_copy(tmp_path):
-    prompt = " ".join(prose(6, seed=3))
-    rows = joined(json.dumps({"text": f"{prompt} {line}"}) for line in BOOK[:1500])
+@pytest.mark.parametrize("gap", " \n")
+def test_a_shared_prompt_makes_no_record_a_copy(tmp_path, gap):
+    prompt = gap.join(prose(6, seed=3))
+    rows = joined(json.dumps({"text": f"{prompt}{gap}{line}"}) for line in BOOK[:1500])
     corpus = prepared(tmp_path, {"chats.jsonl": rows})
     assert 40 < len(corpus.documents(*HELD_OUT)) < 90 and "repeats itself" not in corpus.log
+    assert all(text.split()[:9] == prompt.split()[:9] for text in corpus.documents())
 
 
 def test_a_common_row_swamps_no_split(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """A user's files as documents, and long documents as blocks.
 
 The files are decoded once, into a scratch file, so only a few numbers for each block are in memory.
-Lengths and hashes pass over blanks, so that they do not depend on line ends and spacing.
 """
 
 import array
@@ -25,11 +24,11 @@ from ..text.pieces import MARK
 from ..text.tables import TABLE_SUFFIXES, Reading
 from .sources import READ, File, Sources
 
-BLANKS = b" \t\r\n"
 # `shown` counts the bytes that are not blank, and `is_last` is for the end of a document.
 BLOCK = np.dtype([(name, "i8") for name in ("start", "stop", "is_last", "shown", "hash")])
 
 _ROW = struct.Struct("5q")  # A BLOCK as a tuple.
+_LOWER_CASE = bytes(range(256)).lower()
 _CHUNK = 2**18
 _SHORTEST_BLOCK, _LONGEST_SHORTEST = 512, 4096  # A block is about twice its shortest length.
 _FEWEST_IN_A_LIST = 20
@@ -52,9 +51,9 @@ class Documents:
         weakref.finalize(self, self._file.close)
         self.size, self.lists, found = 0, 0, array.array("q")
         reading = Reading(flags.encoding, flags.text_field or (), flags.plain_text)
-        has_tables = any(sources.open(file).suffix in TABLE_SUFFIXES for file in files)
+        has_tables = any(file.suffix in TABLE_SUFFIXES for file in files)
         for name in progress_bar("Reading", len(files), iterable=files, unit=" files", delay=1):
-            is_plain = (file := sources.open(name)).suffix not in TABLE_SUFFIXES and has_tables
+            file, is_plain = sources.open(name), has_tables and name.suffix not in TABLE_SUFFIXES
             own = Reading(flags.encoding, plain_text=True) if is_plain else reading
             is_table = own.is_table(file)
             for pieces in own.documents(file, ledger):
@@ -64,8 +63,7 @@ class Documents:
                 edges = self._edges(start, stop, "lines" if is_list else flags.documents)
                 for a, b in itertools.pairwise(edges):
                     shown = hash = 0
-                    for data in self.read(a, b):
-                        data = data.translate(None, BLANKS)
+                    for data in map(evened, self.read(a, b)):
                         shown, hash = shown + len(data), crc32(data, hash)
                     found.extend((a, b, True, shown, hash) if shown else ())
                     ledger[READ if shown else "blank lines between documents"] += b - a
@@ -117,23 +115,24 @@ class Documents:
         yield stop
 
     def blocks(self, shortest: int | None = None) -> np.ndarray:
-        """Once a block is long enough, each line's own hash decides whether it ends there."""
+        """Once a block is long enough, each line's own hash decides whether it ends there.
+
+        With 0 for the `shortest` length, each line is a block.
+        """
         found = array.array("q")
         for document in _ROW.iter_unpack(self.whole.data):
             start, stop, _, length, _ = document
             # By the document's own length, so that another file changes nothing.
             fitting = min(max(power_of_two(length // 1024), _SHORTEST_BLOCK), _LONGEST_SHORTEST)
-            if length <= 8 * (least := shortest or fitting):
+            if length <= 8 * (least := fitting if shortest is None else shortest):
                 found.extend(document)
                 continue
             at, size, hash = start, 0, 0
-            for line in self._lines(start, stop, 16 * least):
-                shown = line.translate(None, BLANKS)
+            for line in self._lines(start, stop, 16 * least or _CHUNK):
+                shown = evened(line)
                 at, size, hash = at + len(line), size + len(shown), crc32(shown, hash)
-                ends = size >= 4 * least or (
-                    size >= least and crc32(shown) * least < len(shown) << 32
-                )
-                if ends and size < length:
+                is_picked = size >= least and crc32(shown) * least < len(shown) << 32
+                if (is_picked or size >= 4 * least) and 0 < size < length:
                     found.extend((start, at, False, size, hash))
                     start, length, size, hash = at, length - size, 0, 0
             found.extend((start, stop, True, size, hash))
@@ -154,6 +153,11 @@ class Documents:
             if is_last and ending is not None:
                 joined += b"\n" * (not joined.endswith(b"\n")) + ending.encode()
         yield bytes(joined)
+
+
+def evened(data: bytes) -> bytes:
+    """What is measured and hashed, so that line ends, spacing and letter case change nothing."""
+    return data.translate(_LOWER_CASE, b" \t\r\n")
 
 
 def power_of_two(number: int) -> int:

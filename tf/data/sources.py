@@ -25,14 +25,14 @@ READ = "read"  # A ledger has these bytes of the opened files, and the others by
 _OURS = re.compile(r"corpus-info\.json|tfrecords|txl-prepared|.*\.prepared|cache\.pkl")
 _HIDDEN = re.compile(r"\..*|__\w+|~\$.*")
 _ABOUT = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
-_LONGEST_ABOUT = 2**16  # A longer one may well be the text that was meant.
+_LONGEST_README, _LONGEST_LICENCE = 2**13, 2**16  # A longer one may be the text that was meant.
 _MODEL_FILES = {  # With what they hold near their start.
     "model.json": b'"format_version"',
     "vocabulary.json": b'"fingerprint"',
     "checkpoint": b"model_checkpoint_path:",
 }
 # Binary files that hold text, which a user may expect to be read.
-_HOLDS_TEXT = re.compile(r"pdf|docx?|xlsx?|od[ts]|epub|rtf|tar|tgz|7z|rar|arrow")
+_HOLDS_TEXT = re.compile(r"\.(pdf|docx?|xlsx?|od[ts]|epub|rtf|tar|tgz|7z|rar|arrow)")
 
 
 class MissingText(UserError):
@@ -45,6 +45,10 @@ class File(NamedTuple):
     name: str
     size: int = 0
     member: str = ""
+
+    @property
+    def suffix(self) -> str:
+        return stem_and_suffix(self.name)[1]
 
 
 class Digests(NamedTuple):
@@ -80,8 +84,8 @@ class Sources:
         )
         return digest([digest([name, file_state(path)]) for name, path in files])
 
-    def digests(self) -> Digests:
-        stamp, parts = self.stamp(), self.parts.items()
+    def digests(self, stamp: str) -> Digests:
+        parts = self.parts.items()
         each = {part: [file_digest(self.open(f).path) for f in files] for part, files in parts}
         whole = digest(sorted(itertools.chain(*each.values())))
         return Digests(stamp, whole, {part: digest(digests) for part, digests in each.items()})
@@ -131,7 +135,9 @@ class Sources:
                 f"{self.path} has no text files{reasons}. Check --data_dir and --files."
             )
         parts: dict[str, list[File]] = {part: [] for part in (UNSPLIT, *SPLITS)}
-        splits = split_of_each([file.name for file in files], use_all=bool(self._flags.files))
+        splits = split_of_each(
+            {file.name: file.size for file in files}, use_all=bool(self._flags.files)
+        )
         for file, split in zip(files, splits, strict=True):
             if split:
                 parts[split].append(file)
@@ -201,12 +207,11 @@ class Sources:
             elif (base, size) in copies if member else name != unpacked_name(name) in names:
                 self._leave("a packed copy", file)
             elif not patterns and at_the_top and _ABOUT.match(base):
-                self._leave("a README or licence", file, lost=size > _LONGEST_ABOUT)
+                longest = _LONGEST_README if base[0] in "Rr" else _LONGEST_LICENCE
+                self._leave("a README or licence", file, lost=size > longest)
             elif not member and _start(opened.path).startswith(b"DLLL {"):
                 self._leave("a run's report", file)
-            elif opened.suffix != ".parquet" and (
-                form := why_not_text(opened, self._flags.encoding)
-            ):
+            elif file.suffix != ".parquet" and (form := why_not_text(opened, self._flags.encoding)):
                 binaries.append((form, file))
             else:
                 texts.append(file)
@@ -225,7 +230,7 @@ class Sources:
         names = dict.fromkeys(TABLE_SUFFIXES, "tables") | {".json": "JSON"}
         kinds = collections.defaultdict(list)
         for file in files:
-            kinds[names.get(self.open(file).suffix, "plain text")].append(file)
+            kinds[names.get(file.suffix, "plain text")].append(file)
         sizes = {kind: sum(file.size for file in found) for kind, found in kinds.items()}
         if self._flags.text_field and len(sizes) > 1:
             sizes.pop("plain text", None)

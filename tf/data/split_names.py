@@ -4,8 +4,9 @@ A name that is exactly a split's counts. A split's word within a longer name, or
 page, counts only beside a training file that is named to match.
 """
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..config.datasets import SPLITS
@@ -18,8 +19,8 @@ _WORDS = {
     "test": "test testing tst",
 }
 _SPLIT_OF = {w + end: s for s in SPLITS for w in _WORDS[s].split() for end in ("", "set", "data")}
-_CODE = re.compile(r"py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r")
-_PAGE = re.compile(r"md|mdx|rst|html?|json|ya?ml|toml|ini|cfg")
+_CODE = re.compile(r"\.(py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r)")
+_PAGE = re.compile(r"\.(md|mdx|rst|html?|json|ya?ml|toml|ini|cfg)")
 
 
 class _Mark(NamedTuple):
@@ -35,8 +36,8 @@ def unpacked_name(name: str) -> str:
 
 
 def stem_and_suffix(name: str) -> tuple[str, str]:
-    stem, dot, suffix = (name := unpacked_name(name)).rpartition(".")
-    return (stem, suffix.lower()) if dot and suffix.lower() not in _SPLIT_OF else (name, "")
+    stem, suffix = os.path.splitext(name := unpacked_name(name))  # noqa: PTH122
+    return (name, "") if suffix[1:].lower() in _SPLIT_OF else (stem, suffix.lower())
 
 
 def _words(name: str) -> tuple[str, ...]:
@@ -61,8 +62,8 @@ def _mark(path: str) -> _Mark | None:
     return next((mark for mark in marks if mark.is_exact), marks[-1] if marks else None)
 
 
-def split_of_each(paths: Sequence[str], *, use_all: bool) -> Sequence[str | None]:
-    """Beside files that are named for train, the unnamed are in no split, unless `use_all`."""
+def split_of_each(paths: Mapping[str, int], *, use_all: bool) -> Sequence[str | None]:
+    """Of paths with their sizes. Beside a named train the unnamed are in none, unless `use_all`."""
     marks = {path: mark for path in paths if (mark := _mark(path))}
     trained = {mark.rest for mark in marks.values() if mark.split == "train"}
     held_out = {mark.rest for mark in marks.values() if mark.split != "train"}
@@ -74,7 +75,10 @@ def split_of_each(paths: Sequence[str], *, use_all: bool) -> Sequence[str | None
         for path, (split, is_exact, rest) in marks.items()
         if is_exact or all_are_named or rest in (held_out if split == "train" else trained)
     }
-    if len(paths) < 2 or set(splits.values()) <= {"train"}:
+    code = sum(size for path, size in paths.items() if _CODE.fullmatch(stem_and_suffix(path)[1]))
+    # A program's requirements-dev.txt and test/ are not held out of it.
+    is_program = 2 * code > sum(paths.values()) and "train" not in splits.values()
+    if len(paths) < 2 or is_program or set(splits.values()) <= {"train"}:
         return [UNSPLIT] * len(paths)
     usual = "train" if use_all or "train" not in splits.values() else None
     return [splits.get(path, usual) for path in paths]

@@ -6,6 +6,7 @@ whole, copies fall on one side, a new file moves nothing, and every tokenizer ge
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,15 +18,17 @@ from ..config.datasets import SPLITS
 from ..console import log
 from ..errors import UserError
 from ..text.pieces import MARK, between_words
-from .documents import BLANKS, BLOCK, Documents, power_of_two
+from .documents import BLOCK, Documents, evened, power_of_two
 from .sources import READ, Sources
 from .split_names import UNSPLIT
+
+_Masks = dict[str, np.ndarray]  # Which of the blocks each split has.
 
 # Of each of valid and test. The bounds are in bytes that are not blank, and a small text gives a
 # twentieth.
 _SHARE, _FLOOR, _CEILING = 0.02, 4096, 5_000_000
-_FEWEST_BLOCKS, _FEWEST_BYTES = 24, 20
-_PASSAGE = 64  # As many bytes in common are a copy, and no chance.
+_FEWEST_BLOCKS, _FEWEST_BYTES, _FEWEST_LINES = 24, 20, 200
+_PASSAGE, _LINE = 64, 20  # As many bytes in common are a copy, and no chance.
 _MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, _PASSAGE // 8 + 1, dtype=np.uint64)
 
 
@@ -56,10 +59,8 @@ class SplitText:
             self._blocks, self.documents = {s: _stretch(0, text.size) for s, text in texts}, 1
             self._blocks |= _ends(train, cut) if cut else {}
         else:
-            blocks, masks = train.whole, {"train": np.ones(self.documents, bool)}
-            if cut:
-                blocks = _small_enough(train, len(cut), sources.name("train"))
-                masks = self._sample(blocks, cut)
+            all_of_it = train.whole, {"train": np.ones(self.documents, bool)}
+            blocks, masks = self._sample(train, cut, sources.name("train")) if cut else all_of_it
             numbers = np.cumsum(blocks["is_last"]) - blocks["is_last"]  # Of their documents.
             order = np.argsort(_mixed(numbers), kind="stable")
             self._blocks |= {split: blocks[order[mask[order]]] for split, mask in masks.items()}
@@ -68,8 +69,38 @@ class SplitText:
             lists = ", as sorted lines are a list (--documents=files if not)" * bool(train.lists)
             log.info(f"The text has {self.documents:,} documents{lists}")
 
-    def _sample(self, blocks: np.ndarray, cut: Sequence[str]) -> dict[str, np.ndarray]:
-        """Which of the blocks each split has."""
+    def _sample(self, text: Documents, cut: Sequence[str], name: str) -> tuple[np.ndarray, _Masks]:
+        blocks, total = text.blocks(), int(text.whole["shown"].sum())
+        if len(blocks) < _FEWEST_BLOCKS:
+            blocks = text.blocks(power_of_two(total // 64))
+        if total < _FEWEST_BYTES or len(blocks) <= len(cut):
+            raise UserError(f"{name} has only {total} bytes of text, too few to split.")
+        masks = self._unseen(text, blocks, cut)
+        if not masks or _lines_recur(text, blocks, masks["train"]):  # As in a shuffled copy.
+            lines = text.blocks(0)
+            are_many = len(np.unique(lines["hash"])) >= _FEWEST_LINES
+            if by_line := are_many and self._unseen(text, lines, cut):
+                blocks, masks = lines, by_line
+        if not masks and self._earlier:
+            raise UserError(
+                f"None of the text that this run held out is still in {name}, so no validation"
+                " would be fair. Restore it, or start a new run with --warm_start_path."
+            )
+        if not masks:
+            if self._folder:
+                log.warning("The text only repeats itself, so its held-out scores will mean little")
+            places = np.arange(len(blocks))
+            masks = _first(cut, _mixed(places), blocks["shown"], places > 0)
+            masks["train"] = ~_union(masks)
+        self.ledger["copies of held-out text"] = copies = _size(blocks[~_union(masks)])
+        self.ledger[READ] -= copies
+        if self._folder:
+            for split in cut:
+                blocks["hash"][masks[split]].astype("<u4").tofile(self._folder / f"{split}.hashes")
+        return blocks, masks
+
+    def _unseen(self, text: Documents, blocks: np.ndarray, cut: Sequence[str]) -> _Masks | None:
+        """Splits of which train has no copy, if there are such."""
         hashes, shown, total = blocks["hash"], blocks["shown"], blocks["shown"].sum()
         if self._earlier:
             before = {p.stem: np.fromfile(p, "<u4") for p in self._earlier.glob("*.hashes")}
@@ -79,31 +110,15 @@ class SplitText:
             _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
             free = (uses[which] < 4) | (uses[which] * shown < total / 100)
             held = _first(cut, _mixed(hashes), shown, free | (10 * shown[free].sum() < total))
-        train = ~np.any(list(held.values()), axis=0)
-        copied, copies = _in_common(self._texts["train"], blocks, train)
+        train = ~_union(held)
+        copied, copies = _in_common(text, blocks, train)
         # A held-out block that train has too goes there. If few would stay, its copies must go.
         is_starved = any(2 * shown[h & copied].sum() > shown[h].sum() for h in held.values())
-        if is_starved and 4 * shown[copies].sum() < total and all(map(np.any, held.values())):
-            train &= ~copies
-            self.ledger.update({READ: -_size(blocks[copies])})
-            self.ledger["copies of held-out text"] = _size(blocks[copies])
+        if is_starved and 4 * shown[copies].sum() < total:
+            masks = held | {"train": train & ~copies}
         else:
-            held, train = {split: mask & ~copied for split, mask in held.items()}, train | copied
-        if not (train.any() and all(map(np.any, held.values()))):
-            if self._earlier:
-                raise UserError(
-                    "None of the text that this run held out is still in its corpus, so no"
-                    " validation would be fair. Restore it, or start anew with --warm_start_path."
-                )
-            if self._folder:
-                log.warning("The text only repeats itself, so its held-out scores will mean little")
-            places = np.arange(len(blocks))
-            held = _first(cut, _mixed(places), shown, places > 0)
-            train = ~np.any(list(held.values()), axis=0)
-        if self._folder:
-            for split, mask in held.items():
-                hashes[mask].astype("<u4").tofile(self._folder / f"{split}.hashes")
-        return held | {"train": train}
+            masks = {s: mask & ~copied for s, mask in held.items()} | {"train": train | copied}
+        return masks if all(map(np.any, masks.values())) else None
 
     def text(self, split: str, marked: bool = False) -> Iterator[str]:
         """If `marked`, each document ends in MARK."""
@@ -125,14 +140,8 @@ class SplitText:
         return sample
 
 
-def _small_enough(train: Documents, held: int, name: str) -> np.ndarray:
-    """Its blocks, which for a tiny text are shorter."""
-    blocks, total = train.blocks(), int(train.whole["shown"].sum())
-    if len(blocks) < _FEWEST_BLOCKS:
-        blocks = train.blocks(power_of_two(total // 64))
-    if total < _FEWEST_BYTES or len(blocks) <= held:
-        raise UserError(f"{name} has only {total} bytes of text, too few to split.")
-    return blocks
+def _union(masks: _Masks) -> np.ndarray:
+    return np.array(np.any(list(masks.values()), axis=0))
 
 
 def _size(blocks: np.ndarray) -> int:
@@ -145,9 +154,7 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
     return (mixed ^ mixed >> np.uint64(31)) * _MIXERS[2]
 
 
-def _first(
-    cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray
-) -> dict[str, np.ndarray]:
+def _first(cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray) -> _Masks:
     """The `free` blocks of the lowest ranks for valid, and of the highest for test."""
     held, floor = {}, min(_FLOOR, shown.sum() // 20)
     for split, rank in zip(cut, (ranks, ~ranks), strict=False):
@@ -158,6 +165,17 @@ def _first(
         held[split] = free & np.isin(rank, rank[chosen])
         free = free & ~held[split]
     return held
+
+
+def _lines_recur(text: Documents, blocks: np.ndarray, train: np.ndarray) -> bool:
+    """Whether `train` has most of the held-out lines, of those that are no template."""
+
+    def lines(mask: np.ndarray) -> Iterator[bytes]:
+        pieces = map(bytes.splitlines, text.data(blocks[mask], ""))
+        return map(bytes.strip, itertools.chain.from_iterable(pieces))
+
+    held = {x for x, n in collections.Counter(lines(~train)).items() if n == 1 and len(x) >= _LINE}
+    return len(held.intersection(lines(train))) > 0.75 * len(held) + 5
 
 
 def _in_common(
@@ -187,8 +205,7 @@ def _passages(
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The blocks and the hashes of one passage in sixteen, picked by its own first bytes."""
     numbers, ends, offset = np.flatnonzero(chosen), np.cumsum(blocks["shown"][chosen]), 0
-    for data in documents.data(blocks[chosen]):
-        data = data.translate(None, BLANKS)
+    for data in map(evened, documents.data(blocks[chosen])):
         count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
         picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
         starts = np.flatnonzero(picks < 16)

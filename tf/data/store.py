@@ -199,7 +199,7 @@ class Store:
         """Files that are as some manifest knows them are not read again."""
         stamp = sources.stamp()
         known = (ids.text for ids in self.stored if ids.text.stamp == stamp)
-        return next(known, None) or sources.digests()
+        return next(known, None) or sources.digests(stamp)
 
     def has_listed_files(self, ids: Prepared) -> bool:
         """Whether the files that a release chose are unchanged, whatever lies beside them."""

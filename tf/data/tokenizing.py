@@ -7,6 +7,7 @@ draft number, and the drafts are then counted and renumbered at NumPy's speed.
 import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import multiprocessing
 import re
 from collections import Counter, defaultdict
@@ -171,13 +172,16 @@ class Tokenizer:
     def _number_words(self) -> tuple[Vocabulary, np.ndarray]:
         rules, recipe = self._rules, self._recipe
         specials = [EOS, UNK, *[MARK] * self._marked] if self._text else rules.line_end.split()
-        numbers = {word: number for number, word in enumerate(specials)}
+        numbers = defaultdict[str, int](itertools.count().__next__)  # A new word gets the next.
+        cache = WordCache(numbers.__getitem__)
+        cache.numbers(" ".join(specials))
 
-        def number_of(word: str) -> int:
-            _require_few(numbers)
-            return numbers.setdefault(word, len(numbers))
+        def word_numbers(text: Iterable[str], name: str) -> Iterator[np.ndarray]:
+            for block in self._word_numbers(cache, text, name):
+                _require_few(numbers)
+                yield block
 
-        self._draft(functools.partial(self._word_numbers, WordCache(number_of)))
+        self._draft(word_numbers)
         seen, counts = list(numbers), self._count(rules.counted, len(numbers))
         counts[: len(specials)] = 0
         ranked = [seen[number] for number in _by_falling_count(counts, recipe.min_count or 1)]
