@@ -6,6 +6,7 @@ places, compiles and allocates on it as on an A100, so these are counts, and no 
 
 import argparse
 import ctypes
+import functools
 import json
 import os
 import sys
@@ -107,8 +108,8 @@ def count_inference(repeats: int, batch_sizes: tuple[int, ...]) -> dict[str, flo
 
     def evaluation(streams: int) -> dict[str, float]:
         runner = TensorFlowRuntime(model).runner(Layout(streams, EVALUATION))
-        batch = random_batch(config, streams, EVALUATION.tgt_len)
-        cost = cost_of(lambda _: runner.read(*batch), repeats)
+        batch = functools.partial(random_batch, config, streams, EVALUATION.tgt_len)
+        cost = cost_of(lambda number: runner.read(*batch(number)), repeats)
         return {
             f"Launches, evaluation at batch {streams}": cost["launches"],
             f"Copies either way, evaluation at batch {streams}": cost["copies"],
