@@ -10,7 +10,9 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import numpy as np
 from measure import GB, MAIN, ROOT, Caps, fresh_corpus, print_table, run, write_json
 from speed import SMALL_TEXTS
 from workloads import Figures, Peer, Product, made_once
@@ -19,6 +21,8 @@ EXPORTS = {"float32": (), "int8": ("--int8",)}
 SIDES = ("tensorflow", *EXPORTS, "peer")
 # A row's job, its figure, and whether less is better.
 ROWS = {
+    "A token's log-probability, demo model, greatest difference": ("agreement", "token", True),
+    "Its perplexity, change in %": ("agreement", "perplexity", True),
     "From the command to `score`'s first answer, demo model, s": ("first_answer", "seconds", True),
     "Decoding with the base model, memory full, tok/s": ("decode", "speed", False),
     "Its peak memory, GB": ("decode", "peak", True),
@@ -46,16 +50,34 @@ def parse_flags() -> argparse.Namespace:
     return flags
 
 
-def write(command: str, model: Path, folder: Path, *flags: str) -> Figures:
-    shutil.rmtree(folder, ignore_errors=True)
-    done = run([*MAIN, command, f"--model_dir={model}", *flags])
-    size = sum(file.stat().st_size for file in folder.iterdir())
-    return {"seconds": done.seconds, "peak": done.peak_bytes / GB, "size": size / GB}
-
-
 def export(model: Path, side: str) -> Figures:
-    folder = folder_of(model, side)
-    return write("export", model, folder, "--format=onnx", f"--export_dir={folder}", *EXPORTS[side])
+    """TensorFlow's side also gets only the weights: as the mean of a checkpoint and itself."""
+    shutil.rmtree(folder := folder_of(model, side), ignore_errors=True)
+    if side == "tensorflow":
+        run([*MAIN, "average", model, model, f"--output={folder}"])
+        figures = {}
+    else:
+        flags = ["--format=onnx", f"--export_dir={folder}", *EXPORTS[side]]
+        done = run([*MAIN, "export", f"--model_dir={model}", *flags])
+        print(done.output, end="", flush=True)
+        figures = {"seconds": done.seconds, "peak": done.peak_bytes / GB}
+    return figures | {"size": sum(file.stat().st_size for file in folder.iterdir()) / GB}
+
+
+def agreement(model: Path, work: Path) -> dict[str, list[Figures]]:
+    (text := work / "manual.txt").write_text(topics["compound"], "utf-8")
+
+    def log_probs(side: str) -> np.ndarray:
+        flags = [f"--model_dir={folder_of(model, side)}", f"--input={text}", "--document"]
+        scores = run([*MAIN, "score", *flags, "--per_token"]).last_json["per_token"]
+        return np.array([log_prob for _, log_prob in scores])
+
+    exact = log_probs("tensorflow")
+    errors = {side: exact - log_probs(side) for side in EXPORTS}
+    return {
+        side: [{"token": np.abs(error).max(), "perplexity": 100 * np.expm1(error.mean())}]
+        for side, error in errors.items()
+    }
 
 
 def folder_of(model: Path, side: str) -> Path:
@@ -93,16 +115,14 @@ def measure(flags: argparse.Namespace, work: Path) -> Results:
     base, demo = ours.model("base"), ours.model("demo")
     if not flags.turns:
         return {}
-    results: Results = {"export": {}}
-    for model in (demo, base):  # TensorFlow's side, too, gets a folder with only the weights.
-        shared = folder_of(model, "tensorflow")
-        size = write("share", model, shared, f"--output={shared}")["size"]
-        results["export"] = {side: [export(model, side)] for side in EXPORTS}
-        results["export"]["tensorflow"] = [{"size": size}]
+    results: Results = {}
+    for model in (demo, base):
+        results["export"] = {side: [export(model, side)] for side in ("tensorflow", *EXPORTS)}
+    results["agreement"] = agreement(demo, work)
     jobs: list[tuple[Callable[[Path, Path], Figures], Path, int, str]] = [
         (first_answer, demo, 12, ""),
         (decode, base, 700, "decode"),
-        (long_text, base, 5000, "eval"),
+        (long_text, base, 6000, "eval"),
     ]
     peer = Peer(flags.peer_python, ours, Caps(120, 12 * GB))
     for job, model, words, peers_work in jobs:

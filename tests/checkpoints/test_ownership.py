@@ -53,7 +53,7 @@ def test_a_model_replaces_no_file_of_the_users(name, home):
     flags = tiny.train_flags("book.txt", ".", raport_file="report", tokenizer="bpe", max_vocab=300)
     assert name in refusal(home, *flags)
     assert name in refusal(home, *flags, "--restart")
-    assert name in refusal(home, "average", "--model_dir=m", "--output=.")
+    assert "already exists" in refusal(home, "average", "--model_dir=m", "--output=.")
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ def test_the_order_of_shared_words_does_not_depend_on_the_text(tmp_path):
     assert Vocabulary.load(shared_copy(one)).tokens == Vocabulary.load(shared_copy(other)).tokens
 
 
+def test_prose_under_the_name_of_a_standard_data_set_is_shuffled(tmp_path):
+    copy = shared_copy(write_trained(tmp_path / "m", PRIVATE, dataset="wt103"))
+    assert longest_run(Vocabulary.load(copy).tokens, PASSAGE) <= 3
+
+
 def test_rare_characters_spell_no_passage(tmp_path):
     passage = [*"我把钥匙藏在绿色水壶下面了"]
     vocabulary = Vocabulary(["\n", *"abcdefghijklmno", "<unk>", *passage], "char")
@@ -72,7 +77,7 @@ def test_hashed_tables_on_ids_that_spell_a_passage_are_not_handed_on(tmp_path, c
 @pytest.mark.parametrize("kind", ["standard", "imported", "subwords", "already shuffled"])
 def test_an_order_that_shows_no_text_is_kept(tmp_path, kind):
     folder = {
-        "standard": lambda path: write_trained(path, PRIVATE, dataset="wt103"),
+        "standard": lambda path: write_trained(path, WIKITEXT, dataset="wt103"),
         "imported": lambda path: write_model(path, PRIVATE),
         "subwords": lambda path: write_trained(path, subwords(), ngram_rows=11),
         "already shuffled": lambda path: write_trained(
@@ -152,7 +157,7 @@ def test_average(tiny_run, tmp_path):
     for name in last:
         np.testing.assert_allclose(mean[name], (late[name] + last[name]) / 2, atol=1e-7)
     assert "Parameters" in run_here("info", f"--model_dir={tmp_path}/mean").stdout
-    assert "already holds a model" in run_here(*command, status=1).stderr
+    assert "already exists" in run_here(*command, status=1).stderr
     assert "two or more" in run_here(*command, "--last=1", status=1).stderr
     assert "Name none" in run_here(*command, tiny_run.folder, tiny_run.folder, status=1).stderr
 

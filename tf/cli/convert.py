@@ -146,12 +146,14 @@ def average(settings: AverageSettings) -> None:
             f"There is only {prefixes[0]} to average. Name two or more checkpoints, or train with"
             " a lower --save_steps."
         )
-    runtime.start_tensorflow()
-    from ..convert import folders
+    output = Path(config.output or Path(config.model_dir, "average"))
+    with new_folder(output, "--output") as draft:
+        runtime.start_tensorflow()
+        from ..convert import folders
 
-    written = folders.average(prefixes, Path(config.output or Path(config.model_dir, "average")))
+        folders.average(prefixes, output).write(draft)
     log.info("Averaged %s", ", ".join(map(str, prefixes)))
-    log.info("Model saved in path: %s", written)
+    log.info("Model saved in path: %s", output)
 
 
 def _from_checkpoint(paths: ModelPaths, write: Callable[..., None], target: str, flag: str) -> None:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..checkpoints import bundle, ownership
+from ..checkpoints import bundle
 from ..checkpoints.description import Description, differences, places_of
 from ..checkpoints.folder import NEWEST, ModelFolder
 from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint
+from ..config.datasets import DATASETS
 from ..errors import UserError
 from ..exp_utils import perplexity
 from ..files import write_text
@@ -27,6 +28,8 @@ from ..runtime import Execution
 from ..vocabulary import Vocabulary
 
 _UNITS = {"word": "words", "char": "characters", "byte": "bytes", "bpe": "subwords"}
+_SCORE = "After {:,} updates, its loss on held-out text was {:.4f} nats a token: perplexity {:.2f}."
+_NO_SCORE = "No score is recorded: `transformer-xl eval --model_dir=. --input=FILE` measures one."
 _README = """\
 # A Transformer-XL language model
 
@@ -54,14 +57,13 @@ class NewModel(NamedTuple):
         if self.vocabulary:
             self.vocabulary.save(path)
 
-    def write_weights(self, prefix: Path, numbers: Mapping[str, Any] = {}) -> None:
+    def write(self, draft: Path, numbers: Mapping[str, Any] = {}) -> None:
+        """Plain files, since archives and uploads lose links."""
+        self.describe(draft)
         with tf.device("CPU"):
-            weights = Weights(self.description.model, self.source)
-        bundle.write(prefix, {"": weights}, {"global_step": np.int64(self.step), **numbers})
-
-    def write(self, path: Path) -> Path:
-        self.describe(path)
-        return ModelFolder(path).add(self.step, self.write_weights)
+            weights = {"": Weights(self.description.model, self.source)}
+        bundle.write(draft / NEWEST, weights, {"global_step": np.int64(self.step), **numbers})
+        write_text(draft / "checkpoint", f'model_checkpoint_path: "{NEWEST}"\n')
 
     def load(self, hide_empty: bool = False) -> tuple[TransformerXL, TextModel]:
         assert self.vocabulary
@@ -70,7 +72,7 @@ class NewModel(NamedTuple):
         return model, TextModel(TensorFlowRuntime(model), self.vocabulary, context, hide_empty)
 
 
-def average(prefixes: Sequence[Path], output: Path) -> Path:
+def average(prefixes: Sequence[Path], output: Path) -> NewModel:
     first, *others = every = [SavedCheckpoint.open(prefix) for prefix in prefixes]
     for other in others:
         names = differences(first.description.model, vars(other.description.model))
@@ -88,12 +90,8 @@ def average(prefixes: Sequence[Path], output: Path) -> Path:
 
     places = places_of(first.description.inputs(first.folder), output)
     description = dataclasses.replace(first.description, places=places, fitted={})
-    step, folder = max(saved.checkpoint.step for saved in every), ModelFolder(output)
-    with folder.locked():
-        if folder.checkpoints():
-            raise UserError(f"{output} already holds a model. Choose another --output.")
-        ownership.require_own(output, "--output")
-        return NewModel(description, first.vocabulary(), mean, step).write(output)
+    step = max(saved.checkpoint.step for saved in every)
+    return NewModel(description, first.vocabulary(), mean, step)
 
 
 def for_others(saved: SavedCheckpoint, vocabulary: Vocabulary | None, **fields: Any) -> NewModel:
@@ -104,62 +102,46 @@ def for_others(saved: SavedCheckpoint, vocabulary: Vocabulary | None, **fields: 
     """
     own, source = saved.description, saved.checkpoint.source()
     config, rows = own.model, {}  # For each variable with a row for each word, its new order.
-    is_standard = own.corpus.get("settings", {}).get("dataset", "custom") != "custom"
-    was_imported = own.vocabulary and not own.training
-    if vocabulary and vocabulary.kind in ("word", "char"):
-        tokens = vocabulary.tokens
-        if not (vocabulary.public_order or is_standard or was_imported):
-            if config.ngram_rows:
-                raise UserError(
-                    f"{saved.folder} has its ids from --vocabulary, in an order that may spell out"
-                    " passages, and its hashed tables forbid another. Train with --ngram_rows=0,"
-                    " or give --vocabulary a folder that `share` wrote."
-                )
-            keys, spans = [_hash(token) for token in tokens], list(pairwise(config.edges))
-            order = np.hstack([sorted(range(*span), key=keys.__getitem__) for span in spans])
-            for names, (start, end) in zip(cluster_names(config), spans, strict=True):
-                rows[names.softmax_bias] = within = order[start:end] - start
-                for table in (names.embedding_table, names.softmax_table):
-                    rows[table] = within if config.div_val > 1 else order
-            tokens = [tokens[old] for old in order]
-        vocabulary = dataclasses.replace(vocabulary, tokens=tokens, public_order=True)
+    if vocabulary and _may_show_text(vocabulary, own):
+        if config.ngram_rows:
+            raise UserError(
+                f"The order of the ids in {saved.folder} may spell out passages of a text, and its"
+                " hashed tables forbid another. Train with --ngram_rows=0, or a new vocabulary."
+            )
+        keys = [hashlib.sha256(token.encode()).digest() for token in vocabulary.tokens]
+        spans = list(pairwise(config.edges))
+        order = np.hstack([sorted(range(*span), key=keys.__getitem__) for span in spans])
+        for names, (start, end) in zip(cluster_names(config), spans, strict=True):
+            rows[names.softmax_bias] = within = order[start:end] - start
+            for table in (names.embedding_table, names.softmax_table):
+                rows[table] = within if config.div_val > 1 else order
+        vocabulary = dataclasses.replace(vocabulary, tokens=[vocabulary.tokens[i] for i in order])
     fields["vocabulary"] = vocabulary.fingerprint if vocabulary else own.vocabulary
-    return NewModel(
-        dataclasses.replace(own.without_paths(), **fields),
-        vocabulary,
-        lambda name, spec: source(name, spec)[rows.get(name, ...)],
-        saved.checkpoint.step,
-    )
+    description, step = dataclasses.replace(own.without_paths(), **fields), saved.checkpoint.step
+    public = vocabulary and dataclasses.replace(vocabulary, public_order=True)
+    return NewModel(description, public, lambda n, spec: source(n, spec)[rows.get(n, ...)], step)
+
+
+def _may_show_text(vocabulary: Vocabulary, own: Description) -> bool:
+    """A release recorded only its data set, under whose name a user's prose may have been read."""
+    dataset = DATASETS.get(own.corpus.get("settings", {}).get("dataset"))
+    is_standard = dataset and dataset != DATASETS["custom"] and dataset.style == vocabulary.style
+    was_imported = own.vocabulary and not own.training
+    is_public = vocabulary.public_order or is_standard or was_imported
+    return vocabulary.kind in ("word", "char") and not is_public
 
 
 def share(new: NewModel, saved: SavedCheckpoint, draft: Path) -> None:
-    """Plain files, since archives and uploads lose links, and a README."""
-    loss, model, best = _validation_loss(saved), new.description.model, {}
-    score = "No score is recorded: `transformer-xl eval --model_dir=. --input=FILE` measures one."
-    if math.isfinite(loss):
+    rows = (row["data"] for row in ModelFolder(saved.folder).history() if row["step"] == new.step)
+    loss = next((row["valid_loss"] for row in rows if "valid_loss" in row), None)
+    if saved.checkpoint.number(BEST_STEP_KEY, None) == new.step:
+        loss = saved.checkpoint.number(BEST_LOSS_KEY, None)
+    score, model, best = _NO_SCORE, new.description.model, {}
+    if isinstance(loss, float) and math.isfinite(loss):
         best = {BEST_STEP_KEY: np.int64(new.step), BEST_LOSS_KEY: np.float64(loss)}
-        score = (
-            f"After {new.step:,} updates, its loss on text held out of training was {loss:.4f} nats"
-            f" a token, a perplexity of {perplexity(loss):.2f}."
-        )
-    new.describe(draft)
-    new.write_weights(draft / NEWEST, best)
-    write_text(draft / "checkpoint", f'model_checkpoint_path: "{NEWEST}"\n')
+        score = _SCORE.format(new.step, loss, perplexity(loss))
+    new.write(draft, best)
     unit = _UNITS[new.vocabulary.kind] if new.vocabulary else "tokens, which `--data_dir` must give"
     facts = {"count": count_parameters(model), "tokens": f"{model.vocab_size:,} {unit}"}
     text = _README.format(model=model, score=score, version=Description.written_by, **facts)
     write_text(draft / "README.md", text)
-
-
-def _validation_loss(saved: SavedCheckpoint) -> float:
-    """Of this very checkpoint, or infinity."""
-    checkpoint, step = saved.checkpoint, saved.checkpoint.step
-    if checkpoint.number(BEST_STEP_KEY, None) == step:
-        return float(checkpoint.number(BEST_LOSS_KEY, math.inf))
-    rows = ModelFolder(saved.folder).history()
-    losses = (row["data"].get("valid_loss") for row in rows if row["step"] == step)
-    return next((loss for loss in losses if isinstance(loss, float)), math.inf)
-
-
-def _hash(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()

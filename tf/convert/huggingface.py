@@ -14,7 +14,7 @@ from ..config.model import ContextConfig, ModelConfig
 from ..console import log
 from ..errors import UserError
 from ..files import read_json
-from ..nn.specs import HEAD_BIAS, HEAD_ROWS, cluster_names, specs
+from ..nn.specs import HEAD_BIAS, HEAD_ROWS, cluster_names, layer_specs, specs
 from ..vocabulary import Vocabulary
 from .hub import VOCABULARIES, WEIGHTS, model_folder
 from .tensor_files import read_object, read_tensors
@@ -26,22 +26,14 @@ _DEFAULTS: dict[str, Any] = _MODEL | {"cutoffs": [20000, 40000, 200000], "layer_
 _DEFAULTS |= {"tie_word_embeddings": True, "proj_share_all_but_first": True}
 _CONTEXT: dict[str, Any] = {"tgt_len": 128, "mem_len": 1600, "same_length": True, "clamp_len": 1000}
 _ONLY_SUPPORTED = {"model_type": "transfo-xl", "attn_type": 0}
-_LAYER_KEYS = {
-    "rel_attn/qkv/kernel": "dec_attn.qkv_net.weight",
-    "rel_attn/r/kernel": "dec_attn.r_net.weight",
-    "rel_attn/o/kernel": "dec_attn.o_net.weight",
-    "rel_attn/LayerNorm/gamma": "dec_attn.layer_norm.weight",
-    "rel_attn/LayerNorm/beta": "dec_attn.layer_norm.bias",
-    "ff/layer_1/kernel": "pos_ff.CoreNet.0.weight",
-    "ff/layer_1/bias": "pos_ff.CoreNet.0.bias",
-    "ff/layer_2/kernel": "pos_ff.CoreNet.3.weight",
-    "ff/layer_2/bias": "pos_ff.CoreNet.3.bias",
-    "ff/LayerNorm/gamma": "pos_ff.layer_norm.weight",
-    "ff/LayerNorm/beta": "pos_ff.layer_norm.bias",
-}
+_WITH_BIAS = ("dec_attn.layer_norm", "pos_ff.CoreNet.0", "pos_ff.CoreNet.3", "pos_ff.layer_norm")
+_LAYER_KEYS = [  # In the order of `layer_specs`.
+    *(f"dec_attn.{net}_net.weight" for net in ("qkv", "r", "o")),
+    *(f"{part}.{kind}" for part in _WITH_BIAS for kind in ("weight", "bias")),
+]
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 _MAX_CONFIG_BYTES = 2**24
-_DOWNLOAD_AGAIN = "Copy or download the folder again."
+_AGAIN = "Copy or download the folder again."
 
 
 def read_model(
@@ -52,7 +44,11 @@ def read_model(
     if not (path / "config.json").is_file():
         raise UserError(f"{path} has no config.json. Name a Hugging Face model's folder.")
     config, context, tied = _read_config(path / "config.json")
-    vocabulary = _read_vocabulary(path)
+    if (file := next(filter(Path.is_file, map(path.joinpath, VOCABULARIES)), None)) is None:
+        raise UserError(f"{path} has no {' or '.join(VOCABULARIES)}. Put the model's there.")
+    words, lower_case = _read_words(file)
+    style = "lm1b" if "<S>" in words and "<eos>" not in words else None
+    vocabulary = Vocabulary.from_words(_mended(words), style=style, lower_case=lower_case)
     vocabulary = dataclasses.replace(vocabulary, cutoffs=config.cutoffs, public_order=True)
     if len(vocabulary) != config.vocab_size:
         raise UserError(
@@ -73,8 +69,8 @@ def read_model(
 def _read_config(file: Path) -> tuple[ModelConfig, ContextConfig, list[bool]]:
     """The model, its context, and for each cluster whether it uses the embedding's projection."""
     if file.stat().st_size > _MAX_CONFIG_BYTES:
-        raise UserError(f"{file} is too large to be a model's config. {_DOWNLOAD_AGAIN}")
-    given = read_json(file, {}, fix=_DOWNLOAD_AGAIN)
+        raise UserError(f"{file} is too large to be a model's config. {_AGAIN}")
+    given = read_json(file, {}, fix=_AGAIN)
     for name, value in _ONLY_SUPPORTED.items():
         if given.get(name, value) != value:
             raise UserError(f"{file} has {name}={given[name]!s:.80}. Only {value} can be imported.")
@@ -115,7 +111,7 @@ def _read_weights(path: Path) -> dict[str, np.ndarray]:
             with file.open("rb") as stream:
                 pointer = stream.read(23) == b"version https://git-lfs"
             cause = "it is a Git LFS pointer: run `git lfs pull`" if pointer else f"{error!s:.200}"
-            raise UserError(f"{file} is damaged ({cause}). {_DOWNLOAD_AGAIN}") from None
+            raise UserError(f"{file} is damaged ({cause}). {_AGAIN}") from None
     # Early files have TensorFlow's names for these.
     return {
         key.replace("norm.gamma", "norm.weight").replace("norm.beta", "norm.bias"): tensor
@@ -153,7 +149,7 @@ def _under_our_names(
 
     layers = [f"transformer.layers.{i}." for i in range(config.n_layer)]
     for i, layer in enumerate(layers):
-        for name, key in _LAYER_KEYS.items():
+        for name, key in zip(layer_specs(config), _LAYER_KEYS, strict=True):
             take(f"layer_{i}/{name}", layer + key, transposed=name.endswith("kernel"))
     for name in ("r_w_bias", "r_r_bias"):
         keys = [f"{layer}dec_attn.{name}" for layer in layers]
@@ -182,23 +178,13 @@ def _under_our_names(
     return ours, [*dict.fromkeys(faults), *(f"{key:.80} is unexpected" for key in sorted(unused))]
 
 
-def _read_vocabulary(path: Path) -> Vocabulary:
-    if (file := next(filter(Path.is_file, map(path.joinpath, VOCABULARIES)), None)) is None:
-        raise UserError(f"{path} has no {' or '.join(VOCABULARIES)}. Put the model's there.")
-    words, lower_case = _read_words(file)
-    style = "lm1b" if "<S>" in words and "<eos>" not in words else None
-    return Vocabulary.from_words(_mended(words), style=style, lower_case=lower_case)
-
-
 def _read_words(file: Path) -> tuple[list[str], bool]:
     """The words in id order, and whether text is put in lower case first."""
     if file.suffix == ".txt":
         return list(Vocabulary.open(file).tokens), False
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
-        listed = file.suffix == ".json"
-        state = (
-            {"sym2idx": read_json(file, {}, fix=_DOWNLOAD_AGAIN)} if listed else read_object(file)
-        )
+        is_json = file.suffix == ".json"
+        state = {"sym2idx": read_json(file, {}, fix=_AGAIN)} if is_json else read_object(file)
         # A tokenizer that was loaded and saved again has only sym2idx.
         ids = state.get("sym2idx") or {
             word: i for i, word in enumerate(state["idx2sym"]) if isinstance(word, str)
@@ -207,7 +193,7 @@ def _read_words(file: Path) -> tuple[list[str], bool]:
         words = [by_id[i] for i in range(len(ids))]
         if "".join(words).encode():  # This fails on half a character.
             return words, state.get("lower_case") is True
-    raise UserError(f"{file} holds no Transformer-XL vocabulary. {_DOWNLOAD_AGAIN}")
+    raise UserError(f"{file} holds no Transformer-XL vocabulary. {_AGAIN}")
 
 
 def _mended(words: list[str]) -> list[str]:

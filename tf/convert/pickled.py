@@ -9,13 +9,12 @@ _LITERALS = {"str", "bytes_or_str", "int", "int_or_bool"}
 
 
 class Call(dict[str, Any]):
-    """An object that unpickling would have made by calling `name`. It holds the items set on it,
-    which is all there is to an OrderedDict."""
+    """What calling `name` would have made, with the items set on it, as an OrderedDict has."""
 
     __slots__ = ("arguments", "name")
 
     def __init__(self, name: Any, arguments: Any) -> None:
-        self.name, self.arguments = name, arguments
+        self.name, self.arguments = name if isinstance(name, str) else "", arguments
 
 
 def read_pickle(stream: IO[bytes]) -> Any:

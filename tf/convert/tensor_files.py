@@ -27,16 +27,8 @@ _MALFORMED = (TypeError, LookupError, OverflowError, EOFError, OSError, RuntimeE
 
 def read_tensors(file: Path) -> dict[str, np.ndarray]:
     """Raises ValueError if the file is damaged."""
-    return _safe_tensors(file) if file.suffix == ".safetensors" else _torch_tensors(file)
-
-
-def read_object(file: Path) -> Any:
-    """The plain data in a pickle, or in a file from `torch.save`. Raises ValueError if neither."""
-    with _opened(file) as (saved, _, _):
-        return saved
-
-
-def _safe_tensors(file: Path) -> dict[str, np.ndarray]:
+    if file.suffix != ".safetensors":
+        return _torch_tensors(file)
     try:
         import safetensors.numpy
     except ModuleNotFoundError:
@@ -45,6 +37,12 @@ def _safe_tensors(file: Path) -> dict[str, np.ndarray]:
         return safetensors.numpy.load_file(file)
     except (safetensors.SafetensorError, AttributeError, TypeError) as error:  # Or an odd type.
         raise ValueError(str(error)) from None
+
+
+def read_object(file: Path) -> Any:
+    """The plain data in a pickle, or in a file from `torch.save`. Raises ValueError if neither."""
+    with _opened(file) as (saved, _, _):
+        return saved
 
 
 @contextlib.contextmanager
@@ -74,7 +72,9 @@ def _torch_tensors(file: Path) -> dict[str, np.ndarray]:
         storages = _archived_storages(archive) if archive else {}
         dtypes = {storage: dtype for storage, dtype, *_ in views.values()}
         for storage in () if archive else read_pickle(stream):  # Their names come first.
-            length = struct.unpack("<Q", stream.read(8))[0] * dtypes[_name(storage)].itemsize
+            if not isinstance(storage, str):  # Hashing a nested tuple may never end.
+                raise ValueError("a name is not text")
+            length = struct.unpack("<Q", stream.read(8))[0] * dtypes[storage].itemsize
             storages[storage] = stream.read(min(length, file.stat().st_size))
         tensors: dict[str, np.ndarray] = {}
         for key, (storage, dtype, first, shape, steps) in views.items():
@@ -86,29 +86,18 @@ def _torch_tensors(file: Path) -> dict[str, np.ndarray]:
         return tensors
 
 
-def _view(value: Any) -> tuple[str, np.dtype, int, tuple[int, ...], tuple[int, ...]]:
+def _view(value: Any) -> tuple[str, np.dtype, int, list[int], list[int]]:
     """A tensor's storage, type, first element, shape and strides."""
-    if _calls(value, "torch._utils._rebuild_parameter"):
+    if isinstance(value, Call) and value.name.startswith("torch._utils._rebuild_parameter"):
         value = value.arguments[0]
-    if not _calls(value, "torch._utils._rebuild_tensor"):
+    if not (isinstance(value, Call) and value.name.startswith("torch._utils._rebuild_tensor")):
         raise ValueError("it holds something other than tensors")
-    (_, kind, storage, *_), first, shape, steps, *_ = value.arguments
-    whole = all(isinstance(n, int) and 0 <= n < 2**40 for n in (first, *shape, *steps))
-    if not whole or len(shape) > 8:
-        raise ValueError("a tensor is malformed")
-    dtype = np.dtype(_TYPES[_name(kind).rpartition(".")[2].removesuffix("Storage")])
-    return _name(storage), dtype, first, tuple(shape), tuple(steps)
-
-
-def _calls(value: Any, name: str) -> bool:
-    return isinstance(value, Call) and isinstance(value.name, str) and value.name.startswith(name)
-
-
-def _name(value: Any) -> str:
-    """A pickle can nest a tuple so that hashing it never ends."""
-    if not isinstance(value, str):
-        raise ValueError("a name is not text")
-    return value
+    match value.arguments:
+        case ((_, str(kind), str(storage), *_), first, [*shape], [*steps], *_) if len(shape) <= 8:
+            if all(isinstance(n, int) and 0 <= n < 2**40 for n in (first, *shape, *steps)):
+                dtype = np.dtype(_TYPES[kind.rpartition(".")[2].removesuffix("Storage")])
+                return storage, dtype, first, shape, steps
+    raise ValueError("a tensor is malformed")
 
 
 def _archived_storages(archive: zipfile.ZipFile) -> dict[str, bytes]:
