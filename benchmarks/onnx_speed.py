@@ -134,7 +134,7 @@ def measure(flags: argparse.Namespace, work: Path) -> Results:
                     found[side].append(job(folder_of(model, side), text))
                 elif peers_work and turn < flags.peer_turns:
                     found[side].append(peer.measure(peers_work, 1))
-    write_json(flags.json, results)
+        write_json(flags.json, results)
     return results
 
 
