@@ -93,9 +93,9 @@ def _to_train(given: Flags) -> tuple[Flags, ModelFolder | None]:
         raise UserError(f"--{name} is for `eval`. Leave it out of training.")
     folder, recorded = ModelFolder(Path(given.get("model_dir", ModelPaths.model_dir))), {}
     resumes = not given.get("restart") and bool(folder.checkpoints())
-    # A run that never saved starts again, unless the command names its text as a new one does.
-    again = resumes or not (given.get("restart") or "data_dir" in given)
-    if (resumes or (again and "like" not in given)) and (own := folder.description()):
+    # A run that never saved starts again, unless the command reads as that of a new one.
+    again = not (given.get("restart") or given.keys() & {"data_dir", "like"})
+    if (resumes or again) and (own := folder.description()):
         recorded = _of_the_run(own, folder, given, resumes)
     elif "like" in given:
         recorded = _like(ModelFolder(Path(given["like"])), given)

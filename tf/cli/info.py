@@ -5,8 +5,9 @@ import dataclasses
 import json
 import math
 import shlex
+import statistics
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import runtime
@@ -75,33 +76,20 @@ def run(settings: InfoSettings) -> None:
 
 
 def _facts(paths: ModelPaths) -> Run:
-    """The score is the best validation's. What is not known is left out."""
+    """What is not known is left out."""
     folder, facts = ModelFolder(paths.source), Run(name=str(paths.source))
     if onnx_folder.is_onnx(folder.path) and (described := folder.description()):
         facts["export"] = onnx_folder.verify(folder.path, described.model)
     else:
         folder = folder_of(paths.source)
         runtime.start_tensorflow()
-        from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, open_checkpoint
+        from ..checkpoints.loading import open_checkpoint
 
         saved = open_checkpoint(paths.source, lambda saved: saved, paths.which)
         facts["checkpoint"], described = str(saved.checkpoint.prefix), saved.description
         if folder.checkpoints():
             saved = open_checkpoint(folder.path, lambda saved: saved, "newest")
-        number, facts["updates"] = saved.checkpoint.number, saved.checkpoint.step
-        read = math.prod(number(f"run/{name}", 0) for name in ("position", "streams", "tgt_len"))
-        if tokens := described.corpus.get("train_tokens"):
-            facts |= {"train_tokens": tokens} | ({"passes": read / tokens} if read else {})
-        if math.isfinite(loss := number(BEST_LOSS_KEY, math.inf)):
-            facts |= {"best_step": number(BEST_STEP_KEY, 0), "valid_loss": loss}
-            facts["valid_perplexity"] = perplexity(loss)
-        history = folder.history(saved.checkpoint.step)
-        if timed := curve(history, "train_throughput"):
-            speeds = sorted(speed for _, speed in timed)
-            facts |= {"minutes_trained": timed[-1][0], "train_throughput": speeds[len(speeds) // 2]}
-        bits, nats = curve(history, "valid_bits_per_byte"), curve(history, "valid_loss")
-        if bits and nats and nats[-1][1] and "valid_loss" in facts:
-            facts["valid_bits_per_byte"] = loss * bits[-1][1] / nats[-1][1]
+        facts |= _progress(saved.checkpoint.number, folder, described.corpus.get("train_tokens"))
     model, vocabulary, known = described.model, folder.vocabulary(), RunSettings.flags()
     facts |= {"parameters": count_parameters(model), "vocab_size": model.vocab_size}
     facts |= {"tokens": vocabulary.kind} if vocabulary else {}
@@ -111,6 +99,25 @@ def _facts(paths: ModelPaths) -> Run:
         flags = described.flags(folder.path)
     flags = {n: v for n, v in flags.items() if n in INPUT_FLAGS or not known[n].path}
     return facts | {"settings": flags | {"cutoffs": model.cutoffs[1:-1]}}
+
+
+def _progress(number: Callable[[str, Any], Any], folder: ModelFolder, tokens: int | None) -> Run:
+    """How far the run came, by the `number`s of its newest checkpoint, and its best validation."""
+    facts = Run(updates=number("global_step", 0))
+    read = math.prod(number(f"run/{name}", 0) for name in ("position", "streams", "tgt_len"))
+    if tokens:
+        facts |= {"train_tokens": tokens} | ({"passes": read / tokens} if read else {})
+    history = folder.history(facts["updates"])
+    if timed := curve(history, "train_throughput"):
+        speed = statistics.median(speed for _, speed in timed)
+        facts |= {"minutes_trained": timed[-1][0], "train_throughput": speed}
+    if math.isfinite(loss := number("run/best_loss", math.inf)):
+        facts |= {"valid_loss": loss, "valid_perplexity": perplexity(loss)}
+        facts["best_step"] = number("run/best_step", 0)
+        bits, nats = curve(history, "valid_bits_per_byte"), curve(history, "valid_loss")
+        if bits and nats and nats[-1][1]:
+            facts["valid_bits_per_byte"] = loss * bits[-1][1] / nats[-1][1]
+    return facts
 
 
 def _table(runs: Sequence[Run]) -> list[str]:
