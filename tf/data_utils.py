@@ -37,7 +37,7 @@ from .errors import UserError
 from .text.pieces import MARK
 from .vocabulary import Vocabulary, checked_cutoffs, fit_cutoffs
 
-__all__ = ["Batch", "Corpus", "CorpusInfo", "MissingText", "Records"]
+__all__ = ["Batch", "Corpus", "MissingText", "Records"]
 
 _RUN_PASSES = 2  # Of a run's batches where `prepare` wrote none.
 
@@ -131,7 +131,7 @@ class Corpus:
             return {}
         flags = {n: list(v) if isinstance(v, tuple) else v for n, v in vars(ids.recipe).items()}
         place = {"path": str(self._store.text.resolve()), "text": ids.text.whole}
-        return flags | place | {f"{split}_ids": ids.identity(split) for split in ("train", "valid")}
+        return flags | place | {"train_ids": ids.identity("train")}
 
 
 def prepare(
