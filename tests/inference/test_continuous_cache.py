@@ -108,3 +108,13 @@ def test_a_shared_model_keeps_the_values_and_given_ones_win(run, tmp_path):
     assert run("eval", text, "--cache", *values.split(), *dynamic) == (
         pytest.approx(loss, abs=1e-4),
     )
+
+
+def test_without_its_corpus_a_model_is_shared_unless_that_corpus_was_named(run, tmp_path):
+    described = tmp_path / "model" / "model.json"
+    described.write_text(described.read_text().replace("tiny_corpus", "gone"))
+    share = ["share", f"--model_dir={described.parent}", f"--output={tmp_path}/shared"]
+    assert "nowhere" in run_here(*share, f"--data_dir={tmp_path}/nowhere", status=1).stderr
+    run_here(*share)
+    _, source, _ = run("eval", f"--input={tmp_path}/text.txt", "--cache", model=tmp_path / "shared")
+    assert source.startswith("The usual values")
