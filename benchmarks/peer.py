@@ -86,7 +86,7 @@ class Peer:
             self.segments: Iterator[torch.Tensor] = itertools.repeat(ids)
         else:
             self.model = base_model(192, -1) if training else base_model(640, 400)
-            self.segments = segments(*flags.words, flags.rows, length)
+            self.segments = segments(flags.words[0], flags.words[1], flags.rows, length)
         self.model.train(training)
         if flags.compile and flags.narrow:
             self.model.compile()

@@ -67,8 +67,17 @@ def test_only_the_rows_that_were_read_move_and_each_by_the_sum_of_its_gradients(
         dense = np.zeros((9, 4))
         np.add.at(dense, numbers, gradients / 2 * np.isfinite(norm))
         squares += np.square(dense).mean(1, keepdims=True)
-        wanted = wanted - 0.05 * dense / (np.sqrt(squares) + 1e-8)
+        wanted = wanted - 0.05 * dense / np.sqrt(squares + 30 * np.square(gradients / 2).mean())
         np.testing.assert_allclose(table, wanted, atol=1e-6)
+
+
+def test_the_tables_shrink_as_if_at_every_update():
+    table = tf.Variable(tf.ones((3, 2)))
+    optimizer, seen = RowOptimizer(table, OptimizerConfig(ngram_decay=0.5)), set()
+    for step in range(100):
+        optimizer.decay(step, 0.004)
+        seen.add(float(table[0, 0]))
+    assert len(seen) == 10 and min(seen) == pytest.approx((1 - 0.004 * 0.5) ** 100, rel=1e-3)
 
 
 def test_schedule():

@@ -36,7 +36,9 @@ def numpy_losses(model, ids):
 @pytest.mark.parametrize("changes", [pytest.param(ALL_AT_ONCE, id="all at once"), *CASES])
 def test_training_a_resume_the_cache_and_the_export_match_numpy(changes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    start = write_model(tmp_path / "start", **changes)
+    start = write_model(
+        tmp_path / "start", dataclasses.replace(WIKITEXT, public_order=True), **changes
+    )
     config = dataclasses.replace(ModelFolder(start).description().model, **changes)
     (tmp_path / "text").mkdir()
     for split in ("train", "valid", "test"):
@@ -68,9 +70,10 @@ def test_training_a_resume_the_cache_and_the_export_match_numpy(changes, tmp_pat
 
     first = read_checkpoint("m/model.ckpt-1")
     for name, weight in untrained.w.items():
-        if name == "ngram_embed/lookup_table":  # Adagrad's first step is the gradient, normed.
-            moved = (weight - first[f"transformer/{name}"]) / (0.01 * 10)
-            gradient = moved * np.sqrt(first["run/ngram_squares"])[:, None]
+        if name == "ngram_embed/lookup_table":  # A row moves along its gradient.
+            moved = weight - first[f"transformer/{name}"]
+            size = np.square(moved).mean(1, keepdims=True) + 1e-20
+            gradient = moved * np.sqrt(first["run/ngram_squares"][:, None] / size)
         else:
             gradient = 10 * first[f"transformer/{name}/LAMB"]  # The mean has taken a tenth of it.
         direction = np.random.default_rng(1).normal(size=weight.shape)

@@ -35,9 +35,8 @@ class Backward:
     def __call__(self, sent: Any, scale: tf.Tensor) -> Outcome:
         """Adds the gradients of `scale` times the mean loss."""
         state = {name: variable.value() for name, variable in self.state.items()}
-        outcome, state = self._segment(
-            sent, state, *_count(sent.labels), scale, self.gradients.held
-        )
+        length, share = _count(sent.labels)
+        outcome, state = self._segment(sent, state, length, share, scale, self.gradients.held)
         for name, variable in self.state.items():
             variable.assign(state[name], read_value=False)
         return outcome
@@ -71,7 +70,7 @@ class SharedBackward(Backward):
 
     def __init__(self, forward: Forward, gradients: Weights, streams: int, shares: int) -> None:
         super().__init__(forward, gradients, streams)
-        self._sizes = [len(own) for own in np.array_split(range(streams), min(shares, streams))]
+        self._sizes = [len(range(i, streams, shares)) for i in range(min(shares, streams))]
         self._sums = [gradients, *(Weights(gradients.config, zeros) for _ in self._sizes[1:])]
         self._program = compiled(self._segment)
         self.seeds_shape = (len(self._sizes), *forward.seeds_shape)

@@ -13,6 +13,7 @@ from .nn.weights import Weights, zeros
 
 BETA_1, BETA_2 = 0.9, 0.999
 MAX_WEIGHT_NORM = 10.0
+_PRIOR_READS = 30
 
 
 class Adam:
@@ -130,9 +131,10 @@ class Optimizer:
 
 
 class RowOptimizer:
-    """Adagrad for the table of pairs and triples. It touches only the rows that were read.
+    """Adagrad for the tables of pairs, with one number for each row. Only rows that were read move.
 
-    It remembers one number for each row, so a row moves less the more often it has been met.
+    A row starts as if it had been read `_PRIOR_READS` times, or it would learn one place of the
+    text by heart. For the same reason all rows shrink, now and then, under --ngram_decay.
     """
 
     def __init__(self, table: tf.Variable, config: OptimizerConfig) -> None:
@@ -145,19 +147,28 @@ class RowOptimizer:
         places, count = tf.reshape(rows.numbers, [-1, 1]), rows.numbers.shape.num_elements()
         gradients = tf.reshape(rows.gradients, [count, -1])
         gradients = tf.where(tf.math.is_finite(norm), gradients * scale, 0.0)
+        prior = _PRIOR_READS * tf.reduce_mean(gradients**2)
         # The last mention of a row gets the sum of all, and the others get zeros.
-        last = tf.tensor_scatter_nd_max(
-            tf.zeros_like(self.squares, tf.int32), places, tf.range(count)
-        )
-        gradients = tf.math.unsorted_segment_sum(gradients, tf.gather_nd(last, places), count)
+        last = tf.zeros(self.squares.shape, tf.int32)
+        last = tf.gather_nd(tf.tensor_scatter_nd_max(last, places, tf.range(count)), places)
+        gradients = tf.math.unsorted_segment_sum(gradients, last, count)
         squares = tf.tensor_scatter_nd_add(self.squares, places, tf.reduce_mean(gradients**2, 1))
         self.squares.assign(squares)
-        lengths = (
-            rate * self._config.ngram_lr_ratio / (tf.sqrt(tf.gather_nd(squares, places)) + 1e-8)
-        )
-        self._table.assign(
-            tf.tensor_scatter_nd_sub(self._table, places, lengths[:, None] * gradients)
-        )
+        size = tf.sqrt(tf.gather_nd(squares, places) + prior)[:, None] + 1e-12
+        change = rate * self._config.ngram_lr_ratio * gradients / size
+        self._table.assign(tf.tensor_scatter_nd_sub(self._table, places, change))
+
+    def decay(self, step: int, rate: float) -> None:
+        """This reads the whole table, so it waits until that has a twentieth to lose."""
+        config = self._config
+        if most := config.learning_rate * config.ngram_decay:
+            period = math.ceil(min(0.05 / most, 2**31))
+            if step % period == 0:
+                self._shrink(tf.constant(math.exp(-rate * config.ngram_decay * period)))
+
+    @compiled
+    def _shrink(self, factor: tf.Tensor) -> None:
+        self._table.assign(self._table * factor)
 
 
 def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..config.model import InitConfig, ModelConfig
-from .specs import NGRAM_TABLE, Spec, layer_specs, shared_specs, specs
+from .specs import Spec, layer_specs, shared_specs, specs
 
 Source = Callable[[str, Spec], np.ndarray]
 _STREAM_LENGTH = 2**24  # A larger variable is drawn in blocks, on all cores.
@@ -86,10 +86,11 @@ class Weights:
         """The same variables, less the table whose gradient is never held whole."""
         other = copy.copy(self)
         other.config = dataclasses.replace(self.config, ngram_rows=0)
-        other.specs, other.held_specs, other.held = (
-            {name: value for name, value in own.items() if name != NGRAM_TABLE}
-            for own in (self.specs, self.held_specs, self.held)
+        other.specs, other.held_specs = (
+            specs(other.config),
+            shared_specs(other.config) | self.stacked,
         )
+        other.held = {name: self.held[name] for name in other.held_specs}
         return other
 
     def with_variables(self, held: dict[str, list[tf.Variable]]) -> "Weights":

@@ -37,10 +37,12 @@ def make_plan(chosen: Mapping[str, Any], start: ModelFolder | None) -> Preset:
     machine = _usual_machine(ranks) if ranks > 1 else _measured_machine(chosen)
     preset = plan(tokens, machine, minutes, chosen, fine_tuning=start is not None)
     flags = {"minutes": minutes, **token_flags, **preset.flags}
-    kind = _TOKENS.get(flags.get("tokenizer", chosen.get("tokenizer")), "tokens")
+    kind = _TOKENS.get(flags.get("tokenizer", chosen.get("tokenizer", "")), "tokens")
+    length = (chosen["train_steps"], "update") if "train_steps" in chosen else (minutes, "minute")
     log.info(
-        f"The plan for {minutes:g} minute{'s' * (minutes != 1)}: {flags['n_layer']} layers of width"
-        f" {flags['d_model']}, and a vocabulary of about {tokens.vocab_size:,} {kind}."
+        f"The plan for {_counted(*length)}: {_counted(flags['n_layer'], 'layer')} of width"
+        f" {flags['d_model']}, {'tables of pairs, ' * bool(flags['ngram_rows'])}and a vocabulary of"
+        f" about {tokens.vocab_size:,} {kind}."
     )
     log.info(
         f"The text has about {tokens.count:,} of them, and an update reads"
@@ -126,6 +128,10 @@ class Pacer:
         self.due = self._first + due if due > done else None
 
 
+def _counted(number: float, thing: str) -> str:
+    return f"{number:,.10g} {thing}{'s' * (number != 1)}"
+
+
 def _ranks(chosen: Mapping[str, Any]) -> int:
     return max(placement().size, chosen.get("ranks", 1) or runtime.count_gpus())
 
@@ -169,5 +175,8 @@ def _scaled(sample: TextSample, count: int, vocab_size: int) -> Tokens:
 
 def _stored_tokens(paths: DataPaths, config: CorpusConfig) -> Tokens:
     corpus = Corpus.open(paths, config, read_only=True)
+    words = corpus.vocabulary()
+    # To be shared, other words get new ids, which hashed tables could not follow.
+    keeps_ids = bool(words and (words.public_order or words.kind in ("bpe", "byte")))
     # Records without their text are taken to be many.
-    return Tokens(corpus.tokens("train") or 10**9, corpus.info.vocab_size)
+    return Tokens(corpus.tokens("train") or 10**9, corpus.info.vocab_size, keeps_ids)

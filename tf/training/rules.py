@@ -17,6 +17,7 @@ _TOKENS_A_WEIGHT = 10  # The least that a weight should see. With fewer, a small
 _WEIGHTS_A_TOKEN = 12  # The most that a token of text can support, however long it is trained on.
 _BYTES_A_SUBWORD = 45  # With less text, the embeddings learn it by heart in a few passes.
 _MAX_PASSES, _MAX_FINE_TUNING_PASSES = 40, 8
+_MAX_IN_A_TABLE = 2**23  # Numbers. The two tables are then 64 MB.
 _START_SECONDS = 15  # Importing, compiling, and the closing report.
 # Layers and width, each about 1.5 times the one before in weights.
 _SHAPES = [(2, 64), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192), (4, 192), (4, 256), (6, 256)]
@@ -49,6 +50,7 @@ class Tokens:
 
     count: int
     vocab_size: int
+    allow_tables: bool = True
 
 
 def subword_count(text_bytes: int, rare_characters: int, flops: float, minutes: float) -> int:
@@ -92,6 +94,7 @@ def plan(
         forgetting = max(min(2 * steps / passes, steps / 2), 1000) * (4 if fine_tuning else 1)
         decide("weight_decay", _two_digits(1 / (max(rate, 1e-4) * forgetting)))
         decide("decay_vectors", False)
+        decide("table_lr_ratio", 3.0)
     decide("warmup_steps", warmup_steps(steps))
     decide("cooldown", 0.6)
     decide("min_lr_ratio", 0.0)
@@ -99,6 +102,15 @@ def plan(
     # A text is learnt by heart the sooner, the more often it is read and the more weights read it.
     exposure = passes * math.sqrt(_layer_weights(flags) / tokens.count)
     decide("dropout", round(min(max(0.0, 0.05 * math.log2(exposure / 4)), 0.3), 2))
+
+    # Tables of pairs. A row must have forgotten a place of the text before it is met there again.
+    rows = min(min(tokens.count, read) / 8, _MAX_IN_A_TABLE / flags["d_model"])
+    if decide("ngram_rows", max(1024, _round_to(rows, 1024)) if tokens.allow_tables else 0):
+        decide("tie_weight", tokens.vocab_size > 2**14)
+        decide("ngram_lr_ratio", 10.0 if fine_tuning else 40.0)
+        decide("ngram_dropout", round(min(max(0.0, 0.17 * math.log2(passes)), 0.7), 2))
+        forgetting = max(flags.get("learning_rate", 0.01), 1e-4) * 0.6 * steps / passes
+        decide("ngram_decay", 0.0 if fine_tuning else _two_digits(1 / forgetting))
 
     reach = flags["tgt_len"] + flags["mem_len"]
     evaluation = ContextConfig(

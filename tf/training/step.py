@@ -109,6 +109,8 @@ class Trainer:
             rows.append(own)
             if compiles:
                 return_free_heap()
+        if self.row_optimizer:
+            self.row_optimizer.decay(step, self.learning_rate)
         self.run_update(sent_rate, rows)
         if compiles:
             return_free_heap()
