@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -122,6 +123,33 @@ def _kill(process: psutil.Process) -> None:
 def train(corpus: Path, folder: Path, *flags: str, prefix: Sequence[str] = ()) -> Run:
     paths = [f"--data_dir={corpus}", f"--model_dir={folder}"]
     return run([*prefix, *MAIN, "train", *paths, *flags], folder.with_suffix(".json"))
+
+
+def made_once(folder: Path, make: Callable[[], object]) -> Path:
+    """Calls `make` to write `folder`, unless an earlier invocation got to the end of that."""
+    done = folder.with_name(f"{folder.name}.done")
+    if not done.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        make()
+        done.touch()
+    return folder
+
+
+def export(revision: str, work: Path) -> Path:
+    """Writes a revision's files to a folder that is named after its commit."""
+    git = ["git", "-C", str(ROOT)]
+    ask = [*git, "rev-parse", "--short", "--verify", "--end-of-options", f"{revision}^{{commit}}"]
+    if not (commit := subprocess.run(ask, capture_output=True, text=True).stdout.strip()):
+        sys.exit(f"{revision!r} is no revision of this repository.")
+    code = work / commit / "code"
+
+    def write() -> None:
+        code.mkdir()
+        archive = subprocess.check_output([*git, "archive", commit])
+        subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
+
+    return made_once(code, write)
 
 
 def fresh_corpus(source: Path | None, work: Path) -> Path:

@@ -13,9 +13,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from measure import GB, MAIN, ROOT, Caps, fresh_corpus, print_table, run, write_json
+from measure import GB, MAIN, ROOT, Caps, fresh_corpus, made_once, print_table, run, write_json
 from speed import SMALL_TEXTS
-from workloads import Figures, Peer, Product, made_once
+from workloads import Figures, Peer, Product
 
 EXPORTS = {"float32": (), "int8": ("--int8",)}
 SIDES = ("tensorflow", *EXPORTS, "peer")

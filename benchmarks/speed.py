@@ -6,16 +6,15 @@ The sides take turns at each job, so that a machine's moods fall on all alike. R
 import argparse
 import dataclasses
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import psutil
-from measure import GB, ROOT, Caps, Failure, fresh_corpus, run, write_json
+from measure import GB, ROOT, Caps, Failure, export, fresh_corpus, made_once, run, write_json
 from speed_tables import PUBLISHED, Turns, show
-from workloads import JOBS, JOBS_ON_REQUEST, Job, Peer, Product, made_once
+from workloads import JOBS, JOBS_ON_REQUEST, Job, Peer, Product
 
 BFLOAT16 = ("--amp", "--amp_dtype=bfloat16")
 PEER_MODES = {
@@ -50,22 +49,6 @@ def parse_flags() -> argparse.Namespace:
     if PEER_MODES.keys() & flags.sides and not (flags.show or flags.peer_python.exists()):
         parser.error(f"{flags.peer_python} does not exist. `make benchmark` installs the peer.")
     return flags
-
-
-def export(revision: str, work: Path) -> Path:
-    """Writes a revision's files to a folder that is named after its commit."""
-    git = ["git", "-C", str(ROOT)]
-    ask = [*git, "rev-parse", "--short", "--verify", "--end-of-options", f"{revision}^{{commit}}"]
-    if not (commit := subprocess.run(ask, capture_output=True, text=True).stdout.strip()):
-        sys.exit(f"{revision!r} is no revision of this repository.")
-    code = work / commit / "code"
-
-    def write() -> None:
-        code.mkdir()
-        archive = subprocess.check_output([*git, "archive", commit])
-        subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
-
-    return made_once(code, write)
 
 
 def make_sides(flags: argparse.Namespace, work: Path, on_gpu: bool) -> dict[str, Product | Peer]:

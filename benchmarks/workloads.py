@@ -14,7 +14,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from measure import GB, ROOT, Caps, Run, link_splits, run
+from measure import GB, ROOT, Caps, Run, link_splits, made_once, run
 
 Figures = dict[str, float]
 """A job's results. `speed` is in tokens a second, and speed_tables.py names the others."""
@@ -25,17 +25,6 @@ DEMO = "--n_layer=2 --d_model=128 --d_embed=128 --n_head=4 --d_head=32 --d_inner
 DEMO += " --mem_len=64 --train_batch_size=32 --optimizer=adam --learning_rate=0.003"
 DEMO += " --warmup_steps=50 --train_steps=100"
 _LOG_LINE = "INFO:tensorflow:step "
-
-
-def made_once(folder: Path, make: Callable[[], object]) -> Path:
-    """Calls `make` to write `folder`, unless an earlier invocation got to the end of that."""
-    done = folder.with_name(f"{folder.name}.done")
-    if not done.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        make()
-        done.touch()
-    return folder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -85,7 +85,10 @@ def run(tmp_path_factory):
     (folder / "my book.txt").write_text("\n".join(sentences(3000)), encoding="utf-8")
     flags = [f"--data_dir={folder}/my book.txt", f"--model_dir={folder}/my model", "--n_layer=1"]
     flags += ["--d_model=32", "--keep_checkpoints=99", "--eval_interval=10", "--noamp"]
-    flags += ["--warmup_steps=20"]  # The plan's own would depend on this machine's speed.
+    flags += [
+        "--warmup_steps=20",
+        "--log_interval=5",
+    ]  # These would depend on this machine's speed.
     log = on_the_clock(*flags, f"--raport_file={folder}/report.json", "--minutes=1")
     return types.SimpleNamespace(model=folder / "my model", log=log)
 
