@@ -52,8 +52,9 @@ soak: .venv/.installed-all horovod
 crosscheck: .venv/.installed-test .venv-peer/.installed
 	$(BIN)/python -m pytest -m peer
 
-benchmark: setup .venv-peer/.installed
-	$(BIN)/python benchmarks/speed.py $(if $(REVISION),--revision=$(REVISION)) $(FLAGS)
+benchmark: .venv/.installed-test .venv-peer/.installed
+	$(BIN)/python benchmarks/speed.py --work=build/benchmark $(if $(REVISION),--revision=$(REVISION)) $(FLAGS)
+	$(if $(FLAGS),,$(BIN)/python benchmarks/onnx_speed.py --work=build/benchmark)
 
 horovod: setup
 	MAKEFLAGS= PYTHON=$(BIN)/python bash tf/scripts/install_horovod.sh

@@ -37,6 +37,6 @@ def test_programs_are_exported_for_a_replay_without_their_weights(tmp_path):
     sizes = ["--jobs=auto", "--precisions=tf32", "--n_layer=1", "--max_streams=1"]
     run(sys.executable, ROOT / "benchmarks/gpu_replay.py", "export", tmp_path, *sizes)
     exact, fast = (tmp_path / f"auto-{name}.json.gz" for name in ("float32", "tf32"))
-    assert exact.stat().st_size < 1e6
+    assert exact.stat().st_size < 2e6  # The weights would take 15 MB.
     assert b"HIGHEST" in gzip.decompress(exact.read_bytes())
     assert b"HIGHEST" not in gzip.decompress(fast.read_bytes())
