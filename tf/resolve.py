@@ -137,7 +137,7 @@ def _of_the_run(own: Description, folder: ModelFolder, given: Flags, resumes: bo
 
 
 def _like(other: ModelFolder, given: Flags) -> Flags:
-    """Its settings, with the length that it settled on. Only a given budget sets the clock."""
+    """Its settings, with the length that it settled on."""
     if not ((plan := other.description()) and "train_steps" in plan.training):
         raise UserError(f"--like={other.path} holds no run's settings. Name a run's model folder.")
     if "preset" in given:
@@ -146,7 +146,7 @@ def _like(other: ModelFolder, given: Flags) -> Flags:
     flags |= {"cutoffs": plan.model.cutoffs[1:-1] or (0,)}
     if any(given.get(name, flags.get(name)) != flags.get(name) for name in TOKEN_FLAGS[:2]):
         flags = _without(flags, [*TOKEN_FLAGS, "cutoffs"])  # They belong to its kind of tokens.
-    return flags if "minutes" in given else flags | {"max_passes": None}
+    return flags
 
 
 def _preset(recorded: Flags, given: Flags, start: ModelFolder | None, resumes: bool) -> Flags:

@@ -11,13 +11,6 @@ import tiny
 from miniatures import sentences
 from support import read_weights, report_rows, run_here
 
-from transformer_xl.config.run import RunSettings
-from transformer_xl.resolve import resolve
-
-
-def training(**given):
-    return resolve(RunSettings, given)
-
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
@@ -110,21 +103,19 @@ def test_refusals(command, message, project, monkeypatch):
     assert not Path("c").exists() and not Path("new.png").exists()
 
 
-def test_like_takes_the_settled_length_unless_a_budget_is_given(project):
-    fields = json.loads(Path("a/model.json").read_text())
-    fields["training"] |= {"preset": "auto", "minutes": 3.0, "max_passes": 40.0}
-    Path("a/model.json").write_text(json.dumps(fields))
-    same, timed = training(like="a", model_dir="c"), training(like="a", model_dir="c", minutes=9)
-    assert (same.train.train_steps, same.plan.max_passes, same.model.d_model) == (12, None, 16)
-    assert (timed.plan.minutes, timed.plan.max_passes) == (9, 40)
-    assert same.report.raport_file == "summary.json"  # The other run's report is left alone.
-
-
 @pytest.mark.slow
 def test_like_alone_repeats_a_run_to_the_bit(tiny_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_here("train", f"--like={tiny_run.folder}", "--model_dir=again")
+    fields = json.loads((tiny_run.folder / "model.json").read_text())
+    # As if auto had planned it, with a budget that would now give another length.
+    fields["training"] |= {"preset": "auto", "minutes": 3.0, "max_passes": 40.0}
+    Path("planned").mkdir()
+    Path("planned/model.json").write_text(json.dumps(fields))
+    command = ["train", "--like=planned", "--model_dir=again"]
+    run_here(*command)
     np.testing.assert_equal(read_weights("again"), read_weights(tiny_run.folder))
-    assert (
-        "is finished" in run_here("train", f"--like={tiny_run.folder}", "--model_dir=again").stderr
-    )
+    assert json.loads(Path("again/model.json").read_text())["training"] == fields["training"] | {
+        "like": "planned",
+        "raport_file": "summary.json",  # The other run's report is left alone.
+    }
+    assert "is finished" in run_here(*command).stderr

@@ -194,7 +194,7 @@ def test_fine_tuning_adds_words_that_start_as_rare_ones(tiny_run, tmp_path):
     assert added.per_token[0][1] == pytest.approx(np.mean(first), abs=1e-5)
     assert "is finished" in run_here("train", f"--model_dir={tmp_path}/m").stderr
     flags = tiny.train_flags(other, tmp_path / "fresh", add_words=True)
-    assert "needs a --warm_start_path" in run_here(*flags, status=1).stderr
+    assert "named by --warm_start_path" in run_here(*flags, status=1).stderr
 
 
 def test_info(tiny_run, tiny_corpus):

@@ -58,6 +58,6 @@ def plot(folders: Mapping[str, ModelFolder], file: str) -> None:
     axes.tick_params(length=0)
     axes.grid(axis="y", color="0.9")
     axes.spines[["top", "left", "right"]].set_visible(False)
-    axes.legend(legend.keys(), legend.values(), frameon=False, loc="upper right")
+    axes.legend(legend.keys(), legend.values(), frameon=False, loc="best")
     with atomic_file(Path(file)) as stream:
         figure.savefig(stream, format="png", metadata={"Software": PLOT_MARK})

@@ -161,12 +161,12 @@ def _bits_for_a_nat(corpus: Corpus, valid: list[Batch]) -> dict[str, float]:
 
 
 def _pacer(trainer: Trainer, pass_batches: float) -> Pacer | None:
-    """For a new run of auto, or added minutes. A plain resume keeps its recorded length."""
+    """For a new run of auto, or added minutes. A resume and --like keep the recorded length."""
     settings, step, given = trainer.settings, trainer.progress.step, trainer.settings.given
     minutes, cooldown = settings.plan.minutes, settings.optimizer.cooldown
     passes = given.get("max_passes") if step else settings.plan.max_passes
-    is_timed = "minutes" in given or (passes and not step)
-    if not (minutes and is_timed) or "train_steps" in given or cooldown == 1:
+    is_new = passes and not step and ("max_passes" in given or not settings.plan.like)
+    if not (minutes and (is_new or "minutes" in given)) or "train_steps" in given or cooldown == 1:
         return None
     longest = (passes or math.inf) * pass_batches / settings.train.batch_chunk
     warm_up = (trainer.stretch or settings.optimizer).warmup_steps
