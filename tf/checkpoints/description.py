@@ -51,7 +51,7 @@ class Description:
         """Each setting is checked as if it had been typed."""
         fields = {name: value for name, value in fields.items() if name in cls.__annotations__}
         for name, value in fields.items():
-            _require(name, isinstance(value, _NOT_OBJECTS.get(name, dict)))  # type: ignore[arg-type]
+            _require(name, isinstance(value, _NOT_OBJECTS.get(name, dict)))
         found: Any = cls(**fields)  # Its parts are still plain JSON.
         read_as, tokens = found.corpus.get("settings", {}), found.corpus.get("train_tokens") or 0
         _require("context", found.context.keys() == ContextConfig.flags().keys())
