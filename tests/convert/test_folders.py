@@ -128,7 +128,8 @@ def test_a_shared_run_has_plain_files_with_no_state_and_no_path(tiny_run, tiny_c
 
 def test_the_readme_has_the_score_of_a_checkpoint_that_is_not_the_best(tmp_path):
     folder, losses = write_model(tmp_path / "m"), {0: 1.25, 1: 2.5}
-    rows = [{"elapsedtime": "1", "step": n, "data": {"valid_loss": losses[n]}} for n in losses]
+    times = {"timestamp": "1", "elapsedtime": "1"}
+    rows = [times | {"step": n, "data": {"valid_loss": losses[n]}} for n in losses]
     (folder / "history.json").write_text(json.dumps({"format_version": 2, "rows": rows}))
     assert "2.5000 nats" in (shared_copy(folder) / "README.md").read_text()
 
