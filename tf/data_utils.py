@@ -35,7 +35,7 @@ from .data.store import CorpusInfo, Prepared, Store
 from .data.tokenizing import measured
 from .errors import UserError
 from .text.pieces import MARK
-from .vocabulary import Vocabulary, checked_cutoffs, fit_cutoffs
+from .vocabulary import Vocabulary
 
 __all__ = ["Batch", "Corpus", "MissingText", "Records"]
 
@@ -47,7 +47,8 @@ class Corpus:
 
     def __init__(self, request: Request, seed: int) -> None:
         self._store, self.prepared = request.store, request.ids()
-        self.info, read_only = _info(request, self.prepared), request.purpose == "read"
+        self.info = _info(request, self.prepared).with_cutoffs(request.config.cutoffs)
+        read_only = request.purpose == "read"
         self.stored = RecordStore(self._store, self.prepared, self.info.vocab_size, seed, read_only)
 
     @classmethod
@@ -156,48 +157,41 @@ def prepare(
         target, copies = place if is_default else place.aside(ids), {}
         for split, size in sizes.items():  # All are checked before any is written.
             layout = Layout(corpus.serving(split), size, wanted.tgt_len)
-            count = wanted.num_shuffle if stored.is_sharded(layout) else wanted.num_passes
-            if stored.needs_writing(target, layout, count := count if split == "train" else 1):
+            passes = wanted.num_passes if split == "train" else 1
+            count = wanted.num_shuffle if stored.is_sharded(layout) else passes
+            if stored.needs_writing(target, layout, count):
                 copies[layout] = count
         if is_default:
             if main and main.key != ids.key:  # A model may still need them, unless they are stale.
                 stored.clear(place, None if main.recipe == ids.recipe else place.aside(main))
             is_kept = store.chose_tokens and not request.typed.keys() & TOKEN_FLAGS
-            store.set_default(ids, _info(request, ids, own_only=True), chose_tokens or is_kept)
+            info = store.info_of(ids).with_cutoffs(config.cutoffs)
+            store.set_default(ids, info, chose_tokens or is_kept)
         else:
             log.info("These ids lie beside the corpus's own: give later commands the same flags")
         for layout, count in copies.items():
             stored.write(target, layout, count, wanted.num_procs)
 
 
-def _info(request: Request, ids: Prepared | None, *, own_only: bool = False) -> CorpusInfo:
-    """The cutoffs are the first of: the flag's, a given file's, the model's, the corpus's own."""
-    store, model, given = request.store, request.model, None if own_only else request.store.given
-    own, main, is_theirs = store.own, store.main, store.is_the_originals(ids)
-    info = given or own
-    if ids:
-        must_fit = given or (is_theirs and request.purpose != "prepare")
-        if info and must_fit and info.vocab_size != ids.vocab_size:
-            raise UserError(
-                f"{store.given_path if given else store.own_path} has a vocabulary of"
-                f" {info.vocab_size}, but the text in {store.text} gives {ids.vocab_size}. If the"
-                " text was edited, run `prepare` on it; otherwise check --data_dir and"
-                " --corpus_info_path."
-            )
-        cutoffs, size = ids.cutoffs, ids.vocab_size
-        is_alike = (
-            main and dataclasses.replace(main.recipe, held_out=ids.recipe.held_out) == ids.recipe
+def _info(request: Request, ids: Prepared | None) -> CorpusInfo:
+    """A given corpus-info.json beats the model's cutoffs, which beat the corpus's own."""
+    store, model = request.store, request.model
+    stated = store.given or store.own
+    if not ids:
+        assert stated
+        return stated
+    must_fit = store.given or (store.is_the_originals(ids) and request.purpose != "prepare")
+    if stated and must_fit and stated.vocab_size != ids.vocab_size:
+        raise UserError(
+            f"{store.given_path if store.given else store.own_path} has a vocabulary of"
+            f" {stated.vocab_size}, but the text in {store.text} gives {ids.vocab_size}. If the"
+            " text was edited, run `prepare` on it; otherwise check --data_dir and"
+            " --corpus_info_path."
         )
-        if model and model.cutoffs is not None and len(model) == size:
-            cutoffs = model.cutoffs
-        elif own and (is_theirs or (main and is_alike and own.cutoffs != main.cutoffs)):
-            # We did not choose these, so they are kept as far as they fit.
-            cutoffs = own.cutoffs if own.vocab_size == size else fit_cutoffs(own.cutoffs[:-1], size)
-        info = given or CorpusInfo(size, cutoffs, ids.recipe.dataset or "custom")
-    assert info
-    if (typed := request.config.cutoffs) is None:
-        return info
-    return info._replace(cutoffs=checked_cutoffs(typed, info.vocab_size, "--cutoffs"))
+    info = store.info_of(ids)
+    if model and model.cutoffs is not None and len(model) == ids.vocab_size:
+        info = info._replace(cutoffs=model.cutoffs)
+    return store.given or info
 
 
 def _sources(request: Request) -> Sources | None:

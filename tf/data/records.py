@@ -184,8 +184,8 @@ class RecordStore:
         write_json(place.indexes / f"{layout.name()}.json", index | {"files": [*files.values()]})
 
     def is_foreign(self, place: Place, name: str) -> bool:
-        if self.store.dataset == "custom":  # The original knows no such data set.
-            return False
+        if self.store.own and self.store.own.dataset == "custom":
+            return False  # The original knows no such data set.
         return bool(_files_named(place, name)) and not _index(place, name).get("ours")
 
     def clear(self, place: Place, aside: Place | None) -> None:

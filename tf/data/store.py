@@ -7,6 +7,7 @@ txl-prepared/records-KEY/      their records, while corpus-info.json describes o
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
@@ -24,7 +25,7 @@ from ..console import log
 from ..errors import UserError
 from ..files import is_writable, read_json, user_cache, write_json
 from ..migrate import VERSIONS, digest
-from ..vocabulary import Vocabulary, checked_cutoffs
+from ..vocabulary import Vocabulary, checked_cutoffs, fit_cutoffs
 from .batches import Ids, OpenFile
 from .sources import Digests, Sources, file_digest
 
@@ -47,6 +48,11 @@ class CorpusInfo(NamedTuple):
             raise UserError(f'{path} needs a "vocab_size" from 1 to {MAX_VOCABULARY:,}. {fix}')
         cutoffs = checked_cutoffs(fields["cutoffs"], size, f"The cutoffs in {path}")
         return cls(size, cutoffs, fields["dataset"])
+
+    def with_cutoffs(self, typed: tuple[int, ...] | None) -> "CorpusInfo":
+        if typed is None:
+            return self
+        return self._replace(cutoffs=checked_cutoffs(typed, self.vocab_size, "--cutoffs"))
 
 
 class Split(NamedTuple):
@@ -177,6 +183,15 @@ class Store:
             return False
         return self.own.dataset == ids.recipe.dataset != "custom"
 
+    def info_of(self, ids: Prepared) -> CorpusInfo:
+        """Cutoffs in corpus-info.json that we did not choose are kept, as far as they fit."""
+        own, main, cutoffs, size = self.own, self.main, ids.cutoffs, ids.vocab_size
+        recipe = main and dataclasses.replace(main.recipe, held_out=ids.recipe.held_out)
+        is_edited = own and main and recipe == ids.recipe and own.cutoffs != main.cutoffs
+        if own and (is_edited or self.is_the_originals(ids)):
+            cutoffs = own.cutoffs if own.vocab_size == size else fit_cutoffs(own.cutoffs[:-1], size)
+        return CorpusInfo(size, cutoffs, ids.recipe.dataset or "custom")
+
     def set_default(self, ids: Prepared, info: CorpusInfo, chose_tokens: bool) -> None:
         if info != self.own:
             write_json(self.output.root / _INFO, info._asdict())
@@ -231,10 +246,11 @@ class Store:
                 draft.mkdir()
             stack.callback(shutil.rmtree, draft, ignore_errors=True)
             changed = any(ids.recipe == recipe and ids.folder != target for ids in self.stored)
+            elsewhere = len(self.places) > 1 and not read_only
             log.info(
                 f"{'Reading' if read_only else 'Preparing'} {self.text} as {recipe.dataset}"
                 + " again, as its text has changed" * changed
-                + f" (read-only, so into {self.output.root})" * (len(self.places) > 1 > read_only)
+                + f" (read-only, so into {self.output.root})" * elsewhere
             )
             about = {"version": VERSIONS["manifest"], "key": key, "recipe": vars(recipe)}
             write_json(draft / _MANIFEST, about | {"text": text._asdict()} | fill(draft))

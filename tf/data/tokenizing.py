@@ -73,19 +73,18 @@ class Tokenizer:
         splits, counts = {}, {}
         for split in self._drafts:
             splits[split], counts[split] = self._renumber(vocabulary, split, table.astype("<i4"))
-        if (cutoffs := vocabulary.cutoffs) is None:
-            cutoffs = (
-                choose_cutoffs(counts["train"]) if text else fit_cutoffs(usual, len(vocabulary))
-            )
-            if usual and usual[-1] >= len(vocabulary):
+        cutoffs, size = vocabulary.cutoffs, len(vocabulary)
+        if cutoffs is None:
+            cutoffs = choose_cutoffs(counts["train"]) if text else fit_cutoffs(usual, size)
+            if usual and usual[-1] >= size:
                 log.info(
                     f"The cutoffs of {self._recipe.dataset}, {list(usual)}, do not fit a vocabulary"
-                    f" of {len(vocabulary)}; those that fit are {list(cutoffs)}"
+                    f" of {size}; those that fit are {list(cutoffs)}"
                 )
         ends = [id for id in (vocabulary.eos_id, vocabulary.document_end_id) if id is not None]
         unknown, total = splits["train"]["unknown"], int(np.delete(counts["train"], ends).sum())
         share = unknown / max(1, total + unknown * (vocabulary.unk_id is None))
-        fields = {"splits": splits, "vocab_size": len(vocabulary), "cutoffs": cutoffs}
+        fields = {"splits": splits, "vocab_size": size, "cutoffs": cutoffs}
         return fields | {"ledger": text.ledger if text else {}, "unknown_share": share}
 
     def _without_counting(self) -> Vocabulary | None:
