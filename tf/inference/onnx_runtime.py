@@ -42,6 +42,7 @@ class OnnxRuntime(Runtime):
             options.intra_op_num_threads = len(os.sched_getaffinity(0))
         # Each graph has its own threads, which must not spin while another graph runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_mem_pattern = name == "read"  # A cluster's rows differ from call to call.
         path = self._folder / f"{name}.onnx"
         return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
