@@ -55,8 +55,9 @@ class Tokens:
 
 def subword_count(text_bytes: int, rare_characters: int, flops: float, minutes: float) -> int:
     """A subword is worth having if training meets it often. A large alphabet needs its own."""
-    read = min(text_bytes, 3 * math.sqrt(flops * 60 * minutes / 3))
-    wanted = min(1.5 * math.sqrt(read) + 2 * rare_characters, text_bytes / _BYTES_A_SUBWORD)
+    in_time = 3 * math.sqrt(flops * 60 * minutes / 3)  # Bytes that the fitting model would read.
+    wanted = min(1.4 * math.sqrt(text_bytes), 0.45 * math.sqrt(in_time)) + 2 * rare_characters
+    wanted = min(wanted, text_bytes / _BYTES_A_SUBWORD)
     return min(32_768, max(512, _round_to(wanted, 64)))
 
 
