@@ -109,8 +109,20 @@ def test_a_run_on_an_edited_text_holds_out_only_what_it_did(trained):
     assert open_corpus(folder, **as_model(resumed)).settings() == resumed.settings()
 
     write_files(folder, dict.fromkeys(["a.txt", "b.txt"], joined(prose(900, seed=3))))
-    with pytest.raises(UserError, match=r"None of the text that this run held out"):
+    with pytest.raises(UserError, match=r"Too little of the text that this run held out"):
         open_corpus(folder, **model)
+
+
+@pytest.mark.parametrize("split", ["valid", "test"])
+def test_all_blocks_of_a_split_may_be_mended(tmp_path, split):
+    rows = [" ".join(prose(4, seed=n)) for n in range(25)]
+    flags = {"tokenizer": "byte", "documents": "lines"}
+    corpus = open_corpus(write_files(tmp_path, {"a.txt": joined(rows)}), **flags)
+    held = text_of(corpus, split).splitlines()
+    write_files(tmp_path, {"a.txt": joined(f"x{row}" if row in held else row for row in rows)})
+    resumed = open_corpus(tmp_path, **as_model(corpus))
+    assert text_of(resumed, split) == joined(f"x{row}" for row in held)
+    assert ids_of(resumed, "train") == ids_of(corpus, "train")
 
 
 def test_a_run_that_held_out_single_lines_keeps_them(tmp_path):

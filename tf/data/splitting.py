@@ -83,8 +83,8 @@ class SplitText:
                 blocks, masks = lines, by_line
         if not masks and self._earlier:
             raise UserError(
-                f"None of the text that this run held out is still in {name}, so no validation"
-                " would be fair. Restore it, or start a new run with --warm_start_path."
+                f"Too little of the text that this run held out is still in {name} for a fair"
+                " score. Restore it, or start a new run with --warm_start_path."
             )
         if not masks:
             if self._folder:
@@ -96,15 +96,18 @@ class SplitText:
         self.ledger[READ] -= copies
         if self._folder:
             for split in cut:
-                blocks["hash"][masks[split]].astype("<u4").tofile(self._folder / f"{split}.hashes")
+                _hashes(blocks)[masks[split]].tofile(self._folder / f"{split}.hashes")
         return blocks, masks
 
     def _unseen(self, text: Documents, blocks: np.ndarray, cut: Sequence[str]) -> _Masks | None:
         """Splits of which train has no copy, if there are such."""
         hashes, shown, total = blocks["hash"], blocks["shown"], blocks["shown"].sum()
         if self._earlier:
-            before = {p.stem: np.fromfile(p, "<u4") for p in self._earlier.glob("*.hashes")}
-            held = {split: np.isin(hashes, before.get(split, ())) for split in cut}
+            held = {split: np.zeros(len(blocks), bool) for split in cut}
+            for path in (path for path in self._earlier.glob("*.hashes") if path.stem in cut):
+                before = np.fromfile(path, "<u4").reshape(-1, 2)
+                same, between = map(np.isin, _hashes(blocks).T, before.T)
+                held[path.stem] = same if same.any() else between  # Its blocks were edited.
         else:
             # A text with many copies would swamp the split that it fell into.
             _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
@@ -138,6 +141,12 @@ class SplitText:
                 owed -= len(piece)
             owed += share * len(piece.encode())
         return sample
+
+
+def _hashes(blocks: np.ndarray) -> np.ndarray:
+    """[blocks, 2]: each one's own, and one of its two neighbours."""
+    own = blocks["hash"]
+    return np.column_stack([own, 3 * np.roll(own, 1) + np.roll(own, -1)]).astype("<u4")
 
 
 def _union(masks: _Masks) -> np.ndarray:
