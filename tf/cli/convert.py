@@ -42,11 +42,11 @@ def import_model(settings: ImportSettings) -> None:
             " import transfo-xl/transfo-xl-wt103 --model_dir=wt103."
         )
     with new_folder(Path(target), "--model_dir") as draft:
-        description, vocabulary, weights = read_model(*settings.arguments, settings.source.revision)
+        description, words, weights = read_model(settings.arguments[0], settings.source.revision)
         runtime.start_tensorflow()
         from ..convert.folders import NewModel
 
-        NewModel(description, vocabulary, lambda name, _: weights.pop(name)).write(draft)
+        NewModel(description, words, lambda name, _: weights.pop(name)).write(draft)
     log.info("Model saved in path: %s", target)
 
 

@@ -88,7 +88,8 @@ def _read_config(file: Path) -> tuple[ModelConfig, ContextConfig, list[bool]]:
         if len(tied) != len(usual):
             raise ValueError("tie_projs must have one item more than cutoffs")
         theirs = {name: given.get(name, default) for name, default in _CONTEXT.items()}
-        context = ContextConfig(**theirs | {"clamp_len": max(-1, theirs["clamp_len"])})
+        theirs["clamp_len"] = max(-1, theirs["clamp_len"])
+        context = ContextConfig(**theirs)
     except (TypeError, ValueError, UserError) as error:
         raise UserError(f"{file} describes no valid model: {error!s:.300}") from None
     # Their same_length window counts the token itself, and ours only those before it.

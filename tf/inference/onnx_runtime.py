@@ -53,6 +53,9 @@ class _RingRunner(Runner):
     Slots are added as the text grows. Until then the graph takes them for zeros, at no cost.
     """
 
+    _seen: int
+    _last_ids: np.ndarray
+
     def __init__(self, runtime: OnnxRuntime, layout: Layout) -> None:
         super().__init__(runtime, layout)
         context, layers = layout.context, range(runtime.config.n_layer)
