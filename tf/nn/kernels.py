@@ -72,7 +72,8 @@ def _masked(x: tf.Tensor, drop: Dropout) -> tf.Tensor:
         return x
     columns, seed = x.shape[-1], drop.seeds[drop.number]
     rows = tf.cast(tf.range(x.shape.num_elements() // columns), tf.uint32)
-    bits = rows[:, None] * columns + tf.cast(tf.range(columns), tf.uint32) + seed[0]
+    # With the seed added last, TensorFlow would fold the rest into a constant as large as `x`.
+    bits = (rows * columns + seed[0])[:, None] + tf.cast(tf.range(columns), tf.uint32)
     # MurmurHash3's finalizer, with the other half of the seed mixed in half way.
     bits = (bits ^ tf.bitwise.right_shift(bits, 16)) * 0x85EBCA6B ^ seed[1]
     bits = (bits ^ tf.bitwise.right_shift(bits, 13)) * 0xC2B2AE35
