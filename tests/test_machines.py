@@ -49,9 +49,10 @@ def test_a_b200_is_named_before_any_work_with_the_way_that_works(tiny_run):
 @pytest.mark.soak
 def test_were_it_not_named_its_abort_would_show_its_last_words():
     if_unknown = "gpus.why_unserved = lambda *_: None"
-    assert "does not support target 'sm_100a'" in start_on_stand_in(
-        if_unknown, FAKE_CC="10", status=1
-    )
+    assert "llvm::report_fatal_error" in start_on_stand_in(if_unknown, FAKE_CC="10", status=1)
+    # LLVM's reason is logged as a mere error, and TensorFlow's errors are hidden by default.
+    told = start_on_stand_in(if_unknown, FAKE_CC="10", TF_CPP_MIN_LOG_LEVEL="2", status=1)
+    assert "does not support target 'sm_100a'" in told
 
 
 @pytest.mark.parametrize("capability", [slow("7"), soak("8"), soak("9"), soak("12")])

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 from ..console import log
 
@@ -42,7 +42,7 @@ def run_ranks(command: Sequence[str], environments: Mapping[int, Mapping[str, st
 
     The first rank keeps the terminal. Another's messages are shown only if it ended the run.
     """
-    ranks: dict[int, subprocess.Popen[bytes]] = {}
+    ranks: dict[int, subprocess.Popen[Any]] = {}
     messages: dict[int, IO[bytes]] = {}
     received: list[int] = []
 
@@ -67,7 +67,7 @@ def run_ranks(command: Sequence[str], environments: Mapping[int, Mapping[str, st
         return _explain(failed, messages) if failed else 0
 
 
-def _wait(ranks: Mapping[int, subprocess.Popen[bytes]]) -> dict[int, int]:
+def _wait(ranks: Mapping[int, subprocess.Popen[Any]]) -> dict[int, int]:
     """The statuses of the ranks that failed, in that order. After a failure, time is short."""
     failed: dict[int, int] = {}
     deadline = float("inf")
