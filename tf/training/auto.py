@@ -156,10 +156,10 @@ def _measured_machine(chosen: Mapping[str, Any]) -> Machine:
         return 2 * size**3 / min(timeit.repeat(lambda: (x @ x)[0, 0].numpy(), number=1, repeat=12))
 
     half = device.amp_dtype or runtime.fastest_type()
-    if "amp" in chosen or half == "float32":
-        return Machine(flops(half if device.amp else "float32"), device.amp, gpu)
-    plain, mixed = flops("float32"), flops(half)
-    return Machine(mixed, True, gpu) if mixed > 1.2 * plain else Machine(plain, False, gpu)
+    plain = flops("float32")
+    mixed = plain if half == "float32" or not chosen.get("amp", True) else flops(half)
+    amp = chosen.get("amp", mixed > 1.2 * plain)
+    return Machine(mixed if amp and gpu else plain, amp, gpu)
 
 
 def _is_spelt_out(text: str) -> bool:

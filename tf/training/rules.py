@@ -13,12 +13,12 @@ from ..config.model import ContextConfig
 from ..config.presets import Preset
 
 VALIDATIONS = 10
-_TOKENS_A_WEIGHT = 10  # The least that a weight should see. With fewer, a smaller model is better.
+_TOKENS_A_WEIGHT = 16  # The least that a weight should see. With fewer, a smaller model is better.
 _WEIGHTS_A_TOKEN = 12  # The most that a token of text can support, however long it is trained on.
 _BYTES_A_SUBWORD = 45  # With less text, the embeddings learn it by heart in a few passes.
 _MAX_PASSES, _MAX_FINE_TUNING_PASSES = 40, 8
 _MAX_IN_A_TABLE = 2**23  # Numbers. The two tables are then 64 MB.
-_START_SECONDS = 15  # Importing, compiling, and the closing report.
+_START_SECONDS = 20  # Importing, compiling, and the closing report.
 # Layers and width, each about 1.5 times the one before in weights.
 _SHAPES = [(2, 64), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192), (4, 192), (4, 256), (6, 256)]
 _SHAPES += [(6, 320), (6, 384), (8, 384), (8, 512), (12, 512), (12, 640), (12, 768), (16, 1024)]
@@ -26,7 +26,7 @@ _SHAPES += [(6, 320), (6, 384), (8, 384), (8, 512), (12, 512), (12, 640), (12, 7
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """`flops` is the rate of large matrix products on all ranks, in the type that `amp` picks."""
+    """`flops` is the rate of large matrix products on all ranks; on a CPU, in float32."""
 
     flops: float
     amp: bool
@@ -39,8 +39,9 @@ class Machine:
         attention = flags["n_layer"] * 3 * heads * keys
         softmax = min(vocab_size, 8192 + vocab_size // 16) * flags["d_embed"]
         # A narrow model spends much of its time between the products.
-        half_busy = 2000 if self.gpu else 400 if self.amp else 190
-        rate = self.flops * flags["d_model"] / (flags["d_model"] + half_busy)
+        between = (2000 if self.gpu else 160) / flags["d_model"]
+        # On a CPU, 16 bits give training's products far less than they give a square one.
+        rate = self.flops / (between + (0.7 if self.amp and not self.gpu else 1))
         return float(rate / (6 * (_layer_weights(flags) + attention + softmax)))
 
 
