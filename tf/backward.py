@@ -25,7 +25,8 @@ class Backward:
     """Adds to `gradients`. `state` has the variables of a `model.State` for `streams` texts."""
 
     def __init__(self, forward: Forward, gradients: Weights, streams: int) -> None:
-        self.forward, self.gradients, self.seeds_shape = forward, gradients, forward.seeds_shape
+        self.forward, self.gradients = forward, gradients
+        self.seeds_shape: tuple[int, ...] = forward.seeds_shape
         self.state = {name: tf.Variable(x) for name, x in forward.empty_state(streams).items()}
 
     def send(self, ids: tf.Tensor, labels: tf.Tensor, seeds: tf.Tensor) -> Any:

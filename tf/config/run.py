@@ -45,7 +45,9 @@ class CommandSettings:
 
     @classmethod
     def build(cls: type[C], chosen: Mapping[str, Any], **others: Any) -> C:
-        groups = {name: group(**group.among(chosen)) for name, group in cls.groups().items()}
+        groups: dict[str, Any] = {
+            name: group(**group.among(chosen)) for name, group in cls.groups().items()
+        }
         return cls(chosen=chosen, **groups | others)
 
     def new_model(self, vocab_size: int, cutoffs: tuple[int, ...]) -> ModelConfig:
