@@ -29,6 +29,13 @@ def test_the_public_names():
     assert methods == ["generate", "hidden_states", "next_tokens", "reader", "score", "stream"]
 
 
+def test_a_score_has_the_released_fields_in_their_order(model):
+    names = ["text", "log_prob", "tokens", "unknown", "per_token", "pieces", "per_word"]
+    score = model.score("the cat", per_word=True)
+    again = transformer_xl.Score(*(getattr(score, name) for name in names))
+    assert vars(again) | {"bytes": score.bytes} == vars(score)
+
+
 ARGUMENTS = {
     "score": ["text", "context", "end_of_line", "per_word", "batch_size"],
     "hidden_states": ["text", "batch_size"],

@@ -92,6 +92,8 @@ def test_a_trained_word_model_scores_the_same_after_its_words_are_reordered(
     tiny_run, tiny_corpus, tmp_path
 ):
     export(tiny_run.folder, tmp_path / "out", "--mem_len=5")
+    assert "Updates:" not in run_here("info", str(tmp_path / "out")).stdout  # It has no count.
+    assert "--input" in run_here("eval", f"--model_dir={tmp_path / 'out'}", status=1).stderr
     expected = scores(tiny_run.folder, tiny_corpus / "valid.txt", "--mem_len=5")
     found = scores(tmp_path / "out", tiny_corpus / "valid.txt")
     np.testing.assert_allclose(found, expected, atol=1e-4)

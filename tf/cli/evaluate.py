@@ -15,7 +15,7 @@ from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
 from ..checkpoints.folder import ModelFolder
 from ..checkpoints.ownership import require_outputs
-from ..config.data import CorpusConfig
+from ..config.data import CorpusConfig, DataPaths
 from ..config.evaluation import STATISTICS_ROWS, EvalConfig
 from ..config.model import ContextConfig
 from ..config.run import EvalSettings
@@ -167,6 +167,8 @@ def check_files(settings: EvalSettings, folders: list[Path]) -> None:
 def _find_text(settings: EvalSettings, vocabulary: Vocabulary | None) -> _Text:
     """A text that has no splits is scored whole."""
     name, data, record = settings.file.input, settings.data, settings.corpus_record
+    if vocabulary and not name and data == DataPaths():
+        raise UserError("Give --input a text to evaluate, or --data_dir the model's corpus.")
     named = settings.given.get("data_dir", "")
     other = vocabulary and named and not name
     if other and not data_utils.has_splits(data, settings.corpus, vocabulary, record):

@@ -145,6 +145,7 @@ def _in_words(run: Run) -> Iterator[str]:
     values = run | flags | {"recipe": _as_flags(recipe) if "train_steps" in flags else ""}
     values |= {"architecture": _as_flags(model), "cutoffs": typed(flags["cutoffs"])}
     values |= {"context": _as_flags(run.get("context", {}))}
+    values["train_steps"] = flags.get("train_steps") if "updates" in run else None
     values = {name: value for name, value in values.items() if value not in ("", None)}
     wrapper = textwrap.TextWrapper(
         100, "", " " * 17, break_long_words=False, break_on_hyphens=False

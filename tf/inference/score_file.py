@@ -33,7 +33,7 @@ Row = tuple[Record, dict[str, Any]]  # A record, with its new cells.
 Scoring = Callable[[Iterable[Sequence[Text]]], Iterator[Score]]
 
 _SUFFIXES = {"csv": (".csv", ".tsv"), "json": (".jsonl", ".ndjson"), "parquet": (".parquet",)}
-_NO_SCORE = Score("", math.nan, 0, 0, 0, ())
+_NO_SCORE = Score("", math.nan, 0, 0, ())
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 

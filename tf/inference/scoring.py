@@ -50,10 +50,10 @@ class Score:
     log_prob: float
     tokens: int
     unknown: int
-    bytes: int
     per_token: tuple[tuple[str, float], ...] = dataclasses.field(repr=False)
     pieces: tuple[str, ...] = dataclasses.field(default=(), repr=False)
     per_word: tuple[Word, ...] | None = dataclasses.field(default=None, repr=False)
+    bytes: int = 0
 
     @property
     def perplexity(self) -> float:
@@ -61,7 +61,7 @@ class Score:
 
     @property
     def bits_per_byte(self) -> float:
-        return -self.log_prob / math.log(2) / self.bytes if self.tokens else math.nan
+        return -self.log_prob / math.log(2) / self.bytes if self.tokens and self.bytes else math.nan
 
 
 class Text(NamedTuple):
@@ -278,8 +278,8 @@ def _score(model: TextModel, tokens: Tokens, found: np.ndarray, config: ScoreCon
     ids = tokens.ids[: tokens.scored].tolist() if config.per_token else ()
     per_token = tuple(zip(map(vocabulary.tokens.__getitem__, ids), values, strict=False))
     words = _words(model, tokens, found, config.end_of_line) if config.per_word else None
-    counts, pieces = (tokens.scored, tokens.unknown, tokens.bytes), map(vocabulary.spelling, ids)
-    return Score(tokens.text, math.fsum(values), *counts, per_token, tuple(pieces), words)
+    counts, pieces = (tokens.scored, tokens.unknown), tuple(map(vocabulary.spelling, ids))
+    return Score(tokens.text, math.fsum(values), *counts, per_token, pieces, words, tokens.bytes)
 
 
 def _words(model: TextModel, tokens: Tokens, found: np.ndarray, with_end: bool) -> tuple[Word, ...]:
