@@ -34,7 +34,7 @@ from .data.splitting import SplitText
 from .data.store import CorpusInfo, Prepared, Store
 from .data.tokenizing import measured
 from .errors import UserError
-from .text.pieces import MARK
+from .text.pieces import MARK, between_words
 from .vocabulary import Vocabulary
 
 __all__ = ["Batch", "Corpus", "MissingText", "Records"]
@@ -254,5 +254,8 @@ def file_ids(
     if sources.left_out:
         sources.report(ledger)
     ending = MARK if marked else "" if len(text.whole) > 1 else None
-    for ids in vocabulary.lookup_each(measured(text.text(text.whole, ending), held), str(path)):
+    pieces: Iterator[str] = measured(text.text(text.whole, ending), held)
+    if vocabulary.only_crlf:
+        pieces = map(vocabulary.with_own_line_ends, between_words(pieces))
+    for ids in vocabulary.lookup_each(pieces, str(path)):
         yield ids, held.pop("bytes", 0)

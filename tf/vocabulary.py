@@ -28,6 +28,7 @@ DOCUMENT_END = "<end of document>"  # With its spaces, no text is ever cut into 
 _SETTINGS, _TOKENS, _TOKENIZER = "vocabulary.json", "vocabulary.txt", "tokenizer.json"
 _KINDS, _STYLES = ("word", "char", "byte", "bpe"), ("plain", "wikitext", "lm1b", "text8", "enwik8")
 _HABITS = {"keeps_cr": bool, "controls": str, "lines_are_documents": bool, "public_order": bool}
+_HABITS |= {"only_crlf": bool}
 _LINE_END = re.compile(r"\r\n?|\n")
 _WORD_OR_LINE_END = re.compile(r"\r\n?|\n|\S+")
 _CLUSTER_SHARES = (0.85, 0.95, 0.99)  # Of the training tokens, below each cutoff.
@@ -58,6 +59,7 @@ class Vocabulary:
     controls: str | None = None
     lines_are_documents: bool = False
     public_order: bool = False
+    only_crlf: bool = False  # Nearly every line ended so, and a bare LF would seem a fault.
 
     @classmethod
     def from_words(
@@ -192,8 +194,13 @@ class Vocabulary:
 
     def line_end(self, found: str = "\n") -> str:
         """What to score for a line that ended in `found`: a CR counts if training had them."""
+        if self.only_crlf:
+            return "\r\n"
         keeps_cr = "\r" in self.ids if self.keeps_cr is None else self.keeps_cr
         return found if found and keeps_cr and self.kind != "word" else "\n"
+
+    def with_own_line_ends(self, text: str) -> str:
+        return _LINE_END.sub(lambda end: self.line_end(end[0]), text)
 
     def spans(self, text: str) -> np.ndarray:
         """[tokens, 2]: the characters of `text` at which each id of `lookup` starts and ends."""

@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from transformer_xl.config.data import CorpusConfig
+from transformer_xl.data_utils import file_ids
 from transformer_xl.text import bpe, pieces, word_cache
 from transformer_xl.vocabulary import UNKNOWN, Vocabulary
 
@@ -170,7 +172,14 @@ def test_a_carriage_return_counts_if_training_had_them(tmp_path, kind):
     for ending in ("\n", "\r\n"):
         folder = write_splits(tmp_path / str(len(ending)), f"the{ending}" * 9)
         open_corpus(folder, tokenizer=kind).vocabulary().save(folder / ".model")
-        assert Vocabulary.load(folder / ".model").line_end("\r\n") == ending
+        vocabulary = Vocabulary.load(folder / ".model")
+        assert vocabulary.line_end("\r\n") == vocabulary.line_end("\n") == ending
+    for name, ending in {"lf.txt": b"\n", "crlf.txt": b"\r\n"}.items():
+        (tmp_path / name).write_bytes((b"the" + ending) * 3)
+        ids, sizes = zip(*file_ids(tmp_path / name, vocabulary, CorpusConfig()), strict=True)
+        assert [*ids[0]] == [*vocabulary.lookup("the\r\n" * 3)] and sum(sizes) == 9 + 3 * len(
+            ending
+        )
 
 
 @pytest.mark.parametrize(

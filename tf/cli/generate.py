@@ -4,7 +4,6 @@ import dataclasses
 import io
 import itertools
 import json
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -39,7 +38,7 @@ def run(settings: GenerateSettings) -> None:
     remembered = Prefix(model, lasting=True) if source.remember else None
     for prompt in prompts:
         if source.prompt_file:
-            prompt = re.sub("\r\n?", lambda end: model.vocabulary.line_end(end[0]), prompt)
+            prompt = model.vocabulary.with_own_line_ends(prompt)
         prefix = remembered or Prefix(model)
         prefix.add_prompt(prompt)
         _print_samples(model, prompt, prefix, settings)

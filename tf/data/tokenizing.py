@@ -136,6 +136,7 @@ class Tokenizer:
         return dataclasses.replace(
             new,
             keeps_cr=None if new.kind == "word" else keeps_cr,
+            only_crlf=new.kind != "word" and abs(held["\r"] - held["\n"]) < 0.05 * held["\n"],
             controls=None if known is None else "".join(sorted({*known, *controls})),
             lines_are_documents=held[MARK] > max(1, 0.9 * held["\n"]),
             public_order=not old or old.public_order,

@@ -41,7 +41,7 @@ def make_plan(chosen: Mapping[str, Any], start: ModelFolder | None) -> Preset:
     length = (chosen["train_steps"], "update") if "train_steps" in chosen else (minutes, "minute")
     log.info(
         f"The plan for {_counted(*length)}: {_counted(flags['n_layer'], 'layer')} of width"
-        f" {flags['d_model']}, {'tables of pairs, ' * bool(flags['ngram_rows'])}and a vocabulary of"
+        f" {flags['d_model']}, {'hashed tables, ' * bool(flags['ngram_rows'])}and a vocabulary of"
         f" about {tokens.vocab_size:,} {kind}."
     )
     log.info(
