@@ -212,6 +212,7 @@ LATE = "user,message,\n" + "".join(
 )
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello\nthere"}]
 PARTS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
+RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"}]}]
 
 
 @pytest.mark.parametrize(
@@ -266,6 +267,8 @@ PARTS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text"
             "a.b",
             ["x", "z", None],
         ),
+        ("a.jsonl", '{"a": [{"b": "x"}, {}, {"b": "y"}]}\n{"a": []}', "a.b", ["x\ny", None]),
+        ("a.jsonl", json.dumps({"messages": RESULT}), "", ["user: Rain"]),
         ("a.jsonl", json.dumps({"messages": CHAT}), "", ["user: Hi\nassistant: Hello\nthere"]),
         ("a.parquet", parquet(messages=[CHAT]), "", ["user: Hi\nassistant: Hello\nthere"]),
         ("a.jsonl", json.dumps({"messages": PARTS}), "", ["user: What?"]),
@@ -327,6 +330,16 @@ def test_no_prose_becomes_a_table(save, name, content):
         ("a.csv", "time\nyear\npeople\n", "header or a record", "1", 3),
         ("a.csv", "ann,thanks\n" + "bob,a good day to you\n" * 3, "header or a record", "2", 4),
         ("a.json", '{"a": {"b": "a long text"}, "c": {"b": "no"}}', "'a.b', 'c.b'", "c.b", 1),
+        ("a.json", '{"data": [{"text": "a"}]}', "--text_field='data.text'", "data.text", 1),
+        (
+            "a.json",
+            '{"name": "Us", "messages": [{"from": "A", "text": "Good day"}]}',
+            "--text_field='messages.text'",
+            "messages.text",
+            1,
+        ),
+        ("a.jsonl", '{"pair": {"en": "a b", "de": "c d"}}', "'pair.en', 'pair.de'", "pair.de", 1),
+        ("a.csv", "user_id,x,label\nu1,3,positive\nu2,4,negative\n", "no column", "label", 2),
         ("a.csv", "Words\nare\nwind\n", "header or a record", "1", 3),
         ("a.csv", "ann,hi\nbob,hello there\n", "header or a record", "2", 2),
         ("a.csv", "title,body\nA title,A longer one\n", "'title', 'body'.*field='body'", "BODY", 1),
@@ -345,6 +358,14 @@ def test_two_readings_get_a_question_that_can_be_answered(
             reader(path)
         assert len(reader(path, answer)) == count
     assert documents(path, plain_text=True) == ["".join(files.pieces(files.TextFile(path)))]
+
+
+def test_a_column_that_is_filled_late_is_not_lost(save):
+    rows = "".join(f"{n},A title,{'A much longer post ' * 9 * (n > 1100)}\n" for n in range(1500))
+    path = save("a.csv", "id,title,body\n" + rows)
+    with pytest.raises(UserError, match="'title', 'body' with --text_field"):
+        documents(path)
+    assert len(documents(path, "title")) == 1500
 
 
 def test_lines_keep_their_ends(save):
@@ -376,7 +397,7 @@ def test_lines_keep_their_ends(save):
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "Line 2 .* not a JSON object"),
         ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]\n', "Line 2 .* not a JSON object"),
         ("a.json", '[\n{"text": "a"},\n', "ends inside its JSON array"),
-        ("a.json", '{"data": [{"text": "a"}]}', "list of records must be the whole file"),
+        ("a.json", '{"text": {"0": "a"}}', "type dict.* has 'text.0'"),
         ("a.json", "[" * 100_000, "not a JSON object"),
         ("a.jsonl", '{"text": "\\ud83d"}', "half a character"),
     ],

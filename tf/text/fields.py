@@ -10,6 +10,7 @@ from ..errors import UserError
 SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_word)(_\d+)?")
 
 _NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-", "?"}
+_NO_TEXT = re.compile(rf"{SCORE_COLUMN.pattern}|(.*[_. ])?(id|label)", re.IGNORECASE)
 _MISSING: Any = object()
 
 
@@ -32,12 +33,13 @@ def find_name(names: Iterable[str], field: str, place: str) -> str | None:
 
 def choose(usual: Sequence[str], columns: Sequence[str], sample: Sequence[Any], name: str) -> str:
     """A `usual` name; else a chat; else the field with over two thirds of the characters."""
-    sizes = _sizes(sample)
+    sizes = text_sizes(sample)
     found = [find_name(columns, field, name) for field in usual]
-    found += ["messages" for row in sample if isinstance(row.get("messages"), list)]
+    is_chat = "messages" in sizes and any(isinstance(row.get("messages"), list) for row in sample)
+    found += ["messages"] * is_chat
     most = [path for path, size in sizes.items() if 3 * size > 2 * sizes.total()]
     found += [path for path in most if path in columns or len(sample) > 1]  # One may hold many.
-    found += columns if len(columns) == 1 else []
+    found += columns if len(columns) == 1 and not sizes else []
     return next((field for field in found if field is not None), "text")
 
 
@@ -47,7 +49,7 @@ def require(field: str, flag: str, columns: Sequence[str], sample: Sequence[Any]
         return found
     if any(_value(row, field, name) not in (_MISSING, None) for row in sample):
         return field
-    sizes, fix = _sizes(sample), f"Name one with {flag}"
+    sizes, fix = text_sizes(sample), f"Name one with {flag}"
     if flag == "--text_field":
         fix += "".join(f", such as {flag}={path!r}" for path, _ in sizes.most_common(1))
         fix += ", or repeat the flag to join several. --plain_text reads the file as it stands"
@@ -59,19 +61,20 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:30] + ["..."] * (len(shown) > 30)) or "no others"
 
 
-def _sizes(sample: Sequence[Any]) -> collections.Counter[str]:
-    """The characters of text under each path. Numbers, dates and addresses are no text."""
+def text_sizes(rows: Sequence[Any], step: int = 1) -> collections.Counter[str]:
+    """The characters under each path, by every `step`th row. Values, ids and labels are no text."""
     sizes: collections.Counter[str] = collections.Counter()
-    for path, value in (leaf for row in sample for leaf in _leaves(row)):
-        if (text := _as_text(value)) and not (is_value(text) or SCORE_COLUMN.fullmatch(path)):
-            sizes[path] += len(text)
+    for path, value in (leaf for row in rows[::step] for leaf in _leaves(row or {})):
+        if (text := _as_text(value)) and not (is_value(text) or _NO_TEXT.fullmatch(path)):
+            sizes[path] += step * len(text)
     return sizes
 
 
 def _leaves(row: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
-        is_nested = isinstance(value, dict) and above.count(".") < 8
-        yield from _leaves(value, f"{above}{key}.") if is_nested else [(above + key, value)]
+        for item in value if isinstance(value, list) and _as_text(value) is None else [value]:
+            is_nested = isinstance(item, dict) and above.count(".") < 8
+            yield from _leaves(item, f"{above}{key}.") if is_nested else [(above + key, item)]
 
 
 def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True) -> str | None:
@@ -87,8 +90,8 @@ def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True)
         if text is None:
             raise UserError(
                 f"{place} has no text in {field!r}, but a value of type"
-                f" {type(found[field]).__name__}. Name a field of text, by a path such as a.b or"
-                " a.0.b if it is nested. A list of records must be the whole file."
+                f" {type(found[field]).__name__}. Name a field of text with --text_field. It has"
+                f" {listed(text_sizes([row]))}."
             )
         try:
             text.encode()
@@ -99,7 +102,10 @@ def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True)
 
 
 def _value(row: Any, path: str, place: str) -> Any:
-    """What a name stands for, or a dotted path such as `answers.0.text`."""
+    """What a name stands for, or a dotted path such as `answers.0.text` or `answers.text`."""
+    if isinstance(row, list) and not path.partition(".")[0].isdecimal():
+        each = (_value(item, path, place) for item in row if isinstance(item, dict))
+        return [value for value in each if value is not _MISSING] or (_MISSING if row else None)
     if isinstance(row, list):
         row = {str(number): item for number, item in enumerate(row)}
     if not isinstance(row, dict):
@@ -124,5 +130,5 @@ def _as_text(value: Any, depth: int = 0) -> str | None:
                 said = _as_text(value.get(content) or "", depth + 1)
                 return None if said is None else f"{value[role]}: {said}"
         if depth > 1 and "type" in value:  # A part of a turn, which may be a picture.
-            return _as_text(value.get("text") or "", depth + 1)
+            return _as_text(value.get("text") or value.get("content") or "", depth + 1)
     return None

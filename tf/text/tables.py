@@ -65,6 +65,7 @@ class Table:
     separator: str = ","
     parquet: Any = None
     has_mark: bool = False  # Excel takes CSV for UTF-8 only after a byte-order mark.
+    sizes: collections.Counter[str] | None = None  # Of the fields so far, if the largest was taken.
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.arrivals)
@@ -99,6 +100,12 @@ class Reading:
         for text in filter(None, (record.text for record in table)):
             read += len(text.encode())
             yield (text,)
+        if table.sizes and 2 * table.sizes[table.fields[0]] < table.sizes.total():
+            raise UserError(
+                f"The first rows of {file} have their text in {table.fields[0]!r}, but most of it"
+                f" lies elsewhere. Choose among {fields.listed(table.sizes)} with --text_field,"
+                " or repeat the flag to join several."
+            )
         sizes: Iterable[int] = map(len, file.blocks())
         if whole:
             sizes = (whole.row_group(n).total_byte_size for n in range(whole.num_row_groups))
@@ -239,8 +246,15 @@ class Reading:
                 raise files.too_long(place, limit)
             return Record(text, "", cells, before)
 
-        records = ([record(*row) for row in rows] for rows in itertools.chain([first], groups))
-        return Table(records, format, chosen, columns or ["text"])
+        def arrivals() -> Iterator[list[Record]]:
+            for rows in itertools.chain([first], groups):
+                if sizes and rows is not first:
+                    sizes.update(fields.text_sizes([values for _, values, _ in rows], 32))
+                yield [record(*row) for row in rows]
+
+        is_named = self.text_field or chosen[0].casefold() in (*self.usual, "messages")
+        sizes = None if is_named else fields.text_sizes(sample)
+        return Table(arrivals(), format, chosen, columns or ["text"], sizes=sizes)
 
 
 def _with_lf(text: str) -> str:
