@@ -106,6 +106,10 @@ def test_what_is_no_text_is_left_out_by_name(tmp_path, name, content, why):
     assert f"{why} ({name.split('/')[0]}" in corpus.log
 
 
+def test_a_title_that_starts_with_license_is_text(tmp_path):
+    assert "a story" in read(tmp_path, {"a.txt": TEXT, "License to Wed.txt": "a story"}).lines()
+
+
 def test_a_table_beside_a_note_is_the_corpus(tmp_path):
     files = {"posts.csv": as_csv([["id", "text"], *enumerate(LINES)]), "note.txt": "from a forum"}
     corpus = read(tmp_path, files)

@@ -95,6 +95,14 @@ def test_no_held_out_text_has_a_copy_in_train(tmp_path, copy):
     assert len(held) > 50 and ("copies of held-out text" in corpus.log) == (copy == "wrapped anew")
 
 
+def test_an_edition_with_curly_quotes_is_a_copy(tmp_path):
+    plain = joined(f'"{line}" it\'s said' for line in BOOK[:2000])
+    curly = plain.replace('" ', "\u201d ").replace('"', "\u201c").replace("'", "\u2019")
+    corpus = prepared(tmp_path, {"a.txt": plain, "b.txt": curly}, tokenizer="byte")
+    train, held = ({x[1:40] for x in corpus.lines(*splits)} for splits in (["train"], HELD_OUT))
+    assert len(held) > 50 and not held & train
+
+
 def test_many_copies_of_a_short_text_fall_on_one_side(tmp_path):
     corpus = prepared(tmp_path, {f"{n}.txt": joined(BOOK[:400]) for n in range(6)})
     assert not set(corpus.lines("train")) & set(corpus.lines(*HELD_OUT))

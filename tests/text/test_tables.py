@@ -268,6 +268,7 @@ RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"
             ["x", "z", None],
         ),
         ("a.jsonl", '{"a": [{"b": "x"}, {}, {"b": "y"}]}\n{"a": []}', "a.b", ["x\ny", None]),
+        ("a.jsonl", '{"messages": [{"role": "bot", "text": "Hi"}]}', "", ["bot: Hi"]),
         ("a.jsonl", json.dumps({"messages": RESULT}), "", ["user: Rain"]),
         ("a.jsonl", json.dumps({"messages": CHAT}), "", ["user: Hi\nassistant: Hello\nthere"]),
         ("a.parquet", parquet(messages=[CHAT]), "", ["user: Hi\nassistant: Hello\nthere"]),

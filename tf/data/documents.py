@@ -28,7 +28,8 @@ from .sources import READ, File, Sources
 BLOCK = np.dtype([(name, "i8") for name in ("start", "stop", "is_last", "shown", "hash")])
 
 _ROW = struct.Struct("5q")  # A BLOCK as a tuple.
-_LOWER_CASE = bytes(range(256)).lower()
+# In UTF-8 a curly quote is E2 80, and then one of these bytes.
+_PLAIN = bytes.maketrans(b"\x98\x99\x9c\x9d", b"''\"\"").lower()
 _CHUNK = 2**18
 _SHORTEST_BLOCK, _LONGEST_SHORTEST = 512, 4096  # A block is about twice its shortest length.
 _FEWEST_IN_A_LIST = 20
@@ -156,8 +157,8 @@ class Documents:
 
 
 def evened(data: bytes) -> bytes:
-    """What is measured and hashed, so that line ends, spacing and letter case change nothing."""
-    return data.translate(_LOWER_CASE, b" \t\r\n")
+    """What is measured and hashed, so that spacing, letter case and curly quotes change nothing."""
+    return data.translate(_PLAIN, b" \t\r\n\xe2\x80")
 
 
 def power_of_two(number: int) -> int:

@@ -24,7 +24,7 @@ READ = "read"  # A ledger has these bytes of the opened files, and the others by
 
 _OURS = re.compile(r"corpus-info\.json|tfrecords|txl-prepared|.*\.prepared|cache\.pkl")
 _HIDDEN = re.compile(r"\..*|__\w+|~\$.*")
-_ABOUT = re.compile(r"(readme|licen[cs]e)\b", re.IGNORECASE)
+_ABOUT = re.compile(r"(readme|licen[cs]e)(?![\w ])", re.IGNORECASE)
 _LONGEST_README, _LONGEST_LICENCE = 2**13, 2**16  # A longer one may be the text that was meant.
 _MODEL_FILES = {  # With what they hold near their start.
     "model.json": b'"format_version"',

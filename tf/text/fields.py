@@ -125,7 +125,7 @@ def _as_text(value: Any, depth: int = 0) -> str | None:
         items = [_as_text(item, depth + 1) for item in value if item is not None]
         return None if None in items else "\n".join(filter(None, items))
     if isinstance(value, dict):
-        for role, content in (("role", "content"), ("from", "value")):
+        for role, content in (("role", "content"), ("from", "value"), ("role", "text")):
             if isinstance(value.get(role), str) and (content in value or "tool_calls" in value):
                 said = _as_text(value.get(content) or "", depth + 1)
                 return None if said is None else f"{value[role]}: {said}"
