@@ -89,8 +89,11 @@ def run_command(line, demo_model, monkeypatch):
         provide_text(flags[name], flags.get("text_field", "text"), corpus=name == "data_dir")
     trains = arguments[0] == "train" or arguments[0].startswith("--")
     starts = trains and "data_dir" in flags
-    for name in {"warm_start_path", "vocabulary", "" if starts else "model_dir"} & set(flags):
+    is_new = starts or "like" in flags
+    for name in {"warm_start_path", "vocabulary", "" if is_new else "model_dir"} & set(flags):
         provide_model(flags[name], demo_model)
+    if "minutes" in flags and not starts:
+        arguments += ["--minutes=0.01"]
     if starts:
         arguments += as_flags(**BRIEFLY, **{} if "warm_start_path" in flags else TINY)
     elif arguments[0] == "eval" and "input" not in flags:
@@ -118,6 +121,7 @@ def run_python(source, names, demo_model, monkeypatch):
         exec(compile(source, "example", "exec"), names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda page: page.name)
 def test_the_examples_of(page, demo_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

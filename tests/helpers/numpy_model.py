@@ -9,7 +9,7 @@ VARIANTS = {
     "nvidia": {},
     "pre_lnorm": {"pre_lnorm": True},
     "gelu": {"activation": "gelu"},
-    "ngrams": {"ngram_rows": 11, "tie_weight": False},
+    "ngrams": {"ngram_rows": 11},
 }
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(0, x),
