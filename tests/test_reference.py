@@ -10,6 +10,7 @@ from transformer_xl import runtime
 
 # `--execution=xla` forces the GPU's path. This model runs it every time, and the rest under soak.
 ALWAYS_ON_XLA = "div_val_2"
+IN_SHARES = [("base_like", 2), ("div_val_2", 0)]  # Likewise; 3 shares are of unequal size.
 # A GPU adds up in another order, and has its own exp and sqrt. A position or a window that is off
 # by one still misses these ten times over.
 ON_A_GPU = cases.Tolerances(token_loss=5e-4, mean_loss=1e-4, weight=1e-4, norm=5e-4)
@@ -59,7 +60,8 @@ def test_each_tokens_loss(model, case, flag, tmp_path):
     ("model", "case", "flag"),
     [
         *on_both_paths(cases.TRAIN_CASES, "--shares=0"),
-        *(pytest.param(*case, "--shares=3", marks=pytest.mark.slow) for case in cases.TRAIN_CASES),
+        *(pytest.param(*case, "--shares=3", marks=pytest.mark.slow) for case in IN_SHARES),
+        *(soak(*case, "--shares=3") for case in cases.TRAIN_CASES if case not in IN_SHARES),
         soak("full_softmax", 0, "--nojit_optimizer"),
     ],
 )

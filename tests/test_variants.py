@@ -17,9 +17,7 @@ from transformer_xl.checkpoints.folder import ModelFolder
 WORDS = np.random.default_rng(0).choice(WIKITEXT.tokens[16:], 40).tolist()
 IDS, LENGTH = [WIKITEXT.ids[word] for word in WORDS], CONTEXT.tgt_len
 ALL_AT_ONCE = dict(itertools.chain.from_iterable(changes.items() for changes in VARIANTS.values()))
-CASES = [
-    pytest.param(changes, id=name, marks=pytest.mark.slow) for name, changes in VARIANTS.items()
-]
+CASES = [pytest.param(own, id=name, marks=pytest.mark.soak) for name, own in VARIANTS.items()]
 
 
 def weights_of(path):
@@ -50,7 +48,12 @@ def test_training_a_resume_the_cache_and_the_export_match_numpy(changes, tmp_pat
 
     # Only the first command names the variant.
     recipe = {"train_batch_size": 1, "dropout": 0, "clip": 1e6, "warmup_steps": 0, "save_steps": 1}
-    recipe |= {"log_interval": 1, "jit_optimizer": False, "raport_file": "report.json"}
+    recipe |= {
+        "log_interval": 1,
+        "jit_optimizer": False,
+        "n_layer": 2,
+        "raport_file": "report.json",
+    }
     flags = as_flags(**changes, **recipe, **vars(CONTEXT), data_dir="text", warm_start_path=start)
     run_here("train", "--model_dir=m", "--train_steps=2", "--keep_checkpoints=4", *flags)
     run_here("train", "--model_dir=m", "--train_steps=4")

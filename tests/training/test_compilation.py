@@ -39,7 +39,7 @@ def test_nothing_compiles_after_the_first_step(precision, tiny_corpus, tmp_path)
     assert result.returncode == 0, result.stderr[-2000:]
 
     warm_up, _, later = result.stderr.partition("Validation after 1 updates")
-    compiled = re.findall(r"CompileFunction (\w+)", warm_up)
+    compiled = re.findall(r"::CompileFunction (\w+)", warm_up)
     # A layer's programs serve all layers, so few are compiled twice, and those for other shapes.
     assert compiled and max(map(compiled.count, compiled)) <= 2
     assert "Validation after 12 updates" in later

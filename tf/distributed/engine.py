@@ -47,7 +47,11 @@ class Engine:
         """Sums over the ranks, as floats. It runs on the host, so no GPU holds a second copy."""
         array = array.astype(np.result_type(array.dtype, np.float32), copy=False)
         with tf.device("CPU"):
-            return self._host_sum(tf.constant(array)).numpy() if array.size else array
+            return (
+                self._host_sum(tf.constant(array)).numpy()
+                if array.size and self.size > 1
+                else array
+            )
 
     def gather(self, array: np.ndarray) -> np.ndarray:
         """The ranks' arrays as [size, ...]."""

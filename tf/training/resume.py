@@ -70,8 +70,9 @@ class StartingPoint:
         checkpoint, given, progress = saved.checkpoint, self._settings.given, self.progress
         progress.step, progress.best_step = checkpoint.step, checkpoint.number(BEST_STEP_KEY, 0)
         progress.best_loss = checkpoint.number(BEST_LOSS_KEY, math.inf)
-        progress.since_best = checkpoint.number(state.SINCE_BEST_KEY, 0)
         self._stretch = saved.description.stretch
+        if not self._stretch or progress.step > self._stretch.start:  # A stretch counts afresh.
+            progress.since_best = checkpoint.number(state.SINCE_BEST_KEY, 0)
         if "minutes" in given and "train_steps" not in given:
             self._add_minutes(saved.description, given["minutes"])
 
