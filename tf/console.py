@@ -52,6 +52,10 @@ def start_logging(*, quiet: bool = False) -> None:
     log.setLevel(logging.ERROR if quiet else logging.INFO)
 
 
+def counted(number: float, thing: str) -> str:
+    return f"{number:.10g} {thing}{'s' * (number != 1)}"
+
+
 def progress_bar(description: str, total: int | None, **options: Any) -> "tqdm[Any]":
     """A bar with the time left on a terminal; nothing in a file or a pipe."""
     hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))

@@ -67,7 +67,7 @@ def test_each_record_gives_one_row_in_order(score, mode):
     assert [row["tokens"] for row in rows] == [0, 7, 0, 3, 1, 0]
     assert (rows[0]["log_prob"], rows[0]["per_word"]) == (None, [])
     assert list(rows[3]["per_word"][1]) == ["word", "start", "end", "surprisal"]
-    assert "3 records have no text" in result.stderr
+    assert "No text, and so no score: 3 records" in result.stderr
 
 
 def test_a_context_for_all_and_no_line_end(score, model):

@@ -393,7 +393,7 @@ def test_lines_keep_their_ends(save):
         ("a.csv", 'text,label\na,pos\ntwo\nlines",neg\n', "line 3 .* only 1 of 2"),
         ("a.csv", "text,Text,text\na,b,c\n", "2 columns named"),
         ("a.parquet", parquet(text=[1, 2]), "type int"),
-        ("a.jsonl", '{"text": "a"}\n{"\\u001b[2J": "b"}', r"no field 'text', but '\\x1b"),
+        ("a.jsonl", '{"text": "a"}\n{"\\u001b[2J": "b"}', r"no field 'text'; it has '\\x1b"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "Line 2 .* not a JSON object"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "Line 2 .* not a JSON object"),
         ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]\n', "Line 2 .* not a JSON object"),
@@ -413,7 +413,7 @@ def test_a_damaged_or_unknown_format_is_named(save, name, content, message, enco
 
 @pytest.mark.parametrize("name", ["posts.csv", "a.jsonl", "a.parquet"])
 def test_each_named_field_must_exist(save, name):
-    with pytest.raises(UserError, match="no column 'txet', but 'id'"):
+    with pytest.raises(UserError, match="no column 'txet'; it has 'id'"):
         read(save(name, SAME_TEXT[name]), "text", "txet")
 
 

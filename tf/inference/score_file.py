@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 
 from ..config.inference import ScoreConfig
 from ..config.score_files import InputConfig, ScoreFileConfig
-from ..console import log
+from ..console import counted, log
 from ..errors import UserError
 from ..exp_utils import perplexity
 from ..files import atomic_file
@@ -125,14 +125,14 @@ def _number(value: float) -> Any:
 def _log_totals(totals: Any, table: Table, *, left_out: bool) -> None:
     tokens, unknown, log_prob = totals["tokens"], totals["unknown"], totals["log_prob"]
     left_out = left_out and unknown > 0
-    unit = {"text": "lines", "files": "files"}.get(table.format, "records")
+    unit = {"text": "line", "files": "file"}.get(table.format, "record")
     if totals["missing"]:
-        log.info(f"{totals['missing']} {unit} have no text, and so no score")
+        log.info(f"No text, and so no score: {counted(totals['missing'], unit)}")
     if not tokens:
         return log.info("The input has no token to score")
     log.info(
-        f"Scored {totals['texts']} {unit}, {tokens} tokens: log_prob {log_prob:.2f},"
-        f" perplexity {perplexity(-log_prob / tokens):.2f},"
+        f"Scored {counted(totals['texts'], unit)}, {counted(tokens, 'token')}:"
+        f" log_prob {log_prob:.2f}, perplexity {perplexity(-log_prob / tokens):.2f},"
         f" {-log_prob / math.log(2) / totals['size']:.4f} bits per byte, {unknown} unknown"
         f" ({unknown / (tokens + unknown * left_out):.2%}){', left out' * left_out}"
     )
@@ -208,8 +208,8 @@ def _write_csv(
         write([*own, *map(cell, cells.values())])
     if guarded:
         log.info(
-            f"Put an apostrophe before {guarded} cells that a spreadsheet would take for formulas."
-            " It is taken off when this file is read again"
+            f"Put an apostrophe before {counted(guarded, 'cell')} that a spreadsheet would"
+            " calculate. It is taken off when this file is read again"
         )
 
 

@@ -53,12 +53,12 @@ def require(field: str, flag: str, columns: Sequence[str], sample: Sequence[Any]
     if flag == "--text_field":
         fix += "".join(f", such as {flag}={path!r}" for path, _ in sizes.most_common(1))
         fix += ", or repeat the flag to join several. --plain_text reads the file as it stands"
-    raise UserError(f"{name} has no column {field!r}, but {listed([*columns, *sizes])}. {fix}.")
+    raise UserError(f"{name} has no column {field!r}; it has {listed([*columns, *sizes])}. {fix}.")
 
 
 def listed(names: Iterable[str]) -> str:
     shown = [f"{name!r:.60}" for name in dict.fromkeys(names)]
-    return ", ".join(shown[:30] + ["..."] * (len(shown) > 30)) or "no others"
+    return ", ".join(shown[:30] + ["..."] * (len(shown) > 30)) or "none"
 
 
 def text_sizes(rows: Sequence[Any], step: int = 1) -> collections.Counter[str]:
@@ -82,7 +82,7 @@ def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True)
     found = {f: value for f in fields if (value := _value(row, f, place)) is not _MISSING}
     if needed and not found:
         raise UserError(
-            f"{place} has no field {fields[0]!r}, but {listed(row)}."
+            f"{place} has no field {fields[0]!r}; it has {listed(row)}."
             " Give it one, which may be null, or name another field with --text_field."
         )
     texts = {field: _as_text(value) for field, value in found.items() if value is not None}

@@ -13,7 +13,7 @@ from ..checkpoints.folder import ModelFolder
 from ..config.data import CorpusConfig, DataPaths
 from ..config.device import DeviceConfig
 from ..config.presets import DEFAULT_MINUTES, Preset
-from ..console import log
+from ..console import counted, log
 from ..data_utils import Corpus, MissingText, TextSample, chosen_by_prepare, sample_text
 from ..distributed.cluster import placement
 from ..errors import UserError
@@ -40,7 +40,7 @@ def make_plan(chosen: Mapping[str, Any], start: ModelFolder | None) -> Preset:
     kind = _TOKENS.get(flags.get("tokenizer", chosen.get("tokenizer", "")), "tokens")
     length = (chosen["train_steps"], "update") if "train_steps" in chosen else (minutes, "minute")
     log.info(
-        f"The plan for {_counted(*length)}: {_counted(flags['n_layer'], 'layer')} of width"
+        f"The plan for {counted(*length)}: {counted(flags['n_layer'], 'layer')} of width"
         f" {flags['d_model']}, {'hashed tables, ' * bool(flags['ngram_rows'])}and a vocabulary of"
         f" about {tokens.vocab_size:,} {kind}."
     )
@@ -126,10 +126,6 @@ class Pacer:
         flat = math.floor(steps * (1 - self._cooldown)) if self._cooldown else self._warm_up
         due = min(math.ceil(done * 1.3), flat)
         self.due = self._first + due if due > done else None
-
-
-def _counted(number: float, thing: str) -> str:
-    return f"{number:,.10g} {thing}{'s' * (number != 1)}"
 
 
 def _ranks(chosen: Mapping[str, Any]) -> int:
