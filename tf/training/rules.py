@@ -13,7 +13,7 @@ from ..config.model import ContextConfig
 from ..config.presets import Preset
 
 VALIDATIONS = 10
-_TOKENS_A_WEIGHT = 16  # The least that a weight should see. With fewer, a smaller model is better.
+_TOKENS_A_WEIGHT = 14  # The least that a weight should see. With fewer, a smaller model is better.
 _WEIGHTS_A_TOKEN = 12  # The most that a token of text can support, however long it is trained on.
 _BYTES_A_SUBWORD = 45  # With less text, the embeddings learn it by heart in a few passes.
 _MAX_PASSES, _MAX_FINE_TUNING_PASSES = 40, 8
@@ -146,7 +146,9 @@ def _largest_model_that_pays(
 def _model(layers: int, width: int, tokens: Tokens, chosen: Mapping[str, Any]) -> dict[str, Any]:
     width = chosen.get("d_model", width)
     heads = chosen.get("n_head", max(1, width // chosen.get("d_head", 32 if width < 256 else 64)))
-    length = chosen.get("tgt_len", min(64 if width < 384 else 128, max(tokens.count // 8, 1)))
+    # A narrow model makes no use of a long context, and learns more from many short streams.
+    length = 32 if width < 128 else 64 if width < 384 else 128
+    length = chosen.get("tgt_len", min(length, max(tokens.count // 8, 1)))
     flags = {
         "n_layer": layers,
         "d_model": width,
@@ -174,7 +176,8 @@ def _batch_size(
     chosen: Mapping[str, Any],
 ) -> int:
     """Small batches learn most from a token, until the device idles between them."""
-    wanted = max(0.4 * math.sqrt(read), 4096 * machine.ranks if machine.gpu else 512)
+    least = 4096 * machine.ranks if machine.gpu else min(max(read / 1500, 512), 2048)
+    wanted = max(0.4 * math.sqrt(read), least)
     wanted = min(wanted, tokens.count / 16, 16_384 * machine.ranks)
     unit = machine.ranks * chosen.get("batch_chunk", 1)
     return int(unit * 2 ** max(0, round(math.log2(wanted / flags["tgt_len"] / unit))))
