@@ -64,6 +64,18 @@ def test_more_speed_buys_a_larger_model_only_where_the_text_can_carry_it():
     assert subword_count(45_000, 1100, LAPTOP.flops, 5) == 1024  # A short text in Chinese.
 
 
+def test_a_scarce_text_is_guarded_against_learning_by_heart():
+    scarce, ample = planned(30_000), planned(80_000)
+    assert scarce["tie_weight"] and not ample["tie_weight"]
+    assert scarce["weight_decay"] > 2 * ample["weight_decay"]
+
+
+def test_a_narrow_model_reads_many_short_streams():
+    narrow, wide = planned(3 * 10**6, LAPTOP, 2), planned(10**8, LAPTOP, 60)
+    assert (narrow["tgt_len"], narrow["train_batch_size"]) == (32, 64)
+    assert wide["tgt_len"] > 32
+
+
 def on_the_clock(*flags):
     """Trains on a clock by which the start takes ten seconds, and each update half of one."""
     clock, update = types.SimpleNamespace(now=time.time() + 10), Trainer.update

@@ -16,6 +16,7 @@ VALIDATIONS = 10
 _TOKENS_A_WEIGHT = 14  # The least that a weight should see. With fewer, a smaller model is better.
 _WEIGHTS_A_TOKEN = 12  # The most that a token of text can support, however long it is trained on.
 _BYTES_A_SUBWORD = 45  # With less text, the embeddings learn it by heart in a few passes.
+_SCARCE = 25  # Tokens of text for each of the vocabulary, as in a short text in Chinese.
 _MAX_PASSES, _MAX_FINE_TUNING_PASSES = 40, 8
 _MAX_IN_A_TABLE = 2**23  # Numbers. The two tables are then 64 MB.
 _START_SECONDS = 20  # Importing, compiling, and the closing report.
@@ -86,6 +87,7 @@ def plan(
     if "train_steps" in chosen:
         flags["max_passes"] = None  # The length is not the clock's to set.
 
+    is_scarce = tokens.count < _SCARCE * tokens.vocab_size and not fine_tuning
     decide("amp", machine.amp or "amp_dtype" in chosen)
     decide("init_std", round(0.7 / math.sqrt(flags["d_model"]), 4))
     decide("rotate", True)
@@ -93,7 +95,8 @@ def plan(
         rate = 3e-3 * (128 / flags["d_model"]) ** 0.75 * min(update_tokens / 1024, 4) ** 0.25
         rate = decide("learning_rate", _two_digits(rate / (3 if fine_tuning else 1)))
         # The updates over which a weight forgets: two passes, but never very few.
-        forgetting = max(min(2 * steps / passes, steps / 2), 1000) * (4 if fine_tuning else 1)
+        forgetting = max(min(2 * steps / passes, steps / 2), 350 if is_scarce else 1000)
+        forgetting *= 4 if fine_tuning else 1
         decide("weight_decay", _two_digits(1 / (max(rate, 1e-4) * forgetting)))
         decide("decay_vectors", False)
         decide("table_lr_ratio", 3.0)
@@ -108,7 +111,7 @@ def plan(
     # Tables of pairs. A row must have forgotten a place of the text before it is met there again.
     rows = min(min(tokens.count, read) / 8, _MAX_IN_A_TABLE / flags["d_model"])
     if decide("ngram_rows", max(1024, _round_to(rows, 1024)) if tokens.allow_tables else 0):
-        decide("tie_weight", tokens.vocab_size > 2**14)
+        decide("tie_weight", is_scarce or tokens.vocab_size > 2**14)
         decide("ngram_lr_ratio", 10.0 if fine_tuning else 40.0)
         decide("ngram_dropout", round(min(max(0.0, 0.17 * math.log2(passes)), 0.7), 2))
         forgetting = max(flags.get("learning_rate", 0.01), 1e-4) * 0.6 * steps / passes
