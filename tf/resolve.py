@@ -75,6 +75,8 @@ def _to_use(kind: type[CommandSettings], given: Flags) -> tuple[Flags, ModelFold
     """Only a given preset can apply here, so its context beats the folder's."""
     flags, paths = kind.flags(), ModelPaths(**ModelPaths.among(given))
     kept, folder = {}, None
+    if given.get("input") and "eval_split" in given:
+        raise UserError("--input and --eval_split each name a text to score. Give one of them.")
     if "eval_ckpt_path" in flags and paths.eval_ckpt_path != "random":
         folder = ModelFolder(paths.source) if paths.source.is_dir() else folder_of(paths.source)
         if own := folder.description():

@@ -145,6 +145,11 @@ def test_a_run_that_never_saved_starts_again_unless_a_text_is_named(project):
     assert training(model_dir="m", data_dir="text", n_layer=1).init.seed == 0
 
 
+def test_eval_takes_a_split_or_an_input_but_not_both(project):
+    with pytest.raises(UserError, match="--input and --eval_split"):
+        resolve(EvalSettings, {"model_dir": "m", "input": "new.txt", "eval_split": "test"})
+
+
 def test_a_warm_start_takes_architecture_and_context_but_no_schedule(project):
     old = training(model_dir="m")
     new = training(data_dir="text", warm_start_path="m", model_dir="tuned", preset="wt103_base")
