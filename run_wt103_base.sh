@@ -45,7 +45,8 @@ train)
     exec "${main[@]}" "${recipe[@]}" "--ranks=$ranks" "$@"
     ;;
 eval)
-    exec "${main[@]}" eval "${recipe[@]}" --eval_split=test "$@"
+    [[ " $*" == *" --input"* ]] || recipe+=(--eval_split=test)
+    exec "${main[@]}" eval "${recipe[@]}" "$@"
     ;;
 -h | --help)
     usage
