@@ -13,7 +13,8 @@ MARK = "\ufdd0"
 
 _OVERLONG_WORD = re.compile(rf"\s?\S{{{MAX_WORD_LENGTH + 1}}}")
 # After a plain word no tokenizer looks at what follows; after a stop, WikiText's rules do.
-_CUTS = (re.compile(r"(?s).*\w(?=\s)"), re.compile(r"(?s).*\S(?=\s)"), re.compile(r"(?s).*\s"))
+_BLANK = r"[^\S\x1c-\x1f]"  # Those four are blank to Python, but not to `tokenizers`.
+_CUTS = [re.compile(f"(?s).*{cut}") for cut in (rf"\w(?={_BLANK})", rf"\S(?={_BLANK})", r"\s")]
 
 
 def between_words(pieces: Iterable[str], length: int = MAX_WORD_LENGTH + 2) -> Iterator[str]:
