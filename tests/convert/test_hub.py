@@ -95,7 +95,7 @@ def test_shards_are_found_through_their_index(hub):
         torch_save(dict(weights[i::2]), hub.folder / shard, archive=True)
         holders |= dict.fromkeys(dict(weights[i::2]), shard)
     (hub.folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": holders}))
-    run_here("import", NAME, "--model_dir=wt103", f"--revision={COMMIT}")
+    run_process("import", NAME, "--model_dir=wt103", f"--revision={COMMIT}")
     assert set(holders.values()) < set(hub.downloaded)
 
 
@@ -115,5 +115,5 @@ def test_what_cannot_be_found_is_named(hub, arguments, message):
 
 def test_another_kind_of_model_is_refused_before_its_weights_come(hub):
     (hub.folder / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    assert "model_type=gpt2" in run_here("import", NAME, "--model_dir=wt103", status=1).stderr
+    assert "model_type=gpt2" in run_process("import", NAME, "--model_dir=wt103", status=1).stderr
     assert hub.downloaded == ["config.json"]
