@@ -9,7 +9,7 @@ from running import slow, soak
 from support import ROOT
 
 from transformer_xl import compile_cache, runtime
-from transformer_xl.config.device import DeviceConfig
+from transformer_xl.config.model import DeviceConfig
 from transformer_xl.console import start_logging
 
 

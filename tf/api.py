@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from . import runtime
-from .config.device import DeviceConfig
 from .config.inference import GenerateConfig, ScoreConfig
+from .config.model import DeviceConfig
 from .errors import UserError, explain
 from .inference import generation, scoring
 from .inference.loading import load_text_model

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from .config.outputs import ReportConfig
+from .config.run import ReportConfig
 from .console import log
 
 Row = dict[str, Any]

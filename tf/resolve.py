@@ -16,9 +16,8 @@ from .checkpoints.folder import ModelFolder, folder_of
 from .config.data import TOKEN_FLAGS, CorpusConfig, DataPaths
 from .config.fields import as_path
 from .config.model import InitConfig, ModelConfig
-from .config.outputs import ModelPaths
 from .config.presets import AUTO, BUDGET_FLAGS, PRESETS
-from .config.run import CommandSettings, RunSettings
+from .config.run import CommandSettings, ModelPaths, RunSettings
 from .data_utils import is_own_text
 from .distributed.cluster import placement
 from .errors import UserError
@@ -73,7 +72,7 @@ def unknown_flag(name: str, known: Collection[str]) -> UserError:
 
 def _to_use(kind: type[CommandSettings], given: Flags) -> tuple[Flags, ModelFolder | None]:
     """Only a given preset can apply here, so its context beats the folder's."""
-    flags, paths = kind.flags(), ModelPaths(**ModelPaths.among(given))
+    flags, paths = kind.flags(), ModelPaths.of(given)
     kept, folder = {}, None
     if given.get("input") and "eval_split" in given:
         raise UserError("--input and --eval_split each name a text to score. Give one of them.")
@@ -155,7 +154,7 @@ def _preset(recorded: Flags, given: Flags, start: ModelFolder | None, resumes: b
     """A user's own text gets auto, unless a flag of the model shows a recipe of their own."""
     name = given.get("preset")
     if name is None and not resumes and "data_dir" in given:
-        paths, corpus = DataPaths(**DataPaths.among(given)), CorpusConfig.among(given)
+        paths, corpus = DataPaths.of(given), CorpusConfig.among(given)
         plain = not ModelConfig.among(given) and is_own_text(paths, CorpusConfig(**corpus))
         name = AUTO if plain or given.keys() & BUDGET_FLAGS else None
     if name is None:

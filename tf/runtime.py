@@ -16,8 +16,7 @@ from pathlib import Path
 import psutil
 
 from . import compile_cache, gpus
-from .config.device import DeviceConfig
-from .config.model import ModelConfig
+from .config.model import DeviceConfig, ModelConfig
 from .console import log
 from .errors import UserError
 from .gpus import count_gpus as count_gpus

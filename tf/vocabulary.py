@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .config.data import MAX_VOCABULARY
-from .config.datasets import EOS, UNK
+from .config.data import EOS, MAX_VOCABULARY, UNK
 from .errors import UserError
 from .files import read_json, write_json, write_text
 from .migrate import VERSIONS

@@ -29,8 +29,7 @@ from corpora import (
 from miniatures import joined, prose, sentences, write_miniature
 from support import shared
 
-from transformer_xl.config.data import CorpusConfig, DataPaths
-from transformer_xl.config.datasets import SPLITS
+from transformer_xl.config.data import SPLITS, CorpusConfig, DataPaths
 from transformer_xl.data import batches, tokenizing
 from transformer_xl.data_utils import Corpus
 from transformer_xl.errors import UserError

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from miniatures import LM1B_SHARD_COUNT, STANDARD_DATASETS, sentences, write_miniature
 from support import ROOT, run_process, shared
 
-from transformer_xl.config.datasets import SPLITS
+from transformer_xl.config.data import SPLITS
 from transformer_xl.data import tfrecord
 from transformer_xl.errors import UserError
 from transformer_xl.text import files, word_cache

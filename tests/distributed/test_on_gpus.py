@@ -6,7 +6,7 @@ import pytest
 from running import HOROVODRUN, TRAIN, need_horovod, on_stand_in, tiny_run
 from support import ROOT
 
-from transformer_xl.config.cluster import ClusterConfig
+from transformer_xl.config.training import ClusterConfig
 from transformer_xl.console import start_logging
 from transformer_xl.distributed import launch
 

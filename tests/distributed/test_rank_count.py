@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_xl.config.cluster import ClusterConfig
+from transformer_xl.config.training import ClusterConfig
 from transformer_xl.distributed import launch
 from transformer_xl.errors import UserError
 

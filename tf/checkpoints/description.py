@@ -9,8 +9,8 @@ from typing import Any
 from .. import migrate
 from ..config import VERSION
 from ..config.data import CorpusConfig
-from ..config.evaluation import CacheConfig
 from ..config.fields import from_json, is_path
+from ..config.inference import CacheConfig
 from ..config.model import ContextConfig, ModelConfig
 from ..config.run import RunSettings
 from ..config.training import Stretch
@@ -59,8 +59,8 @@ class Description:
         _require("corpus", isinstance(read_as, dict) and is_path(read_as.get("path", "")))
         for paths in found.places.values():
             _require("places", isinstance(paths, list) and all(map(is_path, paths)))
-        CorpusConfig(**CorpusConfig.among(read_as))
-        CacheConfig(**CacheConfig.among(found.fitted))
+        CorpusConfig.of(read_as)
+        CacheConfig.of(found.fitted)
         flags = {name: flag for name, flag in RunSettings.flags().items() if flag.kept != "never"}
         training = {n: v for n, v in from_json(found.training).items() if n in flags}
         for name, value in training.items():

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.outputs import ReportConfig
+from ..config.run import ReportConfig
 from ..errors import UserError
 from ..exp_utils import REPORT_PREFIX
 from ..files import is_writable

@@ -10,8 +10,7 @@ from ..checkpoints import onnx_folder
 from ..checkpoints.folder import ModelFolder, candidates
 from ..config.fields import Settings, setting
 from ..config.model import ContextConfig
-from ..config.outputs import ModelPaths
-from ..config.run import CommandSettings
+from ..config.run import CommandSettings, ModelPaths
 from ..console import log
 from ..errors import UserError
 from ..files import new_folder
@@ -20,7 +19,6 @@ from ..inference.loading import vocabulary_of
 from .trained import ModelSettings
 
 
-@dataclasses.dataclass(frozen=True)
 class ImportConfig(Settings):
     """Import."""
 
@@ -28,7 +26,6 @@ class ImportConfig(Settings):
     revision: str | None = setting(None, "The branch or commit on the hub, if not main.")
 
 
-@dataclasses.dataclass(frozen=True)
 class ImportSettings(CommandSettings):
     source: ImportConfig
 
@@ -50,7 +47,6 @@ def import_model(settings: ImportSettings) -> None:
     log.info("Model saved in path: %s", target)
 
 
-@dataclasses.dataclass(frozen=True)
 class ExportConfig(Settings):
     """Export."""
 
@@ -59,7 +55,6 @@ class ExportConfig(Settings):
     int8: bool = setting(False, "With --format=onnx, keep the matrices and tables in 8 bits.")
 
 
-@dataclasses.dataclass(frozen=True)
 class ExportSettings(ModelSettings):
     export: ExportConfig
 
@@ -90,7 +85,6 @@ def export(settings: ExportSettings) -> None:
     log.info("Exported to %s", config.export_dir)
 
 
-@dataclasses.dataclass(frozen=True)
 class ShareConfig(Settings):
     """Sharing."""
 
@@ -100,7 +94,6 @@ class ShareConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class ShareSettings(CommandSettings):
     share: ShareConfig
     paths: ModelPaths
@@ -122,7 +115,6 @@ def share(settings: ShareSettings) -> None:
     log.info("Model saved in path: %s", settings.share.output)
 
 
-@dataclasses.dataclass(frozen=True)
 class AverageConfig(Settings):
     """Averaging."""
 
@@ -131,7 +123,6 @@ class AverageConfig(Settings):
     output: str | None = setting(None, "The new folder; MODEL_DIR/average if unset.", path=True)
 
 
-@dataclasses.dataclass(frozen=True)
 class AverageSettings(CommandSettings):
     average: AverageConfig
 

@@ -16,7 +16,7 @@ from ..checkpoints.description import Description
 from ..checkpoints.folder import ModelFolder
 from ..checkpoints.ownership import require_outputs
 from ..config.data import CorpusConfig, DataPaths
-from ..config.evaluation import STATISTICS_ROWS, EvalConfig
+from ..config.inference import STATISTICS_ROWS, EvalConfig
 from ..config.model import ContextConfig
 from ..config.run import EvalSettings
 from ..console import log, nvidia_log, progress_bar

@@ -1,6 +1,5 @@
 """The `generate` command: takes prompts from where the user has them, and prints their samples."""
 
-import dataclasses
 import io
 import itertools
 import json
@@ -8,9 +7,8 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ..config.device import DeviceConfig
-from ..config.inference import GenerateConfig, PromptConfig
-from ..config.score_files import InputConfig
+from ..config.inference import GenerateConfig, InputConfig, PromptConfig
+from ..config.model import DeviceConfig
 from ..console import log
 from ..errors import UserError
 from ..inference.generation import generate
@@ -23,7 +21,6 @@ _HELD_TOKENS = 2**22  # Of the samples that wait for their turn to be printed.
 _LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # To some readers.
 
 
-@dataclasses.dataclass(frozen=True)
 class GenerateSettings(ModelSettings):
     prompt: PromptConfig
     generate: GenerateConfig

@@ -1,7 +1,6 @@
 """`info`: what a model is, how it was trained and how good it is, alone or beside other runs."""
 
 import contextlib
-import dataclasses
 import json
 import math
 import shlex
@@ -16,8 +15,7 @@ from ..checkpoints.description import INPUT_FLAGS
 from ..checkpoints.folder import ModelFolder, folder_of
 from ..config.fields import Settings, setting
 from ..config.model import ModelConfig
-from ..config.outputs import ModelPaths
-from ..config.run import CommandSettings, RunSettings
+from ..config.run import CommandSettings, ModelPaths, RunSettings
 from ..errors import UserError, printable
 from ..exp_utils import perplexity
 from ..nn.specs import count_parameters
@@ -47,7 +45,6 @@ _IN_WORDS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
 class InfoConfig(Settings):
     """Output. Several folders give a table of their scores and of the settings that differ."""
 
@@ -55,7 +52,6 @@ class InfoConfig(Settings):
     plot: str | None = setting(None, "Draw the loss over time into this PNG file.", path=True)
 
 
-@dataclasses.dataclass(frozen=True)
 class InfoSettings(CommandSettings):
     paths: ModelPaths
     output: InfoConfig

@@ -1,12 +1,10 @@
 """The original's command line, which has no command: --do_train and --do_eval choose the work."""
 
-import dataclasses
 from typing import Any
 
 from ..checkpoints.folder import candidates
 from ..config.fields import Settings, as_path, setting
-from ..config.outputs import ModelPaths
-from ..config.run import CommandSettings, EvalSettings, RunSettings
+from ..config.run import CommandSettings, EvalSettings, ModelPaths, RunSettings
 from ..errors import UserError
 from ..exp_utils import MISSED_TARGET
 from ..resolve import resolve
@@ -14,7 +12,6 @@ from ..training import launch
 from . import evaluate
 
 
-@dataclasses.dataclass(frozen=True)
 class WorkConfig(Settings):
     """Run."""
 
@@ -29,7 +26,7 @@ class OriginalSettings(CommandSettings):
 
 
 def run(given: dict[str, Any]) -> int:
-    work = WorkConfig(**WorkConfig.among(given))
+    work = WorkConfig.of(given)
     flags = {name: value for name, value in given.items() if name not in WorkConfig.flags()}
     if not (work.do_train or work.do_eval):
         raise UserError("There is nothing to do. Set --do_train or --do_eval.")

@@ -1,6 +1,5 @@
 """`prepare`, which is also what data_utils.py runs."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from ..data_utils import prepare
 from ..training import auto
 
 
-@dataclasses.dataclass(frozen=True)
 class Ignored(Settings):
     """Accepted for the original's sake, without effect."""
 
@@ -22,7 +20,6 @@ class Ignored(Settings):
     use_tpu: bool = setting(False, "Unused.")
 
 
-@dataclasses.dataclass(frozen=True)
 class PrepareSettings(CommandSettings):
     preset: PresetConfig
     data: DataPaths

@@ -1,12 +1,9 @@
 """The `score` command."""
 
-import dataclasses
 import functools
 
-from ..config.device import DeviceConfig
-from ..config.evaluation import CacheConfig
-from ..config.inference import ScoreConfig
-from ..config.score_files import InputConfig, ScoreFileConfig
+from ..config.inference import CacheConfig, InputConfig, ScoreConfig, ScoreFileConfig
+from ..config.model import DeviceConfig
 from ..errors import UserError
 from ..inference.fitting import caching_scorer
 from ..inference.score_file import score_file
@@ -18,7 +15,6 @@ _CLASHES = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
 class ScoreSettings(ModelSettings):
     files: ScoreFileConfig
     score: ScoreConfig

@@ -1,19 +1,16 @@
 """What the commands that run a trained model on text have in common."""
 
-import dataclasses
 import io
 import sys
 
 from ..config.inference import TextModelConfig
 from ..config.model import ContextConfig
-from ..config.outputs import ModelPaths
-from ..config.run import CommandSettings
+from ..config.run import CommandSettings, ModelPaths
 from ..console import log
 from ..inference.loading import load_text_model
 from ..inference.text_model import TextModel
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelSettings(CommandSettings):
     paths: ModelPaths
     reading: TextModelConfig

@@ -1,4 +1,4 @@
-"""The flags that say where a corpus is and how its text becomes ids."""
+"""The standard data sets, and the flags that say where a text is and how it becomes ids."""
 
 import codecs
 import dataclasses
@@ -6,15 +6,54 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UserError
-from .datasets import DATASETS
 from .fields import Settings, setting
+
+SPLITS = ("train", "valid", "test")
+EOS, UNK = "<eos>", "<unk>"
+
+LM1B_VOCABULARY = "1b_word_vocab.txt"
+LM1B_SHARDS = (
+    "1-billion-word-language-modeling-benchmark-r13output"
+    "/training-monolingual.tokenized.shuffled/news.en-*"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    folder: str
+    kind: str = "word"  # What a token stands for, though the files always hold spaced symbols.
+    style: str = "plain"  # How raw text is brought into the files' form; see Vocabulary.
+    counted: tuple[str, ...] = SPLITS  # The splits that the vocabulary comes from.
+    line_start: str = ""
+    line_end: str = EOS
+    lower_case: bool = False
+    cutoffs: tuple[int, ...] = ()
+
+
+DATASETS = {
+    "wt103": Dataset(
+        "wikitext-103", style="wikitext", counted=("train",), cutoffs=(19997, 39997, 199997)
+    ),
+    "wt2": Dataset("wikitext-2", style="wikitext"),
+    "ptb": Dataset("penn", lower_case=True),
+    "enwik8": Dataset("enwik8", kind="byte", style="enwik8", line_end="", lower_case=True),
+    "text8": Dataset("text8", kind="char", style="text8", line_end="", lower_case=True),
+    "lm1b": Dataset(
+        "one-billion-words",
+        style="lm1b",
+        line_start="<S>",
+        line_end="<S>",
+        cutoffs=(59997, 99997, 639997),
+    ),
+    "custom": Dataset("", counted=("train",)),
+}
+
 
 MAX_VOCABULARY = 2**24  # Also keeps every id within four bytes of a record.
 AT_THE_END = "end"
 TOKEN_FLAGS = ("tokenizer", "vocabulary", "min_count", "max_vocab")
 
 
-@dataclasses.dataclass(frozen=True)
 class DataPaths(Settings):
     """Data."""
 
@@ -29,7 +68,6 @@ class DataPaths(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class CorpusConfig(Settings):
     """Corpus (a flag left out has the value that `prepare` was given)."""
 
@@ -76,7 +114,6 @@ class CorpusConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class RecordConfig(Settings):
     """Records (`train` and `eval` also work without them)."""
 
@@ -106,7 +143,6 @@ class RecordConfig(Settings):
         return {split: size for split, size in sizes.items() if size}
 
 
-@dataclasses.dataclass(frozen=True)
 class Recipe(CorpusConfig):
     """All that decides the ids of a text. `vocabulary` identifies a given one, wherever it now is.
 
@@ -120,7 +156,7 @@ class Recipe(CorpusConfig):
     held_out: str | None = None
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Recipe":
+    def read(cls, values: Mapping[str, Any]) -> "Recipe":
         """From flags or from JSON. A flag that is off equals one that was left out."""
         on: dict[str, Any] = {n: tuple(v) if type(v) is list else v for n, v in values.items() if v}
         return cls(**on)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
+from typing_extensions import Self, dataclass_transform
 
 from ..errors import UserError
 
@@ -102,8 +103,15 @@ class Flag:
         return "a name that a file can have" if self.path and not is_path(value) else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+@dataclass_transform(frozen_default=True)
+class Frozen:
+    """Every subclass is a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True)
+
+
+class Settings(Frozen):
     """A group of settings. The first line of a subclass's docstring is its heading in --help."""
 
     KEPT: ClassVar[Kept] = "run"
@@ -127,6 +135,10 @@ class Settings:
     def among(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `values` that are this group's."""
         return {name: values[name] for name in cls.flags() if name in values}
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**cls.among(values))
 
 
 def is_path(value: Any) -> bool:

@@ -1,6 +1,5 @@
-"""The settings of a model: its sizes, its context, its dropout and its initial values."""
+"""The settings of a model: its sizes, context, dropout, initial values and precision."""
 
-import dataclasses
 from itertools import pairwise
 from numbers import Integral
 
@@ -16,7 +15,6 @@ def _is_id(value: object) -> bool:
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class ModelConfig(Settings):
     """Model. A checkpoint knows these itself; a flag that contradicts it is refused.
 
@@ -103,7 +101,6 @@ class ModelConfig(Settings):
         return [self.d_embed // self.div_val**i for i in range(len(self.edges) - 1)]
 
 
-@dataclasses.dataclass(frozen=True)
 class ContextConfig(Settings):
     """Context. These are free to change between training and evaluation."""
 
@@ -119,7 +116,6 @@ class ContextConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class DropoutConfig(Settings):
     """Dropout."""
 
@@ -130,7 +126,6 @@ class DropoutConfig(Settings):
     ngram_dropout: float = setting(0.0, "Rate on whole rows of --ngram_rows.", minimum=0, below=1)
 
 
-@dataclasses.dataclass(frozen=True)
 class InitConfig(Settings):
     """Initial values."""
 
@@ -148,4 +143,23 @@ class InitConfig(Settings):
     )
     init_range: float = setting(
         0.1, "Half the width under --init=uniform.", minimum=0, maximum=100, kept="start"
+    )
+
+
+class DeviceConfig(Settings):
+    """Precision and compilation."""
+
+    amp: bool = setting(False, "Mixed precision: multiply in 16 bits, keep weights in float32.")
+    amp_dtype: str | None = setting(
+        None,
+        "The 16-bit type. Unset, it is float16 on a GPU, and on a CPU whatever is fast there.",
+        choices=("float16", "bfloat16"),
+        needs="amp",
+    )
+    tf32: bool = setting(True, "Let GPUs since Ampere multiply float32 on tensor cores.")
+    execution: str = setting(
+        "auto",
+        "xla compiles whole layers, graph only the work between matrix products. auto picks the"
+        " faster one for the device.",
+        choices=("auto", "xla", "graph"),
     )

@@ -1,6 +1,5 @@
 """The published recipes, as flag values. A flag on the command line overrides its preset."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 from .fields import Settings, setting
@@ -74,7 +73,6 @@ PRESETS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
 class PresetConfig(Settings):
     """Recipe."""
 
@@ -86,7 +84,6 @@ class PresetConfig(Settings):
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class PlanConfig(Settings):
     """Another run as the recipe, and the budget of auto."""
 

@@ -5,29 +5,64 @@ import time
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-from .cluster import ClusterConfig
+from typing_extensions import Self
+
 from .data import CorpusConfig, DataPaths
-from .device import DeviceConfig
-from .evaluation import CacheConfig, DynamicConfig, EvalConfig, EvalInput
-from .fields import Flag, Settings, setting
-from .model import ContextConfig, DropoutConfig, InitConfig, ModelConfig
-from .outputs import ModelPaths, ReportConfig
+from .fields import Flag, Frozen, Settings, setting
+from .inference import CacheConfig, DynamicConfig, EvalConfig, EvalInput
+from .model import ContextConfig, DeviceConfig, DropoutConfig, InitConfig, ModelConfig
 from .presets import PRESETS, PlanConfig, PresetConfig
-from .training import OptimizerConfig, TrainConfig
-
-C = TypeVar("C", bound="CommandSettings")
+from .training import ClusterConfig, OptimizerConfig, TrainConfig
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CommandSettings:
+class ModelPaths(Settings):
+    """Model files."""
+
+    KEPT = "never"
+    model_dir: str = setting("LM-TFM", "A run's folder: checkpoints, settings, tokens.", path=True)
+    eval_ckpt_path: str | None = setting(
+        None,
+        "A checkpoint to use instead of the one that --model_dir stands for. `newest` and `best`"
+        " (at validation) choose within that folder, and `random` is fresh weights.",
+        path=True,
+    )
+
+    @property
+    def source(self) -> Path:
+        """The folder or the checkpoint to look in."""
+        return Path(self.model_dir if self.which else self.eval_ckpt_path or self.model_dir)
+
+    @property
+    def which(self) -> str:
+        """The choice within a folder, if one was made."""
+        return self.eval_ckpt_path if self.eval_ckpt_path in ("best", "newest") else ""
+
+
+class ReportConfig(Settings):
+    """Reports."""
+
+    raport_file: str = setting("summary.json", "The report, in dllogger's format.", path=True)
+    target_perplexity: float | None = setting(
+        None, "Exit with status 3 if the last perplexity is above this.", above=0
+    )
+    target_throughput: float | None = setting(
+        None, "Exit with status 3 if the mean tokens a second are below this.", above=0
+    )
+    profile: bool = setting(
+        False, "Trace a few steps into MODEL_DIR/plugins for TensorBoard.", kept="never"
+    )
+
+
+class CommandSettings(Frozen):
     """`given` has the flags that were typed, and `chosen` also those of the folder and the preset.
 
     `corpus_record` is what the model recorded of its corpus.
     """
 
     IGNORED: ClassVar[Sequence[str]] = ()  # Flags that the original accepts here without effect.
+    _: dataclasses.KW_ONLY
     given: Mapping[str, Any]
     chosen: Mapping[str, Any]
     arguments: Sequence[str] = ()
@@ -44,10 +79,8 @@ class CommandSettings:
         return {n: flag for group in cls.groups().values() for n, flag in group.flags().items()}
 
     @classmethod
-    def build(cls: type[C], chosen: Mapping[str, Any], **others: Any) -> C:
-        groups: dict[str, Any] = {
-            name: group(**group.among(chosen)) for name, group in cls.groups().items()
-        }
+    def build(cls, chosen: Mapping[str, Any], **others: Any) -> Self:
+        groups: dict[str, Any] = {name: group.of(chosen) for name, group in cls.groups().items()}
         return cls(chosen=chosen, **groups | others)
 
     def new_model(self, vocab_size: int, cutoffs: tuple[int, ...]) -> ModelConfig:
@@ -64,7 +97,6 @@ class CommandSettings:
         return True
 
 
-@dataclasses.dataclass(frozen=True)
 class EvaluationContext(Settings):
     """Context of validation and of the trained model, where it differs from training's."""
 
@@ -75,7 +107,6 @@ class EvaluationContext(Settings):
     eval_clamp_len: int | None = setting(None, "Its --clamp_len.", minimum=-1, maximum=2**24)
 
 
-@dataclasses.dataclass(frozen=True)
 class RunSettings(CommandSettings):
     """Those of `train`. `model` is for fresh weights, and lacks what the corpus decides."""
 
@@ -116,7 +147,6 @@ class RunSettings(CommandSettings):
         }
 
 
-@dataclasses.dataclass(frozen=True)
 class EvalSettings(CommandSettings):
     """Those of `eval`. `model` and `init` are for random weights."""
 

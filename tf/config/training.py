@@ -1,6 +1,4 @@
-"""The settings of the optimizer and of the training loop."""
-
-import dataclasses
+"""The settings of the optimizer, the training loop and its ranks."""
 
 from ..errors import UserError
 from .fields import Settings, setting
@@ -10,7 +8,6 @@ MAX_STEPS = 10**12
 MAX_FACTOR = 1e30  # Within float32.
 
 
-@dataclasses.dataclass(frozen=True)
 class OptimizerConfig(Settings):
     """Optimizer."""
 
@@ -56,7 +53,6 @@ class OptimizerConfig(Settings):
         return 0.01 if self.optimizer == "lamb" else 0.0
 
 
-@dataclasses.dataclass(frozen=True)
 class TrainConfig(Settings):
     """Training."""
 
@@ -120,7 +116,6 @@ class TrainConfig(Settings):
         return self.train_batch_size // self.batch_chunk
 
 
-@dataclasses.dataclass(frozen=True)
 class Stretch(Settings):
     """The schedule of updates that --minutes added to a run. It is recorded, and has no flags."""
 
@@ -139,3 +134,23 @@ def nearest_divisors(number: int, near: int) -> list[int]:
     """The divisor next below `near` and the one next above it, where they exist."""
     found = divisors(number)
     return [n for n in found if n < near][-1:] + [n for n in found if n > near][:1]
+
+
+class ClusterConfig(Settings):
+    """Many GPUs."""
+
+    ranks: int = setting(
+        1,
+        "Processes to start on this machine, one per GPU. 0 means every visible GPU.",
+        minimum=0,
+        maximum=256,
+        kept="machine",
+    )
+    horovod: bool = setting(True, "Use Horovod where it is installed, else tf.distribute.")
+    fp16_allreduce: bool = setting(False, "Send gradients between ranks as float16.")
+    open_ports: bool = setting(
+        False,
+        "Let tf.distribute train on one host even if other machines can reach its ports.",
+        kept="machine",
+    )
+    num_core_per_host: int = setting(8, "Has no effect: --ranks or the launcher sets the ranks.")

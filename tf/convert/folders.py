@@ -15,7 +15,7 @@ from ..checkpoints import bundle
 from ..checkpoints.description import Description, differences, places_of
 from ..checkpoints.folder import NEWEST, ModelFolder
 from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint
-from ..config.datasets import DATASETS
+from ..config.data import DATASETS
 from ..errors import UserError
 from ..exp_utils import perplexity
 from ..files import write_text

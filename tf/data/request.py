@@ -7,8 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from ..config.data import AT_THE_END, TOKEN_FLAGS, CorpusConfig, Recipe, codec_name
-from ..config.datasets import DATASETS, SPLITS
+from ..config.data import (
+    AT_THE_END,
+    DATASETS,
+    SPLITS,
+    TOKEN_FLAGS,
+    CorpusConfig,
+    Recipe,
+    codec_name,
+)
 from ..console import log
 from ..errors import UserError
 from ..text.files import TextFile
@@ -92,7 +99,7 @@ class Request:
         if noted("path") == str(store.text.resolve()):
             return True
         with contextlib.suppress(UserError):
-            sources = Sources(store.text, Recipe.of({name: noted(name) for name in _READING}))
+            sources = Sources(store.text, Recipe.read({name: noted(name) for name in _READING}))
             return store.digests(sources).whole == noted("text")
         return False
 
@@ -124,7 +131,7 @@ class Request:
                 "counted_here": own.get("counted_here") or not own.get("vocabulary", True),
             }
         values["tokenizer"] = values.get("tokenizer") or DATASETS[dataset].kind
-        return Recipe.of(values).checked()
+        return Recipe.read(values).checked()
 
     def _dataset(self, recorded: str | None) -> str:
         """Other tokens than a standard data set's own make its text a custom corpus."""

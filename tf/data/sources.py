@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.data import CorpusConfig
-from ..config.datasets import LM1B_SHARDS, LM1B_VOCABULARY, SPLITS
+from ..config.data import LM1B_SHARDS, LM1B_VOCABULARY, SPLITS, CorpusConfig
 from ..console import log
 from ..errors import UserError
 from ..files import file_state

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..config.datasets import SPLITS
+from ..config.data import SPLITS
 
 UNSPLIT = "all"  # The part that a corpus has when it has no splits of its own.
 

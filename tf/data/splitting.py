@@ -13,8 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..config.data import AT_THE_END, Recipe
-from ..config.datasets import SPLITS
+from ..config.data import AT_THE_END, SPLITS, Recipe
 from ..console import log
 from ..errors import UserError
 from ..text.pieces import MARK, between_words

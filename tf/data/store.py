@@ -78,7 +78,7 @@ class Prepared:
         self.folder, self.key, self.vocab_size = folder, saved["key"], saved["vocab_size"]
         self.unknown_share: float = saved["unknown_share"]
         try:
-            self.recipe, self.text = Recipe.of(saved["recipe"]), Digests(**saved["text"])
+            self.recipe, self.text = Recipe.read(saved["recipe"]), Digests(**saved["text"])
             self.splits = {name: Split(**split) for name, split in saved["splits"].items()}
             self.cutoffs = tuple(map(int, saved["cutoffs"]))
             self.ledger = {why: int(size) for why, size in saved["ledger"].items()}

@@ -18,8 +18,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from ..config.data import MAX_VOCABULARY, Recipe
-from ..config.datasets import DATASETS, EOS, SPLITS, UNK
+from ..config.data import DATASETS, EOS, MAX_VOCABULARY, SPLITS, UNK, Recipe
 from ..console import log, progress_bar
 from ..errors import UserError
 from ..text import bpe, wikitext

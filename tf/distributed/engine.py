@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ..config.cluster import ClusterConfig
+from ..config.training import ClusterConfig
 from ..console import log
 from ..errors import UserError
 from ..runtime import pin_gpu

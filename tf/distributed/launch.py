@@ -11,8 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ..config.cluster import ClusterConfig
-from ..config.training import divisors, nearest_divisors
+from ..config.training import ClusterConfig, divisors, nearest_divisors
 from ..console import log
 from ..errors import UserError
 from ..gpus import count_gpus

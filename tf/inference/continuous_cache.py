@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..config.evaluation import CacheConfig
+from ..config.inference import CacheConfig
 from ..data_utils import Batch
 from .runner import PADDING, Reading, Scorer, total_loss
 

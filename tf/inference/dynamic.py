@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ..backward import Backward, Outcome
-from ..config.evaluation import DynamicConfig
+from ..config.inference import DynamicConfig
 from ..config.model import ContextConfig, DropoutConfig
 from ..console import progress_bar
 from ..data_utils import Records

@@ -9,10 +9,9 @@ import numpy as np
 
 from ..checkpoints.folder import ModelFolder
 from ..config.data import CorpusConfig, DataPaths
-from ..config.evaluation import CacheConfig
+from ..config.inference import CacheConfig
 from ..config.model import ContextConfig
-from ..config.outputs import ModelPaths
-from ..config.run import CommandSettings
+from ..config.run import CommandSettings, ModelPaths
 from ..console import log
 from ..data_utils import Batch, Corpus, file_ids
 from ..errors import UserError
@@ -39,7 +38,7 @@ def cache_values(
 
     The folder keeps what suits its model as it stands, and stands in for a corpus that is gone.
     """
-    config = CacheConfig(**CacheConfig.among(settings.chosen))
+    config = CacheConfig.of(settings.chosen)
     if not config.needs_fitting:
         return config
     own, record = folder.description() if folder else None, settings.corpus_record or {}
@@ -71,12 +70,12 @@ def caching_scorer(settings: CommandSettings, model: TextModel) -> ContinuousCac
     def is_scored(_: str, batches: list[Batch]) -> bool:
         # A pipe can be read only once, and `score` itself says what is wrong with a file.
         with contextlib.suppress(UserError):
-            pieces = file_ids(path, vocabulary, CorpusConfig(**CorpusConfig.among(settings.given)))
+            pieces = file_ids(path, vocabulary, CorpusConfig.of(settings.given))
             return is_among(batches, (vocabulary.resolve(ids) for ids, _ in pieces))
         return False
 
-    runner, paths = model.runner(1, model.context), ModelPaths(**ModelPaths.among(settings.chosen))
-    fits = CacheConfig(**CacheConfig.among(settings.chosen)).needs_fitting
+    runner, paths = model.runner(1, model.context), ModelPaths.of(settings.chosen)
+    fits = CacheConfig.of(settings.chosen).needs_fitting
     corpus = own_corpus(settings, vocabulary) if fits else None
     folder = model_folder(paths.source)
     values = cache_values(settings, folder, lambda: runner, model.context, corpus, is_scored)

@@ -10,10 +10,9 @@ from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
 from ..checkpoints.folder import ModelFolder, folder_of
 from ..config.data import CorpusConfig, DataPaths
-from ..config.device import DeviceConfig
 from ..config.inference import TextModelConfig
-from ..config.model import ContextConfig
-from ..config.outputs import ModelPaths
+from ..config.model import ContextConfig, DeviceConfig
+from ..config.run import ModelPaths
 from ..data_utils import Corpus
 from ..errors import UserError
 from ..vocabulary import Vocabulary
@@ -63,9 +62,9 @@ def require_room(described: Description, execution: runtime.Execution) -> None:
 
 def load_text_model(flags: Mapping[str, Any], start: Start = start_device) -> TextModel:
     """Of the context, `flags` holds the settings that are to differ from the model's own."""
-    paths, config = ModelPaths(**ModelPaths.among(flags)), TextModelConfig.among(flags)
+    paths, config = ModelPaths.of(flags), TextModelConfig.among(flags)
     reading, folder = TextModelConfig(**config), model_folder(paths.source)
-    loaded, described, _ = open_model(paths, DeviceConfig(**DeviceConfig.among(flags)), start)
+    loaded, described, _ = open_model(paths, DeviceConfig.of(flags), start)
     vocabulary = vocabulary_of(folder, described, reading.data_dir)
     context = dataclasses.replace(described.context, **ContextConfig.among(flags))
     return TextModel(loaded, vocabulary, context, reading.hide_empty)

@@ -16,8 +16,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..config.inference import ScoreConfig
-from ..config.score_files import InputConfig, ScoreFileConfig
+from ..config.inference import InputConfig, ScoreConfig, ScoreFileConfig
 from ..console import counted, log
 from ..errors import UserError
 from ..exp_utils import perplexity

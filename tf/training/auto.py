@@ -11,7 +11,7 @@ from typing import Any
 from .. import runtime
 from ..checkpoints.folder import ModelFolder
 from ..config.data import CorpusConfig, DataPaths
-from ..config.device import DeviceConfig
+from ..config.model import DeviceConfig
 from ..config.presets import DEFAULT_MINUTES, Preset
 from ..console import counted, log
 from ..data_utils import Corpus, MissingText, TextSample, chosen_by_prepare, sample_text
@@ -55,7 +55,7 @@ def choose_tokens(
     chosen: Mapping[str, Any], vocabulary: Vocabulary | None = None
 ) -> tuple[dict[str, Any], Tokens]:
     """The tokenizer's flags, where they are ours to choose, and about what it will give."""
-    paths, config = DataPaths(**DataPaths.among(chosen)), CorpusConfig(**CorpusConfig.among(chosen))
+    paths, config = DataPaths.of(chosen), CorpusConfig.of(chosen)
     try:
         sample = sample_text(paths, config, _SAMPLE_CHARACTERS)
     except MissingText:
@@ -144,7 +144,7 @@ def _measured_machine(chosen: Mapping[str, Any]) -> Machine:
     runtime.pin_gpu()
     import tensorflow as tf
 
-    device, gpu = DeviceConfig(**DeviceConfig.among(chosen)), runtime.has_gpu()
+    device, gpu = DeviceConfig.of(chosen), runtime.has_gpu()
     size = 4096 if gpu else 768
 
     def flops(dtype: str) -> float:

@@ -79,7 +79,7 @@ class StartingPoint:
     def _add_minutes(self, before: Description, minutes: float) -> None:
         """The shorter the new stretch is beside the run so far, the lower its peak."""
         settings, progress, last = self._settings, self.progress, self._stretch or Stretch()
-        recorded = OptimizerConfig(**OptimizerConfig.among(before.training))
+        recorded = OptimizerConfig.of(before.training)
         rate = rate_at(recorded, progress, self._stretch)
         a_minute = (progress.length - last.start) / (before.training.get("minutes") or minutes)
         steps = max(2 * rules.VALIDATIONS, round(a_minute * minutes))  # The clock will correct it.
