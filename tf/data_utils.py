@@ -78,8 +78,6 @@ class Corpus:
         Training gets several passes over train. A command that only reads gets one.
         """
         store, stored, prepared = self._store, self.stored, self.prepared
-        if not self.has(split):
-            log.info(f"{store.text} has no test split, so this is its valid split")
         layout = Layout(self.serving(split), batch_size, tgt_len)
         if prepared and split == "train" and stored.read_only:
             return Records.of_ids(prepared.ids(split), layout, [0])
@@ -113,6 +111,8 @@ class Corpus:
 
     def serving(self, split: str) -> str:
         """A corpus without a test split has valid in its place."""
+        if not self.has(split):
+            log.info(f"{self._store.text} has no test split, so its valid split serves")
         return split if self.has(split) else "valid"
 
     def vocabulary(self) -> Vocabulary | None:

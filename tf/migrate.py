@@ -1,5 +1,6 @@
 """Files of earlier releases are mended here, in memory, and nothing else looks at a version."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 from .errors import UserError
 
 Fields = dict[str, Any]
-VERSIONS = {"model": 3, "history": 2, "checkpoint": 2, "export": 1, "onnx": 1}
+VERSIONS = {"model": 3, "history": 2, "checkpoint": 2, "export": 2, "onnx": 1}
 VERSIONS |= {"manifest": 3, "vocabulary": 2, "default": 1, "index": 1}
 
 
@@ -39,6 +40,22 @@ def current(format: str, fields: Fields, path: Path, fix: str) -> Fields:
     except (KeyError, TypeError, AttributeError, ValueError):
         raise UserError(f"{path} is damaged. {fix}") from None
     return fields
+
+
+def history(text: str, path: Path) -> list[Any]:
+    """Its rows. Each has its line, in version 1's report and in a file that was cut short."""
+    with contextlib.suppress(ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        return list(current("history", json.loads(text), path, "Delete it.")["rows"])
+    rows = []
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError, RecursionError):
+            rows.append(json.loads(line[line.index("{") :].rstrip(",")))
+    return rows
+
+
+def _vocabulary_1(fields: Fields, folder: Path) -> Fields:
+    """The first release, which noted no line ends, took any three files for WikiText."""
+    return fields | {"may_be_prose": "keeps_cr" not in fields}
 
 
 def _model_1(fields: Fields, folder: Path) -> Fields:
@@ -89,6 +106,7 @@ def _recipe_2(flags: Fields) -> Fields:
 
 # What turns each version into the next. A version that only adds to the one before needs nothing.
 _STEPS: dict[tuple[str, int], Callable[[Fields, Path], Fields]] = {
+    ("vocabulary", 1): _vocabulary_1,
     ("model", 1): _model_1,
     ("model", 2): _model_2,
     ("manifest", 1): _manifest_1,

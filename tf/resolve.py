@@ -22,10 +22,10 @@ from .data_utils import is_own_text
 from .distributed.cluster import placement
 from .errors import UserError
 from .training import auto
-from .training.launch import warm_start_folder
 
 C = TypeVar("C", bound=CommandSettings)
 Flags = dict[str, Any]
+_DECIDE_THE_SHARES = ("execution", "d_model", "n_layer")
 _ELSEWHERE = {  # What other programs call our flags.
     "amp": "fp16 bf16 half mixed_precision precision",
     "batch_chunk": "gradient_accumulation_steps grad_accum",
@@ -54,12 +54,15 @@ def resolve(kind: type[C], given: Mapping[str, Any], arguments: Sequence[str] = 
         left_out, folder = _to_train(given)
     else:  # Arguments name models in place of --model_dir.
         left_out, folder = ({}, None) if arguments else _to_use(kind, given)
-    chosen, record = left_out | given, folder.corpus_record() if folder else None
+    chosen, known = left_out | given, Flags(arguments=list(map(as_path, arguments)))
+    if folder:
+        known["start"] = str(folder.path)
+        if own := folder.description():
+            known |= {"corpus_record": own.corpus_record(folder.path), "fitted": own.fitted}
     for name in given:
         if (needed := flags[name].needs) and given[name] and not chosen.get(needed):
             raise UserError(f"--{name} has no effect without --{needed}. Give both, or neither.")
-    paths = list(map(as_path, arguments))
-    return kind.build(chosen, given=given, arguments=paths, corpus_record=record, started=started)
+    return kind.build(chosen, given=given, started=started, **known)
 
 
 def unknown_flag(name: str, known: Collection[str]) -> UserError:
@@ -102,7 +105,7 @@ def _to_train(given: Flags) -> tuple[Flags, ModelFolder | None]:
         recorded = _like(ModelFolder(Path(given["like"])), given)
     if placement().size > 1:  # The launcher has decided.
         recorded.pop("ranks", None)
-    start = folder if resumes else warm_start_folder((recorded | given).get("warm_start_path"))
+    start = folder if resumes else _warm_start((recorded | given).get("warm_start_path"))
     if start and (described := start.description()):
         require_agreement(described.model, ModelConfig.among(given), start.path)
         flags, flags_of_start = RunSettings.flags(), described.flags(start.path).items()
@@ -115,6 +118,15 @@ def _to_train(given: Flags) -> tuple[Flags, ModelFolder | None]:
     if given.keys() & BUDGET_FLAGS and (planned | recorded).get("preset") != AUTO:
         raise UserError("--minutes and --max_passes are for runs of auto. Set --train_steps.")
     return planned | recorded, start
+
+
+def _warm_start(path: str | None) -> ModelFolder | None:
+    try:
+        return folder_of(Path(path)) if path else None
+    except UserError:
+        if placement().rank == 0:
+            raise
+        return None  # Rank 0 loads the weights for all.
 
 
 def _of_the_run(own: Description, folder: ModelFolder, given: Flags, resumes: bool) -> Flags:
@@ -169,8 +181,10 @@ def _preset(recorded: Flags, given: Flags, start: ModelFolder | None, resumes: b
 def _recorded(
     own: Description, folder: ModelFolder, given: Flags, *, needs_corpus: bool = True
 ) -> Flags:
-    """The folder's flags, but for where its corpus is, if that is gone or another is given."""
+    """The folder's flags, but for those that a given one displaces, and a corpus that is gone."""
     flags = own.flags(folder.path)
+    if any(given.get(name, flags.get(name)) != flags.get(name) for name in _DECIDE_THE_SHARES):
+        flags.pop("shares", None)
     place = flags.get("data_dir", "")
     if "data_dir" in given:
         is_meant = bool(place) and os.path.realpath(given["data_dir"]) == os.path.realpath(place)

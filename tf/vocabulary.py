@@ -309,8 +309,7 @@ class Vocabulary:
                 tokens = [*tokens, DOCUMENT_END]
         except (ValueError, RecursionError):
             subwords, tokens = None, []
-        # The first release's `prepare` took any three files for WikiText.
-        if "keeps_cr" not in saved and style == "wikitext" and "@-@" not in tokens:
+        if saved.get("may_be_prose") and style == "wikitext" and "@-@" not in tokens:
             style = "plain" if wikitext.is_prose((word, 1) for word in tokens) else style
         cutoffs = None if cutoffs is None else tuple(cutoffs)
         habits = {name: saved[name] for name in _HABITS if type(saved.get(name)) is _HABITS[name]}

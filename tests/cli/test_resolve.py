@@ -85,6 +85,7 @@ def test_only_the_given_flag_changes(project):
         ("train --pre_lnorm", "--pre_lnorm=False, not True"),
         ("train --activation=gelu", "--activation=relu, not gelu"),
         ("train --use_best", "no effect without --eval_interval"),
+        ("train --ngram_decay=0.1", "no effect without --ngram_rows"),
         ("train --token_losses=x.npy", "is for `eval`"),
         ("train --data_dir=text --restart --preset=wt2_small --minutes=1", "for runs of auto"),
         ("train --like=m", "began with no --like"),
@@ -96,6 +97,13 @@ def test_only_the_given_flag_changes(project):
 )
 def test_a_flag_that_cannot_apply_is_refused(flags, message, project):
     assert message in run_here(*flags.split(), "--model_dir=m", status=1).stderr
+
+
+def test_the_shares_are_chosen_anew_when_what_decided_them_changes(project):
+    assert training(model_dir="m").train.shares == described("m")["training"]["shares"] is not None
+    assert training(model_dir="n", like="m", dropout=0.3).train.shares is not None
+    assert training(model_dir="m", execution="xla").train.shares is None
+    assert training(model_dir="n", like="m", n_layer=16).train.shares is None
 
 
 def test_own_text_gets_auto_unless_there_is_a_recipe_or_a_flag_of_the_model(tmp_path, monkeypatch):

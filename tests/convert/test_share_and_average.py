@@ -14,6 +14,9 @@ from support import read_checkpoint, read_weights, report_rows, run_here, shared
 from tiny_models import WIKITEXT, Uncached, subwords, write_model, write_trained
 
 import transformer_xl
+from transformer_xl.checkpoints import bundle
+from transformer_xl.checkpoints.folder import ModelFolder
+from transformer_xl.nn.weights import Weights, zeros
 from transformer_xl.vocabulary import Vocabulary
 
 LINE = "Ann hid both keys under Bert's green kettle before leaving Oslo last winter"
@@ -161,6 +164,15 @@ def test_average(tiny_run, tmp_path):
     assert "already exists" in run_here(*command, status=1).stderr
     assert "two or more" in run_here(*command, "--last=1", status=1).stderr
     assert "Name none" in run_here(*command, tiny_run.folder, tiny_run.folder, status=1).stderr
+
+
+def test_a_folder_in_an_average_is_the_checkpoint_that_it_stands_for(tmp_path):
+    folder = ModelFolder(write_model(tmp_path / "m"))
+    folder.describe(dataclasses.replace(folder.description(), training={"use_best": True}))
+    weights, best = {"": Weights(folder.description().model, zeros)}, folder.checkpoint(1)
+    folder.add(2, lambda at: bundle.write(at, weights, {"global_step": 2, "run/best_step": 1}))
+    log = run_here("average", folder.path, best, f"--output={tmp_path}/mean").stderr
+    assert f"Averaged {best}, {best}" in log
 
 
 def test_average_takes_the_hashed_tables_too(tmp_path):

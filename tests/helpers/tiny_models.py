@@ -54,7 +54,8 @@ def write_model(path, vocabulary=WIKITEXT, context=CONTEXT, *, biases=None, **ch
 def write_trained(path, vocabulary, dataset="custom", **changes):
     """As a release left it: with a recipe, and with words in the order of its text."""
     folder = ModelFolder(write_model(path, vocabulary, **changes))
-    folder.remember(training={"train_steps": 1}, corpus={"settings": {"dataset": dataset}})
+    run = {"training": {"train_steps": 1}, "corpus": {"settings": {"dataset": dataset}}}
+    folder.describe(dataclasses.replace(folder.description(), **run))
     return path
 
 

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from corpora import snapshot
 from support import report_rows, run_here
 from tiny_models import json_lines
 
@@ -66,7 +67,7 @@ def run(tiny_run, tmp_path):
     def run(command, *flags, model=folder):
         if command != "eval":
             return run_here(command, f"--model_dir={model}", *flags)
-        flags = (*flags, f"--raport_file={tmp_path}/report", "--eval_batch_size=1")
+        flags = (f"--raport_file={tmp_path}/report", "--eval_batch_size=1", *flags)
         log = run_here("eval", f"--model_dir={model}", "--execution=graph", *flags).stderr
         line = re.search("^(.*): (--cache_theta.*)", log, re.M)
         return report_rows(tmp_path / "report")[-1]["data"]["eval_loss"], *(
@@ -76,15 +77,16 @@ def run(tiny_run, tmp_path):
     return run
 
 
-def test_it_is_fitted_once_on_valid_and_eval_and_score_agree(run, tmp_path):
-    text = f"--input={tmp_path}/text.txt"
+def test_it_is_fitted_on_valid_and_eval_and_score_agree(run, tmp_path):
+    text, before = f"--input={tmp_path}/text.txt", snapshot(tmp_path / "model")
     cached, source, values = run("eval", text, "--cache")
     assert source.endswith("of the valid split") and cached < run("eval", text)[0] - 0.1
     scored = run("score", text, "--document", "--cache", "--execution=graph")
-    assert f"From the model folder: {values}" in scored.stderr
+    assert f"{source}: {values}" in scored.stderr
     total = sum(row["log_prob"] for row in json_lines(scored.stdout))
     assert -total / 84 == pytest.approx(cached, abs=1e-4)
     assert run("eval", "--cache")[1].endswith("of the test split")  # Valid is what it scores.
+    assert snapshot(tmp_path / "model") == before
 
 
 @pytest.mark.slow
@@ -108,6 +110,21 @@ def test_a_shared_model_keeps_the_values_and_given_ones_win(run, tmp_path):
     assert run("eval", text, "--cache", *values.split(), *dynamic) == (
         pytest.approx(loss, abs=1e-4),
     )
+
+
+@pytest.mark.slow
+def test_a_shared_models_values_never_score_the_text_that_gave_them(run, tiny_corpus, tmp_path):
+    run("share", f"--output={tmp_path}/shared")
+    valid = f"--input={tiny_corpus}/valid.txt"
+    assert run("eval", valid, "--cache", model=tmp_path / "shared")[1].startswith("The usual")
+
+
+@pytest.mark.slow
+def test_dynamic_evaluation_forgets_the_text_that_the_cache_was_fitted_on(run):
+    flags = ["--eval_split=test", "--dynamic_eval", "--dynamic_batches=1", "--dynamic_lr=1e-3"]
+    flags += ["--eval_batch_size=2", "--cache", "--cache_lambda=0"]
+    fitted, source, _ = run("eval", *flags)
+    assert "valid" in source and fitted == pytest.approx(run("eval", *flags, "--cache_theta=1")[0])
 
 
 def test_without_its_corpus_a_model_is_shared_unless_that_corpus_was_named(run, tmp_path):

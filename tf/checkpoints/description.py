@@ -30,7 +30,7 @@ class Description:
 
     For each of its input paths, `places` has the way there from the model folder, then the whole
     path. `corpus` has the `settings` that the text was read with, and its `train_tokens`. `fitted`
-    has the continuous cache's values for these weights.
+    has a shared model's values for the continuous cache.
     """
 
     model: ModelConfig
@@ -61,6 +61,7 @@ class Description:
             _require("places", isinstance(paths, list) and all(map(is_path, paths)))
         CorpusConfig.of(read_as)
         CacheConfig.of(found.fitted)
+        _require("passages", all(type(n) is int for n in found.fitted.get("passages", [])))
         flags = {name: flag for name, flag in RunSettings.flags().items() if flag.kept != "never"}
         training = {n: v for n, v in from_json(found.training).items() if n in flags}
         for name, value in training.items():
@@ -87,6 +88,11 @@ class Description:
                 options = (*paths, self.training.get(name) or paths[-1])
                 found[name] = next(filter(_is_there, options), paths[-1])
         return found
+
+    def corpus_record(self, folder: Path) -> dict[str, Any] | None:
+        """What the model recorded of its corpus, with the place where that is now."""
+        record, place = self.corpus.get("settings"), self.inputs(folder).get("data_dir")
+        return record | {"path": os.path.realpath(place)} if record and place else record or None
 
     def require_corpus(self, corpus: Corpus, given: Mapping[str, Any], where: Path) -> None:
         """Refuses `given` flags, or a corpus, that the model at `where` contradicts."""

@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import filecmp
 import itertools
-import json
 import math
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -18,7 +16,7 @@ import filelock
 from .. import migrate
 from ..errors import UserError
 from ..exp_utils import Row
-from ..files import is_writable, read_json, sync, write_json, write_text
+from ..files import read_json, sync, write_json, write_text
 from ..vocabulary import Vocabulary
 from . import onnx_folder
 from .description import Description
@@ -68,34 +66,14 @@ class ModelFolder:
             )
         return found
 
-    def corpus_record(self) -> dict[str, Any] | None:
-        """What the model recorded of its corpus, with the place where that is now."""
-        if not ((own := self.description()) and own.corpus.get("settings")):
-            return None
-        place = own.inputs(self.path).get("data_dir")
-        return dict(own.corpus["settings"], **{"path": os.path.realpath(place)} if place else {})
-
     def history(self, step: float = math.inf) -> list[Row]:
-        """The report's rows up to `step`. Each has its line, whatever else became of the file."""
-        file, rows = self.path / HISTORY, []
-        text = file.read_text("utf-8", "replace") if file.is_file() else ""
-        try:
-            rows = list(migrate.current("history", json.loads(text), file, "Delete it.")["rows"])
-        except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
-            for line in text.splitlines():
-                with contextlib.suppress(ValueError, RecursionError):
-                    rows.append(json.loads(line[line.index("{") :].rstrip(",")))
+        """The report's rows up to `step`."""
+        file = self.path / HISTORY
+        rows = migrate.history(file.read_text("utf-8", "replace"), file) if file.is_file() else []
         return [row for row in rows if _is_a_row(row) and row["step"] <= step]
 
     def describe(self, description: Description) -> None:
         write_json(self.path / DESCRIPTION, description.to_json(), indent=2)
-
-    def remember(self, **fields: Any) -> None:
-        """Changes fields of the description, unless the folder is read-only or a run holds it."""
-        with contextlib.suppress(OSError, UserError):
-            if is_writable(self.path) and (described := self.description()):
-                with self.locked():
-                    self.describe(dataclasses.replace(described, **fields))
 
     def own_files(self) -> list[Path]:
         """Those that have a model's names: checkpoints first, and the description last."""

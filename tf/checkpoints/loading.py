@@ -57,6 +57,11 @@ class SavedCheckpoint:
         return ModelFolder(self.folder).vocabulary()
 
 
+def verified(saved: SavedCheckpoint) -> SavedCheckpoint:
+    saved.checkpoint.verify()
+    return saved
+
+
 def open_checkpoint(path: Path, use: Callable[[SavedCheckpoint], T], which: str = "") -> T:
     """Calls `use` on the checkpoint that `path` names or, in a folder, the "best" or "newest".
 

@@ -1,7 +1,8 @@
 """The commands that make a new folder of a model: `import`, `export`, `share` and `average`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..config.run import CommandSettings, ModelPaths
 from ..console import log
 from ..errors import UserError
 from ..files import new_folder
-from ..inference.fitting import fitted_cache
+from ..inference.fitting import values_to_share
 from ..inference.loading import vocabulary_of
 from .trained import ModelSettings
 
@@ -68,7 +69,7 @@ def export(settings: ExportSettings) -> None:
     elif config.int8:
         raise UserError("A SavedModel has no 8-bit form. Add --format=onnx, or drop --int8.")
 
-    def write(saved: Any, draft: Path) -> None:
+    with _from_checkpoint(settings.paths, config.export_dir, "--export_dir") as (saved, draft):
         from ..convert import exports, folders
 
         vocabulary = vocabulary_of(ModelFolder(saved.folder), saved.description, reading.data_dir)
@@ -80,8 +81,6 @@ def export(settings: ExportSettings) -> None:
             exports.as_onnx(*new.load(), draft, int8=config.int8)
         else:
             exports.as_saved_model(*new.load(reading.hide_empty), draft)
-
-    _from_checkpoint(settings.paths, write, config.export_dir, "--export_dir")
     log.info("Exported to %s", config.export_dir)
 
 
@@ -100,18 +99,16 @@ class ShareSettings(CommandSettings):
 
 
 def share(settings: ShareSettings) -> None:
-    def write(saved: Any, draft: Path) -> None:
+    with _from_checkpoint(settings.paths, settings.share.output, "--output") as (saved, draft):
         from ..convert import folders
 
         own, vocabulary, fitted = saved.description, None, saved.description.fitted
         if saved.vocabulary() or settings.share.data_dir:
             vocabulary = vocabulary_of(ModelFolder(saved.folder), own, settings.share.data_dir)
             _, model = folders.NewModel(own, vocabulary, saved.checkpoint.source()).load()
-            fitted = fitted_cache(settings, model, fitted)
+            fitted = values_to_share(settings, model)
         folders.share(folders.for_others(saved, vocabulary, fitted=fitted), saved, draft)
-        log.info("Took the weights of %s", saved.checkpoint.prefix)
-
-    _from_checkpoint(settings.paths, write, settings.share.output, "--output")
+    log.info("Took the weights of %s", saved.checkpoint.prefix)
     log.info("Model saved in path: %s", settings.share.output)
 
 
@@ -128,33 +125,37 @@ class AverageSettings(CommandSettings):
 
 
 def average(settings: AverageSettings) -> None:
-    config, named = settings.average, [candidates(Path(path))[0] for path in settings.arguments]
+    config, named = settings.average, list(map(Path, settings.arguments))
     if named and config.last:
         raise UserError("--last chooses among the checkpoints of --model_dir. Name none with it.")
-    prefixes = named or candidates(Path(config.model_dir))[: config.last]
-    if len(prefixes) < 2:
+    if len(paths := named or candidates(Path(config.model_dir))[: config.last]) < 2:
         raise UserError(
-            f"There is only {prefixes[0]} to average. Name two or more checkpoints, or train with"
+            f"There is only {paths[0]} to average. Name two or more checkpoints, or train with"
             " a lower --save_steps."
         )
     output = Path(config.output or Path(config.model_dir, "average"))
     with new_folder(output, "--output") as draft:
-        runtime.start_tensorflow()
+        from_each = [_opened(path) for path in paths]
         from ..convert import folders
 
-        folders.average(prefixes, output).write(draft)
-    log.info("Averaged %s", ", ".join(map(str, prefixes)))
+        folders.average(from_each, output).write(draft)
+    log.info("Averaged %s", ", ".join(str(saved.checkpoint.prefix) for saved in from_each))
     log.info("Model saved in path: %s", output)
 
 
-def _from_checkpoint(paths: ModelPaths, write: Callable[..., None], target: str, flag: str) -> None:
-    """Calls `write` with the checkpoint that the user means, and a draft of the folder `target`."""
+@contextlib.contextmanager
+def _from_checkpoint(paths: ModelPaths, target: str, flag: str) -> Iterator[tuple[Any, Path]]:
+    """The checkpoint that the user means, and a draft of the folder `target`."""
     if not target:
         raise UserError(f"Name a new folder with {flag}.")
     with new_folder(Path(target), flag) as draft:
-        candidates(paths.source)  # Refuses a wrong path before TensorFlow takes its seconds.
-        runtime.start_tensorflow()
-        runtime.pin_gpu()
-        from ..checkpoints.loading import open_checkpoint
+        yield _opened(paths.source, paths.which), draft
 
-        open_checkpoint(paths.source, lambda saved: write(saved, draft), paths.which)
+
+def _opened(path: Path, which: str = "") -> Any:
+    candidates(path)  # Refuses a wrong path before TensorFlow takes its seconds.
+    runtime.start_tensorflow()
+    runtime.pin_gpu()
+    from ..checkpoints.loading import open_checkpoint, verified
+
+    return open_checkpoint(path, verified, which)

@@ -13,7 +13,6 @@ import numpy as np
 from .. import data_utils, memory, runtime
 from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
-from ..checkpoints.folder import ModelFolder
 from ..checkpoints.ownership import require_outputs
 from ..config.data import CorpusConfig, DataPaths
 from ..config.inference import STATISTICS_ROWS, EvalConfig
@@ -25,7 +24,7 @@ from ..distributed.cluster import placement
 from ..errors import UserError
 from ..exp_utils import Profiler, Report, SpeedMeter, exit_status, loss_columns, perplexity
 from ..inference.continuous_cache import ContinuousCache
-from ..inference.fitting import cache_values, is_among, own_corpus
+from ..inference.fitting import cache_values, own_corpus
 from ..inference.loading import Opened, model_folder, open_model, require_room, start_device
 from ..inference.runner import PADDING, Layout, Runtime, Scorer, spans, total_loss
 from ..inference.text_model import opening_ids
@@ -62,10 +61,6 @@ class _Text(NamedTuple):
         segments = spans(inputs.shape[1], tgt_len)
         return len(segments), (Batch(inputs[segment], labels[segment]) for segment in segments)
 
-    def holds(self, split: str, batches: list[Batch]) -> bool:
-        pieces = np.array_split(self.ids, len(self.ids) // 2**20 + 1)
-        return split == self.split if self.split else is_among(batches, pieces)
-
 
 def run(settings: EvalSettings, *, after_training: bool = False) -> int:
     """Of several ranks, only the first evaluates. Training's report keeps the rows that it has."""
@@ -96,7 +91,7 @@ def run(settings: EvalSettings, *, after_training: bool = False) -> int:
     log.info("Context: %s; %s", listed, model.description)
     report = Report(Path(settings.report.raport_file))
     try:
-        runner = _runner(settings, model, folder, context, rows, text)
+        runner = _runner(settings, model, context, rows, text)
         if not (after_training and report.path.exists()):
             report.begin()
         return _measure(settings, runner, text, itertools.islice(batches, count), count, report)
@@ -183,8 +178,7 @@ def _find_text(settings: EvalSettings, vocabulary: Vocabulary | None) -> _Text:
     if settings.dynamic.dynamic_eval and not corpus:
         raise UserError("--dynamic_eval needs the model's training text. Name it with --data_dir.")
     if corpus and not name:
-        split = settings.evaluation.eval_split
-        split = split if corpus.has(split) else "valid"
+        split = corpus.serving(settings.evaluation.eval_split)
         return _Text(f"the {split} split", corpus, vocabulary, split)
     if not (name and vocabulary):
         raise UserError("The model has no vocabulary. Give --data_dir its corpus, with the text.")
@@ -237,12 +231,7 @@ def _open(settings: EvalSettings, corpus: Corpus | None) -> Opened:
 
 
 def _runner(
-    settings: EvalSettings,
-    model: Runtime,
-    folder: ModelFolder | None,
-    context: ContextConfig,
-    rows: int,
-    text: _Text,
+    settings: EvalSettings, model: Runtime, context: ContextConfig, rows: int, text: _Text
 ) -> Scorer:
     need: float = memory.for_reading(model.config, context, rows)
     if learns := settings.dynamic.dynamic_eval:
@@ -262,5 +251,8 @@ def _runner(
 
     if not settings.cache.cache:
         return runner(rows)
-    values = cache_values(settings, folder, lambda: runner(1), context, text.corpus, text.holds)
+    scored = text.split or (lambda: np.array_split(text.ids, len(text.ids) // 2**20 + 1))
+    values = cache_values(
+        settings, lambda: runner(1), context, text.corpus, text.vocabulary, scored
+    )
     return ContinuousCache(runner(rows), values, np.zeros(model.config.vocab_size, bool))

@@ -47,7 +47,9 @@ class ModelConfig(Settings):
     ngram_rows: int = setting(
         0, "Rows in each hashed table of token pairs, triples, ...", minimum=0, maximum=2**22
     )
-    ngram_order: int = setting(3, "The most tokens that pick one such row.", minimum=2, maximum=5)
+    ngram_order: int = setting(
+        3, "The most tokens that pick one such row.", minimum=2, maximum=5, needs="ngram_rows"
+    )
     vocab_size: int = 1
     cutoffs: tuple[int, ...] = ()
     layer_norm_epsilon: float = 1e-12
@@ -123,7 +125,9 @@ class DropoutConfig(Settings):
     dropatt: float = setting(0.0, "Rate on attention weights.", minimum=0, below=1)
     dropin: float | None = setting(None, "Rate on the embeddings instead.", minimum=0, below=1)
     dropfinal: float | None = setting(None, "Rate before the softmax instead.", minimum=0, below=1)
-    ngram_dropout: float = setting(0.0, "Rate on whole rows of --ngram_rows.", minimum=0, below=1)
+    ngram_dropout: float = setting(
+        0.0, "Rate on whole rows of --ngram_rows.", minimum=0, below=1, needs="ngram_rows"
+    )
 
 
 class InitConfig(Settings):

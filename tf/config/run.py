@@ -58,7 +58,8 @@ class ReportConfig(Settings):
 class CommandSettings(Frozen):
     """`given` has the flags that were typed, and `chosen` also those of the folder and the preset.
 
-    `corpus_record` is what the model recorded of its corpus.
+    The weights come from the folder `start`, if any. `corpus_record` is what it recorded of its
+    corpus, and `fitted` of the continuous cache.
     """
 
     IGNORED: ClassVar[Sequence[str]] = ()  # Flags that the original accepts here without effect.
@@ -66,7 +67,9 @@ class CommandSettings(Frozen):
     given: Mapping[str, Any]
     chosen: Mapping[str, Any]
     arguments: Sequence[str] = ()
+    start: str | None = None
     corpus_record: Mapping[str, Any] | None = None
+    fitted: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     started: float = dataclasses.field(default_factory=time.time, compare=False)
 
     @classmethod
@@ -130,6 +133,10 @@ class RunSettings(CommandSettings):
     @property
     def model_dir(self) -> Path:
         return Path(self.paths.model_dir)
+
+    @property
+    def resumes(self) -> bool:
+        return self.start == str(self.model_dir)
 
     @property
     def evaluation_context(self) -> ContextConfig:

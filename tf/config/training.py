@@ -41,9 +41,15 @@ class OptimizerConfig(Settings):
         1.0, "The embedding's and the softmax's rate, as a multiple.", minimum=0, maximum=1000
     )
     ngram_lr_ratio: float = setting(
-        40.0, "The rate of --ngram_rows, as a multiple.", minimum=0, maximum=10**6
+        40.0,
+        "The rate of --ngram_rows, as a multiple.",
+        minimum=0,
+        maximum=10**6,
+        needs="ngram_rows",
     )
-    ngram_decay: float = setting(0.0, "Their weight decay.", minimum=0, maximum=MAX_FACTOR)
+    ngram_decay: float = setting(
+        0.0, "Their weight decay.", minimum=0, maximum=MAX_FACTOR, needs="ngram_rows"
+    )
     jit_optimizer: bool = setting(True, "Fuse clipping and the update with XLA.")
 
     @property

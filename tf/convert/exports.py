@@ -12,6 +12,7 @@ from ..files import write_json
 from ..inference.onnx_runtime import OnnxRuntime
 from ..inference.runner import Layout, whole_distribution
 from ..inference.text_model import TextModel
+from ..migrate import VERSIONS
 from ..model import TransformerXL
 from .saved_model import Stateless
 
@@ -24,7 +25,8 @@ def as_saved_model(model: TransformerXL, text: TextModel, folder: Path) -> None:
     graph.save(folder)
     text.vocabulary.save(folder / "assets")
     facts = _special_ids(text) | {"memory_shape": graph.memory_shape, "context": vars(text.context)}
-    version = 1 if text.vocabulary.document_end_id is None else 2  # No tokenizer.json has that id.
+    # Programs for version 1 serve every model without the mark, whose id no tokenizer.json has.
+    version = 1 if text.vocabulary.document_end_id is None else VERSIONS["export"]
     facts |= {"format_version": version, "hide_empty": text.hide_empty}
     write_json(folder / "assets" / "export.json", facts)
 

@@ -72,8 +72,8 @@ class NewModel(NamedTuple):
         return model, TextModel(TensorFlowRuntime(model), self.vocabulary, context, hide_empty)
 
 
-def average(prefixes: Sequence[Path], output: Path) -> NewModel:
-    first, *others = every = [SavedCheckpoint.open(prefix) for prefix in prefixes]
+def average(every: Sequence[SavedCheckpoint], output: Path) -> NewModel:
+    first, *others = every
     for other in others:
         names = differences(first.description.model, vars(other.description.model))
         if len({saved.description.vocabulary for saved in (first, other)} - {None}) > 1:

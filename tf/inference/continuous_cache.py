@@ -126,6 +126,7 @@ def fit(runner: Scorer, batches: Sequence[Batch], config: CacheConfig) -> dict[s
     endings = np.zeros(max(batch.labels.max() for batch in batches) + 1, bool)
     cache = ContinuousCache(runner, CacheConfig(cache_size=config.cache_size), endings, thetas)
     total_loss(cache, batches, lambda *watched: read.append((watched[2], cache.guesses)))
+    runner.restore()  # Dynamic evaluation has learnt from that text.
     losses, guesses = (np.concatenate(parts, axis=-1) for parts in zip(*read, strict=True))
     _, share, theta = min(
         (_mixed(losses, guess, log_weight, share).mean(), round(float(share), 6), float(theta))

@@ -2,63 +2,68 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..checkpoints.folder import ModelFolder
 from ..config.data import CorpusConfig, DataPaths
 from ..config.inference import CacheConfig
 from ..config.model import ContextConfig
-from ..config.run import CommandSettings, ModelPaths
+from ..config.run import CommandSettings
 from ..console import log
 from ..data_utils import Batch, Corpus, file_ids
 from ..errors import UserError
 from ..vocabulary import Vocabulary
 from .continuous_cache import ContinuousCache, fit
-from .loading import model_folder
 from .runner import Scorer
 from .text_model import TextModel
 
 _USUAL = {"cache_theta": 11.0, "cache_lambda": 0.1}
-_FITTING_TOKENS = 16_384
+_FITTING_TOKENS, _KEPT_PASSAGES = 16_384, 64
 _PASSAGE = np.full(32, 1_000_003).cumprod()  # Hashes a run of so many tokens.
 
 
 def cache_values(
     settings: CommandSettings,
-    folder: ModelFolder | None,
     one_stream: Callable[[], Scorer],
     context: ContextConfig,
     corpus: Corpus | None,
-    is_scored: Callable[[str, list[Batch]], bool],
+    vocabulary: Vocabulary | None,
+    scored: str | Callable[[], Iterable[np.ndarray]],
 ) -> CacheConfig:
-    """What is not given is fitted on the valid split, or on the test split if valid `is_scored`.
+    """What is not given is fitted on valid or test, or else taken from a shared model's folder.
 
-    The folder keeps what suits its model as it stands, and stands in for a corpus that is gone.
+    `scored` is the name of a split of `corpus`, or gives the ids of a text in pieces.
     """
-    config = CacheConfig.of(settings.chosen)
+
+    def is_scored(passages: np.ndarray) -> bool:
+        """Whether most of the shorter text is in the other. A sample has the lowest hashes."""
+        assert vocabulary and callable(scored)
+        found = count = 0
+        for own in _passages(scored(), vocabulary):
+            found += int(np.isin(own, passages).sum())
+            count += int((own <= passages.max(initial=0)).sum())
+        return 2 * found > min(len(passages), count)
+
+    config, kept = CacheConfig.of(settings.chosen), settings.fitted
     if not config.needs_fitting:
         return config
-    own, record = folder.description() if folder else None, settings.corpus_record or {}
-    split, keeps = "", False
+    values, source = _USUAL, "The usual values, as no other held-out text is at hand"
     if corpus:
-        texts = ((s, _start_of(corpus, s, context)) for s in ("valid", "test") if corpus.has(s))
-        split, batches = next((text for text in texts if not is_scored(*text)), ("", []))
-        keeps = split == "valid" and corpus.settings().get("text") == record.get("text")
-        keeps &= own is not None and (own.context, CacheConfig(cache=True)) == (context, config)
-        keeps &= not any(map(settings.given.get, ("eval_ckpt_path", "dynamic_eval", "hide_empty")))
-    if own and own.fitted and (keeps or not corpus):
-        values, source = _USUAL | own.fitted, "From the model folder"
-    elif split:
-        values = fit(one_stream(), batches, config)
-        source = f"Fitted on {sum(b.labels.size for b in batches)} tokens of the {split} split"
-        if keeps and folder:
-            folder.remember(fitted=values)
-    else:
-        values, source = _USUAL, "The usual values, as no other held-out text is at hand"
-    used = CacheConfig(**CacheConfig.among({**values, **settings.chosen}))
+        for split in (
+            split for split in ("valid", "test") if corpus.has(split) and split != scored
+        ):
+            batches = _start_of(corpus, split, context)
+            if isinstance(scored, str) or not is_scored(_passages_of(batches, vocabulary)):
+                values, tokens = fit(one_stream(), batches, config), sum(y.size for _, y in batches)
+                source = f"Fitted on {tokens} tokens of the {split} split"
+                break
+    elif kept and not is_scored(np.array(kept.get("passages", []))):
+        values, source = {**_USUAL, **kept}, "From the model folder"
+    used = CacheConfig.of({**values, **settings.chosen})
     log.info("%s: --cache_theta=%g --cache_lambda=%g", source, used.cache_theta, used.cache_lambda)
     return used
 
@@ -67,31 +72,28 @@ def caching_scorer(settings: CommandSettings, model: TextModel) -> ContinuousCac
     """For `score --document --cache`."""
     vocabulary, path = model.vocabulary, Path(settings.given.get("input", "-"))
 
-    def is_scored(_: str, batches: list[Batch]) -> bool:
+    def scored() -> Iterator[np.ndarray]:
         # A pipe can be read only once, and `score` itself says what is wrong with a file.
         with contextlib.suppress(UserError):
-            pieces = file_ids(path, vocabulary, CorpusConfig.of(settings.given))
-            return is_among(batches, (vocabulary.resolve(ids) for ids, _ in pieces))
-        return False
+            for ids, _ in file_ids(path, vocabulary, CorpusConfig.of(settings.given)):
+                yield vocabulary.resolve(ids)
 
-    runner, paths = model.runner(1, model.context), ModelPaths.of(settings.chosen)
-    fits = CacheConfig.of(settings.chosen).needs_fitting
+    runner, fits = model.runner(1, model.context), CacheConfig.of(settings.chosen).needs_fitting
     corpus = own_corpus(settings, vocabulary) if fits else None
-    folder = model_folder(paths.source)
-    values = cache_values(settings, folder, lambda: runner, model.context, corpus, is_scored)
+    values = cache_values(settings, lambda: runner, model.context, corpus, vocabulary, scored)
     return ContinuousCache(runner, values, model.ends_a_word)
 
 
-def fitted_cache(
-    settings: CommandSettings, model: TextModel, kept: dict[str, float]
-) -> dict[str, float]:
-    """For `share`: the values that the folder `kept`, or else new ones if its corpus is at hand."""
-    is_asked = not kept or settings.given.keys() & {"eval_ckpt_path", "data_dir"}
-    if is_asked and (corpus := own_corpus(settings, model.vocabulary)):
+def values_to_share(settings: CommandSettings, model: TextModel) -> dict[str, Any]:
+    """With a few hashes, by which the text that they were fitted on will be known."""
+    if corpus := own_corpus(settings, model.vocabulary):
         with contextlib.suppress(UserError):  # Too short a split is no reason not to share.
             valid = _start_of(corpus, "valid", model.context)
-            return fit(model.runner(1, model.context), valid, CacheConfig())
-    return kept
+            passages = _passages_of(valid, model.vocabulary)[:_KEPT_PASSAGES].tolist()
+            return fit(model.runner(1, model.context), valid, CacheConfig()) | {
+                "passages": passages
+            }
+    return dict(settings.fitted)
 
 
 def own_corpus(
@@ -101,7 +103,7 @@ def own_corpus(
     named = settings.given.get("data_dir", "") if named is None else named
     record = settings.corpus_record
     if place := named or (record or {}).get("path"):
-        paths = DataPaths(**DataPaths.among(settings.chosen) | {"data_dir": place})
+        paths = DataPaths.of({**settings.chosen, "data_dir": place})
         with contextlib.nullcontext() if named else contextlib.suppress(UserError, OSError):
             return Corpus.open(
                 paths, CorpusConfig(), read_only=True, vocabulary=vocabulary, recorded=record
@@ -109,19 +111,20 @@ def own_corpus(
     return None
 
 
-def is_among(batches: list[Batch], pieces: Iterable[np.ndarray]) -> bool:
-    """Whether most passages of the shorter of two texts are in the other."""
-    own, found, count = _passages(np.hstack([batch.labels[0] for batch in batches])), 0, 0
-    for passages in map(_passages, pieces):
-        found, count = found + int(np.isin(passages, own).sum()), count + len(passages)
-    return 2 * found > min(len(own), count)
-
-
-def _passages(ids: np.ndarray) -> np.ndarray:
-    return np.convolve(ids, _PASSAGE, "valid") if len(ids) >= len(_PASSAGE) else _PASSAGE[:0]
-
-
 def _start_of(corpus: Corpus, split: str, context: ContextConfig) -> list[Batch]:
     """One stream, which is long enough to fill its cache."""
     batches = corpus.records(split, 1, context.tgt_len).batches()
     return list(itertools.islice(batches, -(-_FITTING_TOKENS // context.tgt_len)))
+
+
+def _passages_of(batches: list[Batch], vocabulary: Vocabulary | None) -> np.ndarray:
+    assert vocabulary
+    ids = np.hstack([batch.labels[0] for batch in batches])
+    return np.unique(np.concatenate([_PASSAGE[:0], *_passages([ids], vocabulary)]))
+
+
+def _passages(pieces: Iterable[np.ndarray], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
+    """They go by the tokens' spelling, as `share` may give those other ids."""
+    codes = np.array([zlib.crc32(token.encode()) for token in vocabulary.tokens])
+    for ids in (ids for ids in pieces if len(ids) >= len(_PASSAGE)):
+        yield np.convolve(codes[ids], _PASSAGE, "valid") >> 32 & 0xFFFFFFFF

@@ -5,14 +5,13 @@ import tempfile
 from pathlib import Path
 
 from .. import runtime
-from ..checkpoints.folder import ModelFolder, folder_of
+from ..checkpoints.folder import ModelFolder
 from ..config.fields import from_json
 from ..config.run import RunSettings
 from ..console import start_logging
 from ..data_utils import Corpus
 from ..distributed.cluster import placement
 from ..distributed.launch import launch_if_asked
-from ..errors import UserError
 
 RANK_COMMAND = "_rank"
 
@@ -21,7 +20,7 @@ def run(settings: RunSettings) -> int:
     """Returns the exit status."""
     start_logging(quiet=placement().rank > 0)
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        names = ("given", "chosen", "corpus_record", "started")
+        names = ("given", "chosen", "start", "corpus_record", "started")
         json.dump({name: getattr(settings, name) for name in names}, file)
         file.flush()
         status = launch_if_asked(
@@ -43,27 +42,15 @@ def run_as_a_rank(file: Path) -> int:
 
 def open_corpus(settings: RunSettings) -> Corpus:
     """The text, in the ids of the model that the run starts from."""
-    folder = ModelFolder(settings.model_dir)
-    resumes = bool(folder.checkpoints()) and not settings.train.restart
-    start = folder if resumes else warm_start_folder(settings.train.warm_start_path)
-    vocabulary = start.vocabulary() if start else None
+    vocabulary = ModelFolder(Path(settings.start)).vocabulary() if settings.start else None
     return Corpus.open(
         settings.data,
         settings.corpus,
         seed=settings.init.seed,
         vocabulary=vocabulary,
         recorded=settings.corpus_record if vocabulary else None,
-        fine_tuning=bool(vocabulary) and not resumes,
+        fine_tuning=bool(vocabulary) and not settings.resumes,
     )
-
-
-def warm_start_folder(path: str | None) -> ModelFolder | None:
-    try:
-        return folder_of(Path(path)) if path else None
-    except UserError:
-        if placement().rank == 0:
-            raise
-        return None  # Rank 0 loads the weights for all.
 
 
 def _train_here(settings: RunSettings) -> int:

@@ -108,7 +108,8 @@ def _require_one_recipe(settings: RunSettings, corpus: Corpus, engine: Engine) -
     """Under a launcher each rank resolves its settings, and may not see the folder."""
     vocabulary, flags = corpus.vocabulary(), RunSettings.flags()
     own = {name: value for name, value in settings.recipe().items() if flags[name].is_recipe}
-    own = {name: value for name, value in own.items() if name not in vars(settings.corpus)}
+    told = {"shares", *vars(settings.corpus)}  # By rank 0, or by the vocabulary.
+    own = {name: value for name, value in own.items() if name not in told}
     own = json.loads(json.dumps(own | {"vocabulary": vocabulary and vocabulary.fingerprint}))
     first = on_first_rank(engine, lambda: own)
     differing = engine.sum(np.array([own[name] != first[name] for name in own]))
