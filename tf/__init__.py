@@ -7,8 +7,7 @@
 Only the names in `__all__` are public.
 """
 
-from .api import Model, Reader, load
-from .api_train import train
+from .api import Model, Reader, load, train
 from .errors import UserError
 from .inference.scoring import Score, Word
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import compile_cache
-from .cli import convert, evaluate, generate, harness, info, original, prepare, score
+from .cli import convert, evaluate, harness, info, original, text
 from .cli.flags import listing, parse
 from .console import replace_closed_streams, start_logging
 from .errors import UserError, explain, printable
@@ -26,11 +26,11 @@ from .training import launch
 
 # Each returns its exit status, or None for 0. The type of its `settings` says what its flags are.
 COMMANDS: dict[str, tuple[Callable[..., int | None], str]] = {
-    "prepare": (prepare.run, "Turn text into a vocabulary and tfrecords."),
+    "prepare": (original.prepare, "Turn text into a vocabulary and tfrecords."),
     "train": (launch.run, "Train a model, or resume the run in --model_dir."),
     "eval": (evaluate.run, "Measure a checkpoint's perplexity, speed and latency."),
-    "score": (score.run, "Print the log-probability of each line or record."),
-    "generate": (generate.run, "Continue a prompt."),
+    "score": (text.score, "Print the log-probability of each line or record."),
+    "generate": (text.generate, "Continue a prompt."),
     "info": (info.run, "Say what a model is and how good, or compare runs."),
     "share": (convert.share, "Write a model folder to hand on: weights and vocabulary only."),
     "export": (convert.export, "Write a SavedModel, or a model for ONNX Runtime."),

@@ -132,6 +132,8 @@ def test_the_scripts_from_the_top_and_from_tf(checkout, monkeypatch):
     assert re.findall(r"bs 2, math (\w+)", log) == ["fp32", under_amp]
     assert log.count("--amp uses") == 1 and "of the test split" in log
     assert "tgt_len 64, mem_len 640, same_length True, clamp_len 400" in log
+    log = bash(checkout, "run_wt103_base.sh", "eval", f"--input={data}/valid.txt")
+    assert f"tokens of {data}/valid.txt" in log
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""The command line: one module per command, each turning flags into settings."""
+"""The command line: its flags, and a function for each command."""

@@ -17,7 +17,7 @@ from ..errors import UserError
 from ..files import new_folder
 from ..inference.fitting import values_to_share
 from ..inference.loading import vocabulary_of
-from .trained import ModelSettings
+from .text import ModelSettings
 
 
 class ImportConfig(Settings):
@@ -70,7 +70,7 @@ def export(settings: ExportSettings) -> None:
         raise UserError("A SavedModel has no 8-bit form. Add --format=onnx, or drop --int8.")
 
     with _from_checkpoint(settings.paths, config.export_dir, "--export_dir") as (saved, draft):
-        from ..convert import exports, folders
+        from ..convert import folders
 
         vocabulary = vocabulary_of(ModelFolder(saved.folder), saved.description, reading.data_dir)
         changes = ContextConfig.among(settings.chosen)
@@ -78,9 +78,9 @@ def export(settings: ExportSettings) -> None:
         new = folders.for_others(saved, vocabulary, context=context)
         if config.format == "onnx":
             new.describe(draft)
-            exports.as_onnx(*new.load(), draft, int8=config.int8)
+            folders.as_onnx(*new.load(), draft, int8=config.int8)
         else:
-            exports.as_saved_model(*new.load(reading.hide_empty), draft)
+            folders.as_saved_model(*new.load(reading.hide_empty), draft)
     log.info("Exported to %s", config.export_dir)
 
 

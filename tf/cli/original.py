@@ -1,15 +1,47 @@
-"""The original's command line, which has no command: --do_train and --do_eval choose the work."""
+"""The original's two command lines: data_utils.py's, and main.py's, which names no command."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from .. import data_utils
 from ..checkpoints.folder import candidates
+from ..config.data import TOKEN_FLAGS, CorpusConfig, DataPaths, RecordConfig
 from ..config.fields import Settings, as_path, setting
+from ..config.presets import AUTO, PresetConfig
 from ..config.run import CommandSettings, EvalSettings, ModelPaths, RunSettings
 from ..errors import UserError
 from ..exp_utils import MISSED_TARGET
 from ..resolve import resolve
-from ..training import launch
+from ..training import auto, launch
 from . import evaluate
+
+
+class Ignored(Settings):
+    """Accepted for the original's sake, without effect."""
+
+    num_core_per_host: int = setting(8, "Unused.")
+    max_batch: int = setting(-1, "Unused.")
+    debug: bool = setting(False, "Unused.")
+    use_tpu: bool = setting(False, "Unused.")
+
+
+class PrepareSettings(CommandSettings):
+    preset: PresetConfig
+    data: DataPaths
+    corpus: CorpusConfig
+    records: RecordConfig
+    ignored: Ignored
+
+    @classmethod
+    def evaluates(cls, given: Mapping[str, Any]) -> bool:
+        return bool(given.get("eval_batch_size", RecordConfig.eval_batch_size))
+
+
+def prepare(settings: PrepareSettings) -> None:
+    flags, given = settings.corpus, CorpusConfig.among(settings.given)
+    if settings.preset.preset == AUTO:
+        flags = CorpusConfig(**auto.choose_tokens(settings.given)[0] | given)
+    data_utils.prepare(settings.data, flags, settings.records, bool(given.keys() & TOKEN_FLAGS))
 
 
 class WorkConfig(Settings):

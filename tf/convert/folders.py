@@ -1,4 +1,4 @@
-"""New model folders: the mean of checkpoints, and a model for other people."""
+"""New folders of a model: the mean of checkpoints, a model for other people, and the exports."""
 
 import dataclasses
 import hashlib
@@ -11,22 +11,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..checkpoints import bundle
+from ..checkpoints import bundle, onnx_folder
 from ..checkpoints.description import Description, differences, places_of
 from ..checkpoints.folder import NEWEST, ModelFolder
 from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint
 from ..config.data import DATASETS
+from ..console import log
 from ..errors import UserError
 from ..exp_utils import perplexity
-from ..files import write_text
+from ..files import write_json, write_text
+from ..inference.onnx_runtime import OnnxRuntime
+from ..inference.runner import Layout, whole_distribution
 from ..inference.text_model import TextModel
 from ..inference.tf_runner import TensorFlowRuntime
+from ..migrate import VERSIONS
 from ..model import TransformerXL
 from ..nn.specs import Spec, cluster_names, count_parameters
 from ..nn.weights import Source, Weights
 from ..runtime import Execution
 from ..vocabulary import Vocabulary
+from .saved_model import Stateless
 
+_TEXTS, _TOKENS = 16, 64
+_MOST_IN_FLOAT32, _MOST_IN_INT8 = 0.01, 0.02  # Of a token's log-probability; of the perplexity.
 _UNITS = {"word": "words", "char": "characters", "byte": "bytes", "bpe": "subwords"}
 _SCORE = "After {:,} updates, its loss on held-out text was {:.4f} nats a token: perplexity {:.2f}."
 _NO_SCORE = "No score is recorded: `transformer-xl eval --model_dir=. --input=FILE` measures one."
@@ -145,3 +152,54 @@ def share(new: NewModel, saved: SavedCheckpoint, draft: Path) -> None:
     facts = {"count": count_parameters(model), "tokens": f"{model.vocab_size:,} {unit}"}
     text = _README.format(model=model, score=score, version=Description.written_by, **facts)
     write_text(draft / "README.md", text)
+
+
+def as_saved_model(model: TransformerXL, text: TextModel, folder: Path) -> None:
+    graph = Stateless(model, text.context, text.hide_empty)
+    graph.save(folder)
+    text.vocabulary.save(folder / "assets")
+    facts = _special_ids(text) | {"memory_shape": graph.memory_shape, "context": vars(text.context)}
+    # Programs for version 1 serve every model without the mark, whose id no tokenizer.json has.
+    version = 1 if text.vocabulary.document_end_id is None else VERSIONS["export"]
+    facts |= {"format_version": version, "hide_empty": text.hide_empty}
+    write_json(folder / "assets" / "export.json", facts)
+
+
+def as_onnx(model: TransformerXL, text: TextModel, folder: Path, *, int8: bool) -> None:
+    from .onnx_graphs import write_graphs
+
+    write_graphs(model.config, model.weights.whole, folder, int8=int8)
+    slots, clamp_len = text.stepping.mem_len, text.stepping.clamp_len
+    facts = {"slots": slots, "farthest": min(slots, clamp_len) if clamp_len > 0 else slots}
+    onnx_folder.describe(folder, model.config, facts | _special_ids(text), int8=int8)
+
+    ids, ours = _sample(text)
+    runner = OnnxRuntime(folder, model.config).runner(Layout(_TEXTS, text.stepping))
+    theirs = runner.read(ids[:, :-1], ids[:, 1:]).losses
+    worst, change = np.abs(theirs - ours).max(), np.expm1(theirs.mean() - ours.mean())
+    found = (
+        f"On {ours.size:,} tokens that the model wrote, the perplexity is"
+        f" {np.exp(ours.mean()):.3f} with TensorFlow and {np.exp(theirs.mean()):.3f} with ONNX"
+        f" ({change:+.2%}). A token's log-probability differs by at most {worst:.1g}"
+    )
+    if not (abs(change) <= _MOST_IN_INT8 if int8 else worst <= _MOST_IN_FLOAT32):
+        fix = "Leave --int8 out." if int8 else "Try another version of onnxruntime."
+        raise UserError(f"{found}. That is too much, so nothing was written. {fix}")
+    log.info("%s", found)
+
+
+def _special_ids(text: TextModel) -> dict[str, Any]:
+    names = ("eos_id", "unk_id", "document_end_id", "lines_are_documents")
+    return {"start_ids": text.opening.tolist()} | {n: getattr(text.vocabulary, n) for n in names}
+
+
+def _sample(model: TextModel) -> tuple[np.ndarray, np.ndarray]:
+    """Texts and their losses. A model's own suit it, and need no corpus."""
+    runner = model.runtime.runner(Layout(_TEXTS, model.stepping, longest=_TOKENS))
+    ids, losses, random = [np.full(_TEXTS, model.opening[-1])], [], np.random.default_rng(0)
+    for _ in range(_TOKENS):
+        log_probs = whole_distribution(runner.step(ids[-1]), model.runtime.config)
+        sums = np.exp(log_probs).cumsum(1, np.float64)
+        ids.append(np.argmax(sums >= random.random((_TEXTS, 1)) * sums[:, -1:], 1))
+        losses.append(-log_probs[np.arange(_TEXTS), ids[-1]])
+    return np.stack(ids, 1), np.stack(losses, 1)

@@ -59,7 +59,10 @@ def score_file(
 
         def scoring(groups: Iterable[Sequence[Text]]) -> Iterator[Score]:
             for s in itertools.chain.from_iterable(score_groups(model, groups, config, scorer)):
-                totals.update(log_prob=s.log_prob, tokens=s.tokens, unknown=s.unknown, size=s.bytes)
+                # The last row also pays for its word's ending, which is no token's.
+                bits = sum(word.surprisal for word in s.per_word or ())
+                log_prob = -bits * math.log(2) if where.word_rows else s.log_prob
+                totals.update(log_prob=log_prob, tokens=s.tokens, unknown=s.unknown, size=s.bytes)
                 yield s
 
         by_word = where.word_rows and _words(table, scoring, model, config.context)

@@ -1,1 +1,1 @@
-"""The training step, the loop and its hooks."""
+"""The training step, the loop, and where a run starts."""

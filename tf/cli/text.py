@@ -1,5 +1,6 @@
-"""The `generate` command: takes prompts from where the user has them, and prints their samples."""
+"""The commands that run a trained model on text: `score` and `generate`."""
 
+import functools
 import io
 import itertools
 import json
@@ -7,18 +8,67 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ..config.inference import GenerateConfig, InputConfig, PromptConfig
-from ..config.model import DeviceConfig
+from ..config.inference import (
+    CacheConfig,
+    GenerateConfig,
+    InputConfig,
+    PromptConfig,
+    ScoreConfig,
+    ScoreFileConfig,
+    TextModelConfig,
+)
+from ..config.model import ContextConfig, DeviceConfig
+from ..config.run import CommandSettings, ModelPaths
 from ..console import log
 from ..errors import UserError
-from ..inference.generation import generate
+from ..inference import generation
+from ..inference.fitting import caching_scorer
+from ..inference.loading import load_text_model
+from ..inference.score_file import score_file
 from ..inference.text_model import Prefix, TextModel
 from ..text.tables import Reading
-from .trained import ModelSettings, load_model
 
+_CLASHES = {
+    "word_rows": ("per_word", "per_token", "end_of_line"),
+    "context_field": ("context", "document", "word_rows"),
+}
 MAX_PROMPT_LENGTH = 2**24  # Characters.
 _HELD_TOKENS = 2**22  # Of the samples that wait for their turn to be printed.
 _LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # To some readers.
+
+
+class ModelSettings(CommandSettings):
+    paths: ModelPaths
+    reading: TextModelConfig
+    context: ContextConfig
+
+
+def _load_model(settings: ModelSettings) -> TextModel:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may have no way to write its text.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    model = load_text_model(settings.chosen)
+    log.info("Device: %s", model.runtime.description)
+    return model
+
+
+class ScoreSettings(ModelSettings):
+    files: ScoreFileConfig
+    score: ScoreConfig
+    input: InputConfig
+    cache: CacheConfig
+    device: DeviceConfig
+
+
+def score(settings: ScoreSettings) -> None:
+    if settings.cache.cache and not settings.score.document:
+        raise UserError("--cache remembers the lines before, so it needs --document.")
+    for flag, others in _CLASHES.items():
+        if settings.given.get(flag) and (other := next(filter(settings.given.get, others), None)):
+            raise UserError(f"--{other} does not go with --{flag}. Leave one of them out.")
+    scorer = functools.partial(caching_scorer, settings) if settings.cache.cache else None
+    score_file(
+        lambda: _load_model(settings), settings.files, settings.input, settings.score, scorer
+    )
 
 
 class GenerateSettings(ModelSettings):
@@ -28,10 +78,10 @@ class GenerateSettings(ModelSettings):
     device: DeviceConfig
 
 
-def run(settings: GenerateSettings) -> None:
+def generate(settings: GenerateSettings) -> None:
     source, asked = settings.prompt, _prompts(settings.prompt, settings.input)
     prompts = asked if source.interactive else list(asked)  # A bad file is refused at once.
-    model = load_model(settings)
+    model = _load_model(settings)
     remembered = Prefix(model, lasting=True) if source.remember else None
     for prompt in prompts:
         if source.prompt_file:
@@ -72,7 +122,7 @@ def _print_samples(
     source, config, tokens = settings.prompt, settings.generate, 0
     wanted = max(1, min(source.samples, _HELD_TOKENS // config.max_tokens))
     streams, started = model.streams_that_fit(wanted, model.stepping), time.perf_counter()
-    pieces = generate(model, (prefix for _ in range(source.samples)), config, streams)
+    pieces = generation.generate(model, (prefix for _ in range(source.samples)), config, streams)
     # The first step reads the prompt and compiles, so it is no part of the speed.
     pieces, warm = itertools.chain([next(pieces)], pieces), time.perf_counter()
     for number, (sample, own) in enumerate(itertools.groupby(pieces, lambda pair: pair[0])):
