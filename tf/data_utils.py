@@ -245,12 +245,10 @@ def file_ids(
     marked = vocabulary.document_end_id is not None
     unit = config.documents or ("lines" if vocabulary.lines_are_documents else "files")
     flags = dataclasses.replace(config, dataset=None, documents=unit if marked else "files")
-    sources, ledger, held = (
-        Sources(path, flags),
-        collections.Counter[str](),
-        collections.Counter[str](),
-    )
+    sources = Sources(path, flags)
+    ledger, held = collections.Counter[str](), collections.Counter[str]()
     text = Documents(sources, [f for part in sources.parts.values() for f in part], flags, ledger)
+    sources.require_most(ledger)
     if sources.left_out:
         sources.report(ledger)
     ending = MARK if marked else "" if len(text.whole) > 1 else None

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,13 @@ VERSIONS = {"model": 3, "history": 2, "checkpoint": 2, "export": 2, "onnx": 1}
 VERSIONS |= {"manifest": 3, "vocabulary": 2, "default": 1, "index": 1}
 
 
-def digest(value: Any) -> str:
-    """Of anything that JSON can hold. Stored files have it, so it must never change."""
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+def digest(items: Iterable[Any]) -> str:
+    """Of the items as a JSON list. Stored files have it, so it must never change."""
+    sha = hashlib.sha256(b"[")
+    for number, item in enumerate(items):
+        sha.update(b", " * bool(number) + json.dumps(item).encode())
+    sha.update(b"]")
+    return sha.hexdigest()
 
 
 def require_known(format: str, version: int, path: Path) -> None:

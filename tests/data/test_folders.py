@@ -39,6 +39,8 @@ def as_jsonl(records):
 
 
 ALL = "train, valid and test"
+POSTS = as_csv([["id", "text"], *enumerate(prose(250, seed=1))])
+CATALOGUE = as_csv([["title", "url"], *([f"Book {n}", f"http://a.b/{n:099}"] for n in range(300))])
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,12 @@ ALL = "train, valid and test"
         {"train": "ferry.txt night-train.txt", "valid": "valid.txt"},
         {"train": "corpus.train", "test": "corpus.test"},
         {"train": "news_train.txt", "test": "blog_test.txt"},
+        {"train": "corpus/a.txt corpus/b.txt", "valid": "corpus/dev/a.txt"},
         {ALL: "train.txt train2.txt"},
+        {ALL: "2020/news/a.txt 2021/dev/a.txt 2021/news/a.txt"},
+        {ALL: "1.txt 2.txt 3.txt Hold_Out_Your_Hand.txt Your_Feelings_Are_Valid.txt"},
+        {ALL: "1.txt 2.txt 3.txt Love.txt Love_Test.txt"},
+        {ALL: "1.txt 2.txt 3.txt The_Test.txt The_Train.txt"},
         {ALL: "ferry.txt night-train.txt the-test.txt"},
         {ALL: "data.md dev/setup.md development.md test.md training.md"},
         {ALL: "1.txt Turing_test.txt Val_Kilmer.txt"},
@@ -106,6 +113,11 @@ def test_what_is_no_text_is_left_out_by_name(tmp_path, name, content, why):
     assert f"{why} ({name.split('/')[0]}" in corpus.log
 
 
+def test_a_scrap_with_a_splits_name_is_text_like_the_rest(tmp_path):
+    corpus = read(tmp_path, {"book.txt": TEXT, "test.txt": "test", "...And Valid.txt": "a song"})
+    assert f"For {ALL}" in corpus.log and {"test", "a song"} <= set(corpus.lines())
+
+
 def test_a_title_that_starts_with_license_is_text(tmp_path):
     assert "a story" in read(tmp_path, {"a.txt": TEXT, "License to Wed.txt": "a story"}).lines()
 
@@ -124,6 +136,8 @@ def test_a_table_beside_a_note_is_the_corpus(tmp_path):
         ({"notes.txt": TEXT[:999], "license-plates.txt": TEXT * 5}, "a README or licence"),
         ({"notes.txt": TEXT[:999], "README.md": TEXT}, "a README or licence"),
         ({"notes.txt": TEXT[:999], "thesis.pdf": b"%PDF-" * 9999}, "a PDF file"),
+        ({"a.txt": TEXT, "meta.csv": CATALOGUE}, "plain text beside tables"),
+        ({"a.txt.gz": gzip.compress(TEXT.encode()), "a.csv": POSTS}, "plain text beside tables"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -132,6 +146,22 @@ def test_leaving_most_of_the_text_out_needs_the_users_word(tmp_path, files, why)
     assert f"left out as {why}" in message and "--files='*'" in message
     lines = Prepared(tmp_path, files="*", tokenizer="byte").lines()
     assert (LINES[-1] in lines) == (why != "a PDF file")
+
+
+def test_tables_with_their_text_in_different_columns_need_the_users_word(tmp_path):
+    write_files(tmp_path, {"posts.csv": POSTS, "users.csv": "id,bio\n1,I like long walks\n"})
+    assert re.search("in 'text', and .*users.csv in 'bio'.*--files", refusal(tmp_path))
+    assert "--files" in refusal(tmp_path, text_field="text")
+    assert "I like long walks" in Prepared(tmp_path, files="*", tokenizer="byte").lines()
+    assert len(Prepared(tmp_path, files="posts.csv", tokenizer="byte").lines()) == 250
+
+
+def test_records_within_one_object_are_documents(tmp_path):
+    songs = [{"title": "Silence"}, *({"title": "A", "lyrics": line} for line in LINES)]
+    write_files(tmp_path, {"a.json": json.dumps({"artist": "Us", "songs": songs})})
+    assert "--text_field='songs.lyrics'" in refusal(tmp_path)
+    corpus = Prepared(tmp_path, text_field="songs.lyrics", tokenizer="byte")
+    assert sorted(corpus.documents()) == sorted(f"{line}\n" for line in LINES)
 
 
 def test_files_chooses_and_is_remembered(tmp_path):

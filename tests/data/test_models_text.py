@@ -138,6 +138,8 @@ def test_a_resume_on_another_text_is_refused(trained, tmp_path):
     with pytest.raises(UserError, match=r"not the corpus that this run.*--warm_start_path"):
         open_corpus(other, **trained[2])
     assert open_corpus(other, **trained[2], fine_tuning=True).info == trained[1].info
+    named = open_corpus(other, **trained[2], vocabulary=str(trained[1].prepared.folder))
+    assert named.info == trained[1].info and named.tokens("train") < len(TEXT)
 
 
 def test_only_another_text_without_named_splits_is_evaluated_whole(trained, tmp_path):

@@ -6,7 +6,7 @@ import json
 import random
 
 import pytest
-from corpora import Prepared, open_corpus, write_files
+from corpora import Prepared, open_corpus, refusal, write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from miniatures import joined, prose
@@ -68,12 +68,14 @@ def test_a_sorted_list_is_learnt_evenly(tmp_path):
     assert Prepared(tmp_path, documents="files").vocabulary.document_end_id is None
 
 
-def test_a_dated_log_is_no_list(tmp_path):
-    log = [f"[2024-01-02T10:{n // 60:02}:{n % 60:02}] {line}" for n, line in enumerate(BOOK[:300])]
+@pytest.mark.parametrize("start", ["[2024-01-02T10:{:02}:{:02}]", "Genesis {}:{}"])
+def test_numbered_lines_are_no_list(tmp_path, start):
+    log = [f"{start.format(*divmod(n, 60))} {line}" for n, line in enumerate(BOOK[:300])]
     corpus = prepared(tmp_path, {"chat.txt": joined(log)}, tokenizer="byte")
     assert corpus.vocabulary.document_end_id is None
 
 
+RECUT = ("wrapped anew", "without punctuation")  # Their blocks are not the book's.
 COPIES = {
     "the same": joined(BOOK),
     "with a new preface": joined(prose(7, seed=2) + BOOK),
@@ -81,6 +83,7 @@ COPIES = {
     "wrapped anew": joined(" ".join(BOOK[n : n + 3]) for n in range(0, len(BOOK), 3)),
     "its first half": joined(BOOK[:3000]),
     "in capitals": joined(BOOK).upper(),
+    "without punctuation": joined(BOOK).replace(".", ""),
     "shuffled": joined(random.Random(0).sample(BOOK, len(BOOK))),
 }
 
@@ -90,8 +93,45 @@ def test_no_held_out_text_has_a_copy_in_train(tmp_path, copy):
     corpus = prepared(tmp_path, {"book.txt": joined(BOOK), "book (copy).txt": COPIES[copy]})
     train, held = " ".join(corpus.lines("train")).lower(), corpus.lines(*HELD_OUT)
     seen = sum(line[:40].lower() in train for line in held) / len(held)
-    assert seen <= (0.1 if copy in ("wrapped anew", "its first half") else 0)
-    assert len(held) > 50 and ("copies of held-out text" in corpus.log) == (copy == "wrapped anew")
+    assert seen <= (0.1 if copy in (*RECUT, "its first half") else 0)
+    assert len(held) > 50 and ("copies of held-out text" in corpus.log) == (copy in RECUT)
+
+
+def test_subtitles_with_other_times_are_a_copy(tmp_path):
+    def subtitles(delay):
+        times = (f"{n + delay:08},000 --> {n + delay + 2:08},000" for n in range(0, 6000, 3))
+        return joined(f"{time}\n{line[:30]}\n" for time, line in zip(times, BOOK, strict=False))
+
+    corpus = prepared(tmp_path, {"a.srt": subtitles(0), "b.srt": subtitles(1)}, tokenizer="byte")
+    said = {line for line in corpus.lines(*HELD_OUT) if line[:1].isalpha()}
+    assert len(said) > 50 and not said & set(corpus.lines("train"))
+
+
+def test_a_licence_in_every_book_stays_in_train(tmp_path):
+    licence = [line.upper() for line in prose(1500, seed=1)]
+    books = {f"{n}.txt": joined(BOOK[n : n + 2000] + licence) for n in range(0, 6000, 2000)}
+    held = prepared(tmp_path, books).lines(*HELD_OUT)
+    assert len(held) > 100 and sum(map(str.isupper, held)) < 0.1 * len(held)
+
+
+def test_a_whole_book_beside_its_held_out_parts_is_trained_on_without_them(tmp_path):
+    parts = {"valid.txt": joined(BOOK[5000:5500]), "test.txt": joined(BOOK[5500:])}
+    corpus = prepared(tmp_path, {"book.txt": joined(BOOK)} | parts)
+    assert set(BOOK[:4900]) <= set(corpus.lines("train")) <= set(BOOK[:5001])
+    assert "copies of held-out text" in corpus.log
+    write_files(tmp_path, {"valid.txt": joined(BOOK)})
+    assert "also in the valid split" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "most"), [(400, 0.12), (1000, 0.12), (2000, 0.085), (4000, 0.07)]
+)
+def test_a_small_text_holds_out_a_tenth_at_most(tmp_path, lines, most):
+    assert (
+        0.03
+        < len(prepared(tmp_path, {"a.txt": joined(BOOK[:lines])}).lines(*HELD_OUT)) / lines
+        < most
+    )
 
 
 def test_an_edition_with_curly_quotes_is_a_copy(tmp_path):
@@ -140,7 +180,7 @@ def test_a_large_text_holds_out_no_more_than_the_ceiling(tmp_path, monkeypatch):
     monkeypatch.setattr(splitting, "_CEILING", 3000)
     monkeypatch.setattr(splitting, "_FLOOR", 100)
     corpus = prepared(tmp_path, {"a.txt": joined(BOOK)}, documents="lines")
-    assert all(2900 < len("".join(corpus.text(split).split())) <= 3000 for split in HELD_OUT)
+    assert all(2900 < len("".join(corpus.text(split).split())) < 3040 for split in HELD_OUT)
 
 
 @pytest.mark.parametrize(

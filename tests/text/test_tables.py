@@ -20,6 +20,7 @@ from xopen import xopen
 
 from transformer_xl.errors import UserError
 from transformer_xl.text import files
+from transformer_xl.text.folders import members
 from transformer_xl.text.tables import Reading
 
 TEXTS = ['"Stop," she said; "now"', "two\n\nlines | here", *sentences(30)]
@@ -86,6 +87,7 @@ SAME_TEXT = {
     "german.csv": "Autor;Gedicht\n" + "".join(f"A{'b' * n};{t}\n" for n, t in enumerate(QUOTED)),
     "title-as-wide.csv": "Exported:,today,noon\n\n" + table(),
     "pandas.csv": table(("", "date", "body")),
+    "pandas-unnamed.csv": table(("", "0", "1")),
     "no-header.csv": table(None),
     "crlf-within.csv": table(lineterminator="\n").replace("\n", "\r\n"),
     "a.jsonl": json_lines("Text"),
@@ -120,7 +122,7 @@ def read(path, *fields, limit=files.MAX_SCORED_LENGTH, **flags):
 
 
 def documents(path, *fields, left_out=None, **flags):
-    reading, found = Reading(text_field=fields, **flags), files.members(files.TextFile(path))
+    reading, found = Reading(text_field=fields, **flags), members(files.TextFile(path))
     left_out = collections.Counter() if left_out is None else left_out
     return ["".join(pieces) for file in found for pieces in reading.documents(file, left_out)]
 
@@ -210,6 +212,12 @@ def test_a_table_without_a_header_loses_no_row(save, cells, separator, labelled)
 LATE = "user,message,\n" + "".join(
     f"u{n % 7},says {n} things,{'late' * (n >= 50)}\n" for n in range(61)
 )
+PROMPTED = "".join(
+    json.dumps(
+        {"system": "Be kind. " * 30, "q": f"What is {n}, please?", "a": f"It is {n}, of course."}
+    )
+    for n in range(30)
+)
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello\nthere"}]
 PARTS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
 RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"}]}]
@@ -227,6 +235,10 @@ RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"
         ("a.csv", "id,text\n1,a\n2,\n4,b\n", "", ["a", None, "b"]),
         ("a.csv", "id,text,note\n1,a\n2,b\n3,c,x\n4,d\n", "", ["a", "b", "c", "d"]),
         ("a.csv", "", "", []),
+        ("a.csv", "unknown,hello\n3,good day\n4,so long\n", "", ["hello", "good day", "so long"]),
+        ("a.csv", "0,1\npos,A fine day\n", "1", ["A fine day"]),
+        ("a.csv", 'a|"Hi," I said\nb|Bye\n', "2", ['"Hi," I said', "Bye"]),
+        ("a.jsonl", '{"text": NaN}\n{"text": "a"}', "", [None, "a"]),
         ("a.csv", "word,RT\nThe,312\nword,300\nis,290\n", "", ["The", "word", "is"]),
         (
             "a.csv",
@@ -327,7 +339,10 @@ def test_no_prose_becomes_a_table(save, name, content):
             "Why did you come?",
             2,
         ),
-        ("a.csv", "ann,unknown,hi there\nbob,3,good day\n", "header or a record", "3", 2),
+        ("a.csv", "ann,pending,hi there\nbob,3,good day\n", "header or a record", "3", 2),
+        ("a.csv", "Land,Notes,2019\n" + "UK,a wet year,7\n" * 20, "or a record", "Notes", 20),
+        ("a.csv", "Question,Hello\n" + "Question,Why so?\n" * 20, "or a record", "2", 21),
+        ("a.jsonl", PROMPTED, "'system', 'q', 'a'", "a", 30),
         ("a.csv", "time\nyear\npeople\n", "header or a record", "1", 3),
         ("a.csv", "ann,thanks\n" + "bob,a good day to you\n" * 3, "header or a record", "2", 4),
         ("a.json", '{"a": {"b": "a long text"}, "c": {"b": "no"}}', "'a.b', 'c.b'", "c.b", 1),
@@ -362,11 +377,28 @@ def test_two_readings_get_a_question_that_can_be_answered(
 
 
 def test_a_column_that_is_filled_late_is_not_lost(save):
-    rows = "".join(f"{n},A title,{'A much longer post ' * 9 * (n > 1100)}\n" for n in range(1500))
+    rows = "".join(
+        f"{n},A title,{f'A much longer post {n} ' * 9 * (n > 1100)}\n" for n in range(1500)
+    )
     path = save("a.csv", "id,title,body\n" + rows)
     with pytest.raises(UserError, match="'title', 'body' with --text_field"):
         documents(path)
     assert len(documents(path, "title")) == 1500
+
+
+def test_a_column_named_text_that_is_nearly_empty_gets_a_question(save):
+    rows = "".join(f"{n},{'ok' * (n % 9 == 0)},A post that has number {n}\n" for n in range(99))
+    with pytest.raises(UserError, match="among 'text', 'body' with --text_field"):
+        documents(path := save("a.csv", "id,text,body\n" + rows))
+    assert len(documents(path, "text")) == 11
+
+
+def test_the_ledger_has_a_parquet_files_other_columns(save):
+    path = save(
+        "a.parquet", parquet(text=["A long text. " * 99] * 7, q=[c * 99 for c in "abcdefg"])
+    )
+    documents(path, "text", left_out=(left_out := collections.Counter()))
+    assert 7 * 99 < left_out.total() < 2000
 
 
 def test_lines_keep_their_ends(save):

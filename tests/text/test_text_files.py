@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from transformer_xl.errors import UserError
 from transformer_xl.text import files, pieces
+from transformer_xl.text.folders import members
 
 CLEAN = "The café is open.\r\nIt has\ttwo rooms.\n" * 40
 SAME_TEXT = {
@@ -41,14 +42,14 @@ def text_of(file, encoding=None):
 @pytest.mark.parametrize("name", SAME_TEXT)
 def test_a_file_gives_the_text_of_the_clean_one(tmp_path, name):
     file = saved(tmp_path, name, SAME_TEXT[name])
-    assert text_of(file) == CLEAN and files.why_not_text(file) is None
+    assert text_of(file) == CLEAN and files.why_not_text(file.head(), None) is None
 
 
 def test_an_archive_gives_its_files_that_are_not_hidden(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for name in ("b/c.txt.gz", "a.txt", ".DS_Store", "__MACOSX/._a.txt"):
             archive.writestr(name, SAME_TEXT["a.txt.gz" if "gz" in name else "mark.txt"])
-    found = files.members(files.TextFile(tmp_path / "a.zip"))
+    found = members(files.TextFile(tmp_path / "a.zip"))
     assert [(file.member, file.suffix) for file in found] == [
         ("a.txt", ".txt"),
         ("b/c.txt.gz", ".txt"),
@@ -103,7 +104,7 @@ def test_an_unreadable_file_is_named_with_the_place(tmp_path, name, data, messag
 @pytest.mark.parametrize("encoding", [None, "latin-1"])
 def test_a_binary_file_is_told_from_text(tmp_path, data, form, encoding):
     file = saved(tmp_path, "a.txt", data)
-    assert files.why_not_text(file, encoding) == form
+    assert files.why_not_text(file.head(), encoding) == form
     with pytest.raises(UserError, match=f"is {form}, not text"):
         text_of(file, encoding)
 

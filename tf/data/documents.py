@@ -20,9 +20,10 @@ import numpy as np
 
 from ..config.data import CorpusConfig
 from ..console import progress_bar
+from ..text.files import TextFile
 from ..text.pieces import MARK
 from ..text.tables import TABLE_SUFFIXES, Reading
-from .sources import READ, File, Sources
+from .sources import READ, Sources
 
 # `shown` counts the bytes that are not blank, and `is_last` is for the end of a document.
 BLOCK = np.dtype([(name, "i8") for name in ("start", "stop", "is_last", "shown", "hash")])
@@ -34,7 +35,6 @@ _CHUNK = 2**18
 _SHORTEST_BLOCK, _LONGEST_SHORTEST = 512, 4096  # A block is about twice its shortest length.
 _FEWEST_IN_A_LIST = 20
 _WORD = re.compile(rb"(?!\Z)[^ \r\n]{0,64}[\x80-\xbf]* {0,64}(?:\r\n?|\n)?")
-_NUMBER_OR_DATE = re.compile(rb"\A\W*\d[\dTZ:.,/ \t)\]-]*")  # Running text may have these in order.
 
 
 class Documents:
@@ -43,7 +43,7 @@ class Documents:
     def __init__(
         self,
         sources: Sources,
-        files: Sequence[File],
+        files: Sequence[TextFile],
         flags: CorpusConfig,
         ledger: collections.Counter[str],
         scratch: Path | None = None,
@@ -53,12 +53,12 @@ class Documents:
         self.size, self.lists, found = 0, 0, array.array("q")
         reading = Reading(flags.encoding, flags.text_field or (), flags.plain_text)
         has_tables = any(file.suffix in TABLE_SUFFIXES for file in files)
-        for name in progress_bar("Reading", len(files), iterable=files, unit=" files", delay=1):
-            file, is_plain = sources.open(name), has_tables and name.suffix not in TABLE_SUFFIXES
+        for file in progress_bar("Reading", len(files), iterable=files, unit=" files", delay=1):
+            is_plain = has_tables and file.suffix not in TABLE_SUFFIXES
             own = Reading(flags.encoding, plain_text=True) if is_plain else reading
             is_table = own.is_table(file)
-            for pieces in own.documents(file, ledger):
-                start, stop = self._write(pieces, close=is_table or name != files[-1])
+            for pieces in own.documents(file, ledger, sources.columns):
+                start, stop = self._write(pieces, close=is_table or file is not files[-1])
                 is_list = not (flags.documents or is_table) and self._is_sorted(start, stop)
                 self.lists += is_list
                 edges = self._edges(start, stop, "lines" if is_list else flags.documents)
@@ -96,10 +96,12 @@ class Documents:
                 yield from _WORD.findall(line) if len(line) > longest else (line,)
 
     def _is_sorted(self, start: int, stop: int) -> bool:
-        """Nearly, as each program sorts accents and letter case in its own way."""
+        """Nearly, as programs sort in their own ways. Running text may have numbers in order."""
         lines = filter(None, map(bytes.strip, self._lines(start, stop)))
         rising = falling = 0
-        for a, b in itertools.pairwise(_NUMBER_OR_DATE.sub(b"", x).lower() or x for x in lines):
+        for a, b in itertools.pairwise(
+            x.translate(None, b"0123456789").lower() or x for x in lines
+        ):
             rising, falling = rising + (a < b), falling + (a > b)
             if min(rising, falling) > 3 + max(rising, falling) // 10:
                 return False

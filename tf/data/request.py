@@ -175,6 +175,8 @@ class Request:
             return trained
         resumes = bool(self.model) and self.purpose == "train"
         if resumes and not self.is_own and "text" in self.recorded:
+            if self.config.vocabulary:  # The user has said that this is another text.
+                return self._made(sources, text, None)
             raise UserError(
                 f"{store.text} is not the corpus that this run was trained on. Leave --data_dir"
                 " out, or train on it in a new --model_dir, with this one as --warm_start_path."

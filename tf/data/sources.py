@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,39 +15,22 @@ from ..console import log
 from ..errors import UserError
 from ..files import file_state
 from ..migrate import digest
-from ..text.files import TextFile, members, why_not_text
+from ..text.files import TextFile, stem_and_suffix, unpacked_name, why_not_text
+from ..text.folders import members, walk
 from ..text.tables import TABLE_SUFFIXES
-from .split_names import UNSPLIT, split_of_each, stem_and_suffix, unpacked_name
+from .split_names import UNSPLIT, split_of_each
 
 READ = "read"  # A ledger has these bytes of the opened files, and the others by reason.
 
-_OURS = re.compile(r"corpus-info\.json|tfrecords|txl-prepared|.*\.prepared|cache\.pkl")
-_HIDDEN = re.compile(r"\..*|__\w+|~\$.*")
+_PLAIN = "plain text"
 _ABOUT = re.compile(r"(readme|licen[cs]e)(?![\w ])", re.IGNORECASE)
 _LONGEST_README, _LONGEST_LICENCE = 2**13, 2**16  # A longer one may be the text that was meant.
-_MODEL_FILES = {  # With what they hold near their start.
-    "model.json": b'"format_version"',
-    "vocabulary.json": b'"fingerprint"',
-    "checkpoint": b"model_checkpoint_path:",
-}
 # Binary files that hold text, which a user may expect to be read.
 _HOLDS_TEXT = re.compile(r"\.(pdf|docx?|xlsx?|od[ts]|epub|rtf|tar|tgz|7z|rar|arrow)")
 
 
 class MissingText(UserError):
     """The corpus lacks text, which is fine if its ids or its records are there."""
-
-
-class File(NamedTuple):
-    """`name` is its path within the corpus, and ends in `member` if it lies in an archive."""
-
-    name: str
-    size: int = 0
-    member: str = ""
-
-    @property
-    def suffix(self) -> str:
-        return stem_and_suffix(self.name)[1]
 
 
 class Digests(NamedTuple):
@@ -59,35 +42,50 @@ class Digests(NamedTuple):
 
 
 class Sources:
-    """The files of each part: splits or UNSPLIT, and for lm1b "vocabulary"."""
+    """The files of each part: splits or UNSPLIT, and for lm1b "vocabulary".
+
+    `cut` are the splits that have no files, and are taken out of the training text. With
+    `trains_on_unnamed`, files became train only because others are named as held out.
+    """
 
     def __init__(self, path: Path, flags: CorpusConfig) -> None:
-        self.path, self._flags, self._is_folder = path, flags, path.is_dir()
-        self.left_out: dict[str, list[File]] = collections.defaultdict(list)
-        self._lost = collections.Counter[str]()  # Text that the user did not choose to omit.
+        self.path, self._flags, self.trains_on_unnamed = path, flags, False
+        self.left_out: dict[str, list[TextFile]] = collections.defaultdict(list)
+        self._lost: dict[str, list[TextFile]] = collections.defaultdict(list)  # Of it, the text.
+        self.columns: dict[str, TextFile] | None = None if flags.files else {}
         self.parts = self._own() if flags.dataset in (None, "custom") else self._standard()
-        # The splits that have no files, and are taken out of the training text.
         self.cut = () if "valid" in self.parts else SPLITS[1 : 2 + (UNSPLIT in self.parts)]
-
-    def open(self, file: File) -> TextFile:
-        inside = file.name.removesuffix(f"/{file.member}")
-        return TextFile(self.path / inside if self._is_folder else self.path, file.member)
 
     def name(self, split: str) -> str:
         first, *others = self.parts.get(split) or next(iter(self.parts.values()))
-        return str(self.path if others else self.open(first))
+        return str(self.path if others else first)
 
     def stamp(self) -> str:
-        files = (
-            (f"{part}:{f.name}", self.open(f).path) for part, fs in self.parts.items() for f in fs
-        )
-        return digest([digest([name, file_state(path)]) for name, path in files])
+        files = ((part, file) for part, files in self.parts.items() for file in files)
+        return digest(digest([f"{part}:{f.name}", file_state(f.path)]) for part, f in files)
 
     def digests(self, stamp: str) -> Digests:
-        parts = self.parts.items()
-        each = {part: [file_digest(self.open(f).path) for f in files] for part, files in parts}
+        each = {part: [file_digest(f.path) for f in files] for part, files in self.parts.items()}
         whole = digest(sorted(itertools.chain(*each.values())))
         return Digests(stamp, whole, {part: digest(digests) for part, digests in each.items()})
+
+    def require_most(self, ledger: Mapping[str, int]) -> None:
+        """Refuses if more text is left out than was read, unless the user chose the files."""
+        if self._flags.files or not self._lost:
+            return
+        read, lost = (
+            ledger[READ],
+            {why: sum(map(_unpacked_size, f)) for why, f in self._lost.items()},
+        )
+        # A table beside text often only describes it, so it has to win by two to one.
+        if sum(size * (1 + why.startswith(_PLAIN)) for why, size in lost.items()) > read:
+            why = max(lost, key=lost.__getitem__)
+            raise UserError(
+                f"Only {read:,} of the {read + sum(lost.values()):,} bytes of text in {self.path}"
+                f" would be read. The most is left out as {why}: {_some(self._lost[why])}."
+                " Choose with --files, as in --files='*.txt', or --files='*' for all that is"
+                " plain text or a table."
+            )
 
     def report(self, ledger: Mapping[str, int]) -> None:
         sizes = {why: size for why, size in ledger.items() if why != READ and size}
@@ -102,8 +100,8 @@ class Sources:
         for why, size in sizes.items():
             log.info(f"  Left out, {f'{size:,} bytes' if size else 'unopened'}: {why}")
 
-    def _standard(self) -> dict[str, list[File]]:
-        if not self._is_folder:
+    def _standard(self) -> dict[str, list[TextFile]]:
+        if not self.path.is_dir():
             raise UserError(
                 f"--dataset={self._flags.dataset} needs a folder with train.txt, valid.txt and"
                 f" test.txt. For the one file {self.path}, use --dataset=custom."
@@ -120,97 +118,63 @@ class Sources:
                     f"{self.path} has no {names[0]}. Download the data set with `bash getdata.sh"
                     f" {self._flags.dataset}`, or use --dataset=custom for text of your own."
                 )
-            parts[part] = [File(str(path.relative_to(self.path))) for path in paths]
+            parts[part] = [TextFile(self.path, str(path.relative_to(self.path))) for path in paths]
         return parts
 
-    def _own(self) -> dict[str, list[File]]:
+    def _own(self) -> dict[str, list[TextFile]]:
         """Starts from every file, and notes the reason for each one that it drops."""
-        found = sorted(self._walk()) if self._is_folder else self._unzipped(File(self.path.name))
-        if not (self._is_folder or self._flags.files) and len(found) == 1:
+        found = [] if self.path.is_dir() else members(TextFile(self.path))
+        if len(found) == 1 and not self._flags.files:
             return {UNSPLIT: found}
-        if not (files := self._texts(found)):
+        for file, why in walk(self.path) if self.path.is_dir() else ():
+            (self.left_out[why] if why else found).append(file)
+        if not (files := self._texts(sorted(found, key=lambda file: file.name))):
             reasons = "".join(f"; left out: {why}" for why in self.left_out)
             raise MissingText(
                 f"{self.path} has no text files{reasons}. Check --data_dir and --files."
             )
-        parts: dict[str, list[File]] = {part: [] for part in (UNSPLIT, *SPLITS)}
-        splits = split_of_each(
-            {file.name: file.size for file in files}, use_all=bool(self._flags.files)
-        )
-        for file, split in zip(files, splits, strict=True):
-            if split:
-                parts[split].append(file)
+        if not (splits := split_of_each(files)):
+            return {UNSPLIT: self._one_kind(files)}
+        parts: dict[str, list[TextFile]] = {split: [] for split in SPLITS}
+        takes_unnamed = self._flags.files or "train" not in splits.values()
+        for file in files:
+            if file.name in splits or takes_unnamed:
+                parts[splits.get(file.name, "train")].append(file)
+                self.trains_on_unnamed |= file.name not in splits
             else:
                 self._leave("not named for a split, as the others are", file, lost=True)
-        parts = {part: self._one_kind(files) for part, files in parts.items() if files}
-        read = sum(file.size for files in parts.values() for file in files)
-        if self._lost.total() > read and not self._flags.files:
-            [(why, _)] = self._lost.most_common(1)
-            raise UserError(
-                f"Only {read:,} of the {read + self._lost.total():,} bytes of text in {self.path}"
-                f" would be read. The most is left out as {why}: {_some(self.left_out[why])}."
-                " Choose with --files, as in --files='*.txt', or --files='*' for all that is"
-                " plain text or a table."
-            )
-        if not parts.keys() & {"train", UNSPLIT}:
+        if not parts["train"]:
             raise MissingText(
                 f"{self.path} has no train split. Add train.txt, or give one file as --data_dir"
                 " to have it split."
             )
-        return parts
+        return {split: self._one_kind(files) for split, files in parts.items() if files}
 
-    def _leave(self, why: str, file: File, *, lost: bool = False) -> None:
+    def _leave(self, why: str, file: TextFile, *, lost: bool = False) -> None:
         self.left_out[why].append(file)
-        self._lost[why] += file.size * lost
+        if lost:
+            self._lost[why].append(file)
 
-    def _walk(self) -> Iterator[File]:
-        """Follows links to folders, but enters no folder twice, and none that holds the top."""
-        seen, waiting = {*self.path.resolve().parents}, collections.deque([""])
-        while waiting:
-            folder = self.path / (prefix := waiting.popleft())
-            if (real := folder.resolve()) in seen:
-                continue
-            seen.add(real)
-            if prefix and any(sign in _start(folder / n) for n, sign in _MODEL_FILES.items()):
-                self._leave("a model's folder", File(prefix))
-                continue
-            for name in sorted(p.name for p in folder.iterdir() if not _OURS.fullmatch(p.name)):
-                path = folder / name
-                file = File(prefix + name, path.stat().st_size if path.is_file() else 0)
-                if _HIDDEN.fullmatch(name):
-                    self._leave(f"a hidden {'folder' if path.is_dir() else 'file'}", file)
-                elif path.is_file():
-                    yield from self._unzipped(file) if name.lower().endswith(".zip") else [file]
-                elif path.is_dir():  # Links come last, so that a folder is known by its own name.
-                    (waiting.append if path.is_symlink() else waiting.appendleft)(f"{file.name}/")
-                else:
-                    self._leave("a broken link, a pipe or a device", file)
-
-    def _unzipped(self, file: File) -> list[File]:
-        prefix, inside = f"{file.name}/" * self._is_folder, members(self.open(file))
-        return [
-            File(prefix + f.member if f.member else file.name, f.size, f.member) for f in inside
-        ]
-
-    def _texts(self, found: Sequence[File]) -> list[File]:
+    def _texts(self, found: Sequence[TextFile]) -> list[TextFile]:
         patterns, texts, binaries = self._flags.files, [], []
-        names = {file.name for file in found}
+        packed = {unpacked_name(f.name) for f in found if unpacked_name(f.name) != f.name}
+        unpacked = packed.intersection(file.name for file in found)
         zipped = {(file.name.rpartition("/")[2], file.size) for file in found if file.member}
         copies = zipped.intersection((f.name.split("/")[-1], f.size) for f in found if not f.member)
         for file in found:
-            (name, size, member), opened = file, self.open(file)
-            base = name.rpartition("/")[2]
-            at_the_top = member.count("/") < 2 if member else name == base
+            name, base = file.name, file.name.rpartition("/")[2]
+            at_the_top = file.member.count("/") < 2 if file.member else name == base
+            is_copy = name != unpacked_name(name) in unpacked
             if patterns and not any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
                 self._leave("not among --files", file)
-            elif (base, size) in copies if member else name != unpacked_name(name) in names:
+            elif (base, file.size) in copies if file.member else is_copy:
                 self._leave("a packed copy", file)
             elif not patterns and at_the_top and _ABOUT.match(base):
                 longest = _LONGEST_README if base[0] in "Rr" else _LONGEST_LICENCE
-                self._leave("a README or licence", file, lost=size > longest)
-            elif not member and _start(opened.path).startswith(b"DLLL {"):
+                self._leave("a README or licence", file, lost=file.size > longest)
+            elif (head := file.head()).startswith(b"DLLL {"):
                 self._leave("a run's report", file)
-            elif file.suffix != ".parquet" and (form := why_not_text(opened, self._flags.encoding)):
+            elif file.suffix != ".parquet" and (form := why_not_text(head, self._flags.encoding)):
                 binaries.append((form, file))
             else:
                 texts.append(file)
@@ -222,17 +186,17 @@ class Sources:
             self._leave(form, file, lost=bool(_HOLDS_TEXT.fullmatch(suffix)) and stem not in stems)
         return texts
 
-    def _one_kind(self, files: list[File]) -> list[File]:
+    def _one_kind(self, files: list[TextFile]) -> list[TextFile]:
         """Tables beside text describe it, and text beside tables too. The larger kind is meant."""
         if self._flags.files or self._flags.plain_text:
             return files
         names = dict.fromkeys(TABLE_SUFFIXES, "tables") | {".json": "JSON"}
         kinds = collections.defaultdict(list)
         for file in files:
-            kinds[names.get(file.suffix, "plain text")].append(file)
+            kinds[names.get(file.suffix, _PLAIN)].append(file)
         sizes = {kind: sum(file.size for file in found) for kind, found in kinds.items()}
         if self._flags.text_field and len(sizes) > 1:
-            sizes.pop("plain text", None)
+            sizes.pop(_PLAIN, None)
         chosen = kinds.pop(meant := max(sizes, key=sizes.__getitem__))
         for kind, others in kinds.items():
             for file in others:
@@ -240,16 +204,13 @@ class Sources:
         return chosen
 
 
-def _some(files: Sequence[File]) -> str:
+def _some(files: Sequence[TextFile]) -> str:
     more = f" and {len(files) - 5:,} more" * (len(files) > 5)
     return ", ".join(file.name for file in files[:5]) + more
 
 
-def _start(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb", buffering=0) as file:
-        return file.read(1024)
+def _unpacked_size(file: TextFile) -> int:
+    return file.size if file.name == unpacked_name(file.name) else sum(map(len, file.blocks()))
 
 
 def file_digest(path: Path) -> str:

@@ -1,15 +1,17 @@
 """Which split a file belongs to, by its name and its folders' names.
 
-A name that is exactly a split's counts. A split's word within a longer name, or as the name of a
-page, counts only beside a training file that is named to match.
+Names count if they divide most of a corpus into train and held-out text, as Tales-train.txt and
+Tales-test.txt do. Otherwise they are titles, but for a split's exact name at the top.
 """
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ..config.data import SPLITS
+from ..text.files import TextFile, stem_and_suffix, unpacked_name
 
 UNSPLIT = "all"  # The part that a corpus has when it has no splits of its own.
 
@@ -19,6 +21,7 @@ _WORDS = {
     "test": "test testing tst",
 }
 _SPLIT_OF = {w + end: s for s in SPLITS for w in _WORDS[s].split() for end in ("", "set", "data")}
+_A_PAGE = 4096  # Bytes.
 _CODE = re.compile(r"\.(py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r)")
 _PAGE = re.compile(r"\.(md|mdx|rst|html?|json|ya?ml|toml|ini|cfg)")
 
@@ -28,16 +31,52 @@ class _Mark(NamedTuple):
 
     split: str
     is_exact: bool
+    depth: int
     rest: tuple[str, ...]
 
 
-def unpacked_name(name: str) -> str:
-    return re.sub(r"(?i)\.(gz|bz2|xz|zstd?|zip)$", "", name)
+def split_of_each(files: Sequence[TextFile]) -> dict[str, str]:
+    """By the names of those that are named for one. Empty unless something is held out."""
+    marks = {file.name: mark for file in files if (mark := _mark(file))}
+    trained = {mark.rest for mark in marks.values() if mark.split == "train"}
+    held_out = {mark.rest for mark in marks.values() if mark.split != "train"}
+    if not held_out or len(files) < 2:
+        return {}
+    all_are_named = bool(trained) and len(marks) == len(files)
+    twins = {  # Tales.txt beside Tales-test.txt
+        file.name: words
+        for file in files
+        if file.name not in marks and (words := _words(_parts(file)[-1])) and words in held_out
+    }
+    trained.update(twins.values())
+    splits = {
+        name: split
+        for name, (split, is_exact, _, rest) in marks.items()
+        if is_exact or all_are_named or rest in (held_out if split == "train" else trained)
+    }
+
+    def are_most(chosen: Iterable[TextFile]) -> bool:
+        return 2 * sum(file.size for file in chosen) > total
+
+    has_train, total = "train" in splits.values(), sum(file.size for file in files)
+    # A program's requirements-dev.txt and test/ are not held out of it.
+    if not has_train and are_most(file for file in files if _CODE.fullmatch(file.suffix)):
+        return {}
+    if not (
+        (has_train or twins) and are_most(f for f in files if f.name in splits or f.name in twins)
+    ):
+        top = len(Path(os.path.commonpath([f"./{file.name.lstrip('/')}" for file in files])).parts)
+        named = {name: m.split for name, m in marks.items() if m.is_exact and m.depth <= top}
+        sizes = {s: sum(f.size for f in files if named.get(f.name) == s) for s in SPLITS}
+        least = 0 if sizes["train"] else min(_A_PAGE, total / 100)  # Less is a title, or a scrap.
+        splits = {name: split for name, split in named.items() if sizes[split] >= least}
+    return splits if set(splits.values()) - {"train"} else {}
 
 
-def stem_and_suffix(name: str) -> tuple[str, str]:
-    stem, suffix = os.path.splitext(name := unpacked_name(name))  # noqa: PTH122
-    return (name, "") if suffix[1:].lower() in _SPLIT_OF else (stem, suffix.lower())
+def _parts(file: TextFile) -> list[str]:
+    """Its folders, and its name without a suffix. In `corpus.train` that is none."""
+    *folders, name = map(unpacked_name, file.name.split("/"))
+    return [*folders, name if file.suffix[1:] in _SPLIT_OF else stem_and_suffix(name)[0]]
 
 
 def _words(name: str) -> tuple[str, ...]:
@@ -45,40 +84,17 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[ _-]out", r"\1out", spaced)))
 
 
-def _mark(path: str) -> _Mark | None:
+def _mark(file: TextFile) -> _Mark | None:
     """That of the outermost part of the path that is named exactly, else of the innermost."""
-    *folders, name = path.split("/")
-    (stem, suffix), marks = stem_and_suffix(name), []
-    is_code, is_page = _CODE.fullmatch(suffix), _PAGE.fullmatch(suffix)
-    for part in [*map(unpacked_name, folders), *[stem] * (not is_code)]:
+    is_code, is_page, marks = _CODE.fullmatch(file.suffix), _PAGE.fullmatch(file.suffix), []
+    for depth, part in enumerate(_parts(file)[: -1 if is_code else None]):
         words = _words(part)
         # In a manual, training.md and dev/ are topics.
         named = [word for word in words if word in (SPLITS if is_page else _SPLIT_OF)]
         if named and "split" not in words[2:]:  # As in train_test_split.
-            is_exact = tuple(named[-1:]) in map(_words, part.split("."))
-            is_exact |= named[-1] in ("valid", "heldout", "holdout")  # No title has these.
+            is_exact = tuple(named[-1:]) in map(_words, part.split(".")) and not (
+                is_page or is_code
+            )
             rest = tuple(word for word in words if word not in _SPLIT_OF)
-            marks.append(_Mark(_SPLIT_OF[named[-1]], is_exact and not (is_page or is_code), rest))
+            marks.append(_Mark(_SPLIT_OF[named[-1]], is_exact, depth, rest))
     return next((mark for mark in marks if mark.is_exact), marks[-1] if marks else None)
-
-
-def split_of_each(paths: Mapping[str, int], *, use_all: bool) -> Sequence[str | None]:
-    """Of paths with their sizes. Beside a named train the unnamed are in none, unless `use_all`."""
-    marks = {path: mark for path in paths if (mark := _mark(path))}
-    trained = {mark.rest for mark in marks.values() if mark.split == "train"}
-    held_out = {mark.rest for mark in marks.values() if mark.split != "train"}
-    all_are_named = bool(trained) and len(marks) == len(paths)
-    others = (stem_and_suffix(path.rpartition("/")[2])[0] for path in paths if path not in marks)
-    trained |= held_out.intersection(filter(None, map(_words, others)))  # Tales, Tales-test
-    splits = {
-        path: split
-        for path, (split, is_exact, rest) in marks.items()
-        if is_exact or all_are_named or rest in (held_out if split == "train" else trained)
-    }
-    code = sum(size for path, size in paths.items() if _CODE.fullmatch(stem_and_suffix(path)[1]))
-    # A program's requirements-dev.txt and test/ are not held out of it.
-    is_program = 2 * code > sum(paths.values()) and "train" not in splits.values()
-    if len(paths) < 2 or is_program or set(splits.values()) <= {"train"}:
-        return [UNSPLIT] * len(paths)
-    usual = "train" if use_all or "train" not in splits.values() else None
-    return [splits.get(path, usual) for path in paths]

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import itertools
 import re
+import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,12 +23,15 @@ from .sources import READ, Sources
 from .split_names import UNSPLIT
 
 _Masks = dict[str, np.ndarray]  # Which of the blocks each split has.
+_Chosen = tuple[Documents, np.ndarray, np.ndarray]  # Their blocks, and a mask of those.
 
-# Of each of valid and test. The bounds are in bytes that are not blank, and a small text gives a
-# twentieth.
-_SHARE, _FLOOR, _CEILING = 0.02, 4096, 5_000_000
-_FEWEST_BLOCKS, _FEWEST_BYTES, _FEWEST_LINES = 24, 20, 200
+# Of each of valid and test. The bounds are in bytes that are not blank. The floor fills NVIDIA's
+# batch of 256 with words, and a small text gives a twentieth.
+_SHARE, _FLOOR, _CEILING = 0.02, 3072, 5_000_000
+_FEWEST_BLOCKS, _FEWEST_BYTES, _FEWEST_LINES = 64, 20, 200
 _PASSAGE, _LINE = 64, 20  # As many bytes in common are a copy, and no chance.
+_SIGNS = string.punctuation.encode() + b"\x93\x94"  # With what `evened` leaves of a dash.
+_IS_SIGN = np.isin(np.arange(256), list(_SIGNS))
 _MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, _PASSAGE // 8 + 1, dtype=np.uint64)
 
 
@@ -45,12 +49,14 @@ class SplitText:
         self._texts: dict[str, Documents] = {}
         for part, files in sources.parts.items():  # Train comes first.
             text = Documents(sources, files, recipe, self.ledger, folder)
-            if not len(text.whole):
-                what = "The corpus" if part == UNSPLIT else f"The {part} split"
-                raise UserError(f"{what} is empty: there is no text in {sources.name(part)}.")
             self._texts["train" if part == UNSPLIT else part] = text
             unit = "lines" if text.lists == len(files) else "files"  # The others are cut as it is.
             recipe = dataclasses.replace(recipe, documents=recipe.documents or unit)
+        sources.require_most(self.ledger)
+        for part, text in zip(sources.parts, self._texts.values(), strict=True):
+            if not len(text.whole):
+                what = "The corpus" if part == UNSPLIT else f"The {part} split"
+                raise UserError(f"{what} is empty: there is no text in {sources.name(part)}.")
 
         train, texts, cut = self._texts["train"], self._texts.items(), sources.cut
         self._blocks, self.documents = {s: text.whole for s, text in texts}, len(train.whole)
@@ -58,8 +64,15 @@ class SplitText:
             self._blocks, self.documents = {s: _stretch(0, text.size) for s, text in texts}, 1
             self._blocks |= _ends(train, cut) if cut else {}
         else:
-            all_of_it = train.whole, {"train": np.ones(self.documents, bool)}
-            blocks, masks = self._sample(train, cut, sources.name("train")) if cut else all_of_it
+            if cut:
+                blocks, masks = self._sample(train, cut, sources.name("train"))
+            else:
+                blocks = train.blocks() if sources.trains_on_unnamed else train.whole
+                masks = {"train": np.ones(len(blocks), bool)}
+            for split in self._texts.keys() - {"train"} if sources.trains_on_unnamed else ():
+                masks["train"] &= ~self._copies_of(split, blocks, masks["train"], sources)
+            self.ledger["copies of held-out text"] = copies = _size(blocks[~_union(masks)])
+            self.ledger[READ] -= copies
             numbers = np.cumsum(blocks["is_last"]) - blocks["is_last"]  # Of their documents.
             order = np.argsort(_mixed(numbers), kind="stable")
             self._blocks |= {split: blocks[order[mask[order]]] for split, mask in masks.items()}
@@ -71,7 +84,7 @@ class SplitText:
     def _sample(self, text: Documents, cut: Sequence[str], name: str) -> tuple[np.ndarray, _Masks]:
         blocks, total = text.blocks(), int(text.whole["shown"].sum())
         if len(blocks) < _FEWEST_BLOCKS:
-            blocks = text.blocks(power_of_two(total // 64))
+            blocks = text.blocks(power_of_two(total // (2 * _FEWEST_BLOCKS)))
         if total < _FEWEST_BYTES or len(blocks) <= len(cut):
             raise UserError(f"{name} has only {total} bytes of text, too few to split.")
         masks = self._unseen(text, blocks, cut)
@@ -91,12 +104,24 @@ class SplitText:
             places = np.arange(len(blocks))
             masks = _first(cut, _mixed(places), blocks["shown"], places > 0)
             masks["train"] = ~_union(masks)
-        self.ledger["copies of held-out text"] = copies = _size(blocks[~_union(masks)])
-        self.ledger[READ] -= copies
         if self._folder:
             for split in cut:
                 _hashes(blocks)[masks[split]].tofile(self._folder / f"{split}.hashes")
         return blocks, masks
+
+    def _copies_of(
+        self, split: str, blocks: np.ndarray, train: np.ndarray, sources: Sources
+    ) -> np.ndarray:
+        """The blocks that have a named split's text, as a whole book beside its parts does."""
+        named = self._texts[split]
+        every = np.ones(len(own := named.blocks()), bool)
+        copied, copies = _in_common((named, own, every), (self._texts["train"], blocks, train))
+        if copied.any() and 2 * _size(blocks[copies]) > _size(blocks[train]):
+            raise UserError(
+                f"Most of the text that would be trained on is also in the {split} split,"
+                f" {sources.name(split)}. Choose with --files, or name the training file train."
+            )
+        return copies & copied.any()
 
     def _unseen(self, text: Documents, blocks: np.ndarray, cut: Sequence[str]) -> _Masks | None:
         """Splits of which train has no copy, if there are such."""
@@ -108,12 +133,11 @@ class SplitText:
                 same, between = map(np.isin, _hashes(blocks).T, before.T)
                 held[path.stem] = same if same.any() else between  # Its blocks were edited.
         else:
-            # A text with many copies would swamp the split that it fell into.
+            # What recurs more than the rest, as a licence does, would swamp a held-out split.
             _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
-            free = (uses[which] < 4) | (uses[which] * shown < total / 100)
-            held = _first(cut, _mixed(hashes), shown, free | (10 * shown[free].sum() < total))
+            held = _first(cut, _mixed(hashes), shown, uses[which] <= max(2, np.median(uses)))
         train = ~_union(held)
-        copied, copies = _in_common(text, blocks, train)
+        copied, copies = _in_common((text, blocks, ~train), (text, blocks, train))
         # A held-out block that train has too goes there. If few would stay, its copies must go.
         is_starved = any(2 * shown[h & copied].sum() > shown[h].sum() for h in held.values())
         if is_starved and 4 * shown[copies].sum() < total:
@@ -164,12 +188,14 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
 
 def _first(cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray) -> _Masks:
     """The `free` blocks of the lowest ranks for valid, and of the highest for test."""
-    held, floor = {}, min(_FLOOR, shown.sum() // 20)
+    held, bounds = {}, (min(_FLOOR, shown.sum() / 20), min(_CEILING, 2 * _SHARE * shown.sum()))
     for split, rank in zip(cut, (ranks, ~ranks), strict=False):
         order = np.flatnonzero(free)[np.argsort(rank[free])]
-        fewest, most = np.searchsorted(np.cumsum(shown[order]), (floor, _CEILING))
+        # A block counts from its middle, so that a bound is missed by half a block at most.
+        middles = np.cumsum(shown[order]) - shown[order] / 2
+        fewest, most = np.searchsorted(middles, bounds)
         count = np.searchsorted(rank[order], np.uint64(_SHARE * 2**64))
-        chosen = order[: max(fewest + 1, min(int(count), most))]
+        chosen = order[: max(1, fewest, min(int(count), most))]
         held[split] = free & np.isin(rank, rank[chosen])
         free = free & ~held[split]
     return held
@@ -182,46 +208,56 @@ def _lines_recur(text: Documents, blocks: np.ndarray, train: np.ndarray) -> bool
         pieces = map(bytes.splitlines, text.data(blocks[mask], ""))
         return map(bytes.strip, itertools.chain.from_iterable(pieces))
 
-    held = {x for x, n in collections.Counter(lines(~train)).items() if n == 1 and len(x) >= _LINE}
+    once = (line for line, count in collections.Counter(lines(~train)).items() if count == 1)
+    held = {line for line in once if len(line.translate(None, _SIGNS + b"0123456789")) >= _LINE}
     return len(held.intersection(lines(train))) > 0.75 * len(held) + 5
 
 
-def _in_common(
-    documents: Documents, blocks: np.ndarray, train: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The held-out blocks that are mostly in `train` too, and the blocks that have them there."""
-    held = ~train & (blocks["shown"] >= _PASSAGE)
-    found = zip(*_passages(documents, blocks, held), strict=True)
-    owners, passages = map(np.concatenate, found)
+def _in_common(held: _Chosen, train: _Chosen) -> tuple[np.ndarray, np.ndarray]:
+    """The `held` blocks that are mostly in `train` too, and the blocks that have them there."""
+    owners, passages = map(np.concatenate, zip(*_passages(*held), strict=True))
     wanted, which, uses = np.unique(passages, return_inverse=True, return_counts=True)
     # A template, such as the prompt of every chat, makes no record a copy.
-    is_own = uses <= max(4, int(held.sum()) // 4)
+    is_own = uses <= max(4, len(np.unique(owners)) // 4)
     likely, is_seen = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
     likely[wanted[is_own] >> np.uint64(40)] = True
-    copies = np.zeros(len(blocks), bool)
-    for numbers, passages in _passages(documents, blocks, train & is_own.any()):
+    copies = np.zeros(len(train[1]), bool)
+    for numbers, passages in _passages(*train) if is_own.any() else ():
         hits = np.flatnonzero(likely[passages >> np.uint64(40)])
         places = np.searchsorted(wanted, passages[hits]).clip(max=len(wanted) - 1)
         same = (wanted[places] == passages[hits]) & is_own[places]
         is_seen[places[same]] = copies[numbers[hits[same]]] = True
-    own, seen = (np.bincount(owners[x[which]], minlength=len(blocks)) for x in (is_own, is_seen))
+    own, seen = (np.bincount(owners[x[which]], minlength=len(held[1])) for x in (is_own, is_seen))
     return 2 * seen > own, copies
 
 
 def _passages(
     documents: Documents, blocks: np.ndarray, chosen: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The blocks and the hashes of one passage in sixteen, picked by its own first bytes."""
+    """The blocks and the hashes of one passage in sixteen, picked by its own first bytes.
+
+    Punctuation is no part of a passage, as a cleaned copy of a text lacks it.
+    """
     numbers, ends, offset = np.flatnonzero(chosen), np.cumsum(blocks["shown"][chosen]), 0
-    for data in map(evened, documents.data(blocks[chosen])):
+    for shown in map(evened, documents.data(blocks[chosen])):
+        data, signs = (
+            shown.translate(None, _SIGNS),
+            np.flatnonzero(_IS_SIGN.take(np.frombuffer(shown, np.uint8))),
+        )
         count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
         picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
-        starts = np.flatnonzero(picks < 16)
-        owners = np.searchsorted(ends, offset + starts, side="right")
-        whole, offset = offset + starts + _PASSAGE <= ends[owners], offset + len(data)
+        starts, signs = np.flatnonzero(picks < 16), signs - np.arange(len(signs))
+        (
+            first,
+            last,
+        ) = (  # The blocks of its two ends, which lie further on by the signs before them.
+            np.searchsorted(ends, offset + at + signs.searchsorted(at, "right"), "right")
+            for at in (starts, starts + _PASSAGE - 1)
+        )
+        whole, offset = first == last, offset + len(shown)
         words = np.ndarray(count, f"V{_PASSAGE}", data, strides=(1,))[starts[whole]].view(np.uint64)
         hashes = (words ^ words >> np.uint64(29)).reshape(-1, len(_MIXERS)) @ _MIXERS
-        yield numbers[owners[whole]], hashes
+        yield numbers[first[whole]], hashes
 
 
 def _stretch(start: int, stop: int) -> np.ndarray:

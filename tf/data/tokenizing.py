@@ -207,10 +207,10 @@ class Tokenizer:
         shards = [(s, file) for s in splits for file in ([None] if own else sources.parts[s])]
 
         def write(number: int) -> tuple[Path, Counter[str]]:
-            (split, name), held = shards[number], Counter[str]()
-            if name and not any(map(str.strip, pieces(file := sources.open(name), encoding))):
+            (split, file), held = shards[number], Counter[str]()
+            if file and not any(map(str.strip, pieces(file, encoding))):
                 raise UserError(f"The {split} split is empty: there is no text in {file}.")
-            text = own.text(split, self._marked) if own else pieces(file, encoding)
+            text = pieces(file, encoding) if file else own.text(split, self._marked) if own else ()
             bar = progress_bar(f"Tokenizing {split}", None, unit=" tokens", unit_scale=True)
             with bar, (path := self._folder / f"{number}.draft").open("wb") as draft:
                 for block in numbers(measured(text, held, bool(own)), sources.name(split)):

@@ -20,7 +20,8 @@ _STATED_SEPARATOR = re.compile(r'"?sep=([^"\s]|\t)"?[,;\t]*\s*', re.IGNORECASE)
 _USUAL_NAME = re.compile(
     r"([A-Z]\w* (?=[A-Z])|\w+_)?(?i:(id|date|time|timestamp|name|user|author|speaker|label|title"
     r"|text|body|content|message|review|comment|sentence|word|prompt|question|answer|tweet|lyric"
-    r"|category|sentiment|description|summary|headline|abstract|response|output)s?)"
+    r"|category|sentiment|description|summary|headline|abstract|response|output|quote|line"
+    r"|poem|caption|article)s?)"
 )
 
 
@@ -65,7 +66,7 @@ def find_layout(lines: Callable[[], Iterator[str]], fields: Sequence[str], name:
             " name the column of text, as in --text_field=NAME. If not, give that column's number,"
             " as in --text_field=1."
         )
-    may_be_bare = layout.separator in ("\t", NO_SEPARATOR)  # Many programs quote nothing in TSV.
+    may_be_bare = layout.separator not in ",;"  # Between tabs or bars, many programs quote nothing.
     return layout._replace(quoted=not may_be_bare or _quotes_hold(lines(), layout))
 
 
@@ -98,14 +99,16 @@ def _layout(
         return (-1,), layout
     share = statistics.fmean([len(row) == layout.width for row in layout.sample] or [0])
     regularity = max(round(share, 1), 0.6 * headed)
-    return (named, regularity, headed, layout.width * (regularity > 0.5)), layout
+    return (named, regularity, headed, layout.width * (regularity > 0.5), len(rows)), layout
 
 
 def _header_row(
     rows: Sequence[list[str]], gaps: set[int], width: int, fields: Sequence[str]
 ) -> int | None:
     """The row that is surely the header. Above it stand only titles: shorter rows, or a gap."""
-    if rows and has_scores(rows[0]):
+    numbers = [*filter(None, rows[0])] if rows else []  # As pandas names columns without names.
+    is_numbered = numbers == [*map(str, range(len(numbers)))] and _has(numbers, fields)
+    if rows and (has_scores(rows[0]) or is_numbered):
         return 0
     if not rows or (fields and all(map(str.isdecimal, fields))):
         return None
@@ -143,15 +146,16 @@ def _signs_of_header(rows: Sequence[list[str]]) -> int:
     row, columns, signs = rows[0], _columns(rows), 0
     only_names = all(cell.isidentifier() for cell, _ in columns)
     for cell, below in columns:
-        is_usual, phrases = bool(_USUAL_NAME.fullmatch(cell)), [" " in text for text in below]
+        is_usual = bool(_USUAL_NAME.fullmatch(cell))
         if len(row) == 1:  # Any word could start a list of words.
             unlike = [" " in text or cell.islower() > text.islower() for text in below]
             return is_usual and only_names and (cell.casefold() == "text" or _mostly(unlike))
-        is_the_only_word = only_names and len(below) >= _MANY_ROWS and all(phrases)
+        is_the_only_word = only_names and _is_the_only_word(cell, below)
         signs += is_usual + (_mostly(map(is_value, below)) or is_the_only_word)
     if any(c.casefold() == "text" and (only_names or c not in below) for c, below in columns):
         return 0 if is_value(row[0]) else signs  # Years can name its other columns.
-    recurs = any(cell in below for cell, below in columns) and not (only_names and signs > 1)
+    # A list of words may well have the name of its column, but only once.
+    recurs = any(below.count(cell) > (only_names and signs > 1) for cell, below in columns)
     has_phrase = any(" " in cell for cell in row)
     return 0 if any(map(is_value, row)) or recurs or (has_phrase and signs < 2) else signs
 
@@ -160,17 +164,26 @@ def _starts_with_data(rows: Sequence[list[str]]) -> bool:
     """Whether the first row is like those below it, and in a way that no header is."""
     columns = [(cell, below) for cell, below in _columns(rows) if below]
     is_alike = all(is_value(cell) == _mostly(map(is_value, below)) for cell, below in columns)
-    return is_alike and any(is_value(cell) or cell in below for cell, below in columns)
+    is_data = any(is_value(cell) or cell in below for cell, below in columns)
+    may_be_a_name = any(
+        (_USUAL_NAME.fullmatch(cell) and cell not in below) or _is_the_only_word(cell, below)
+        for cell, below in columns
+    )
+    return is_alike and is_data and not may_be_a_name
+
+
+def _is_the_only_word(cell: str, below: Sequence[str]) -> bool:
+    return cell.isidentifier() and len(below) >= _MANY_ROWS and all(" " in text for text in below)
 
 
 def _quotes_hold(lines: Iterator[str], layout: Layout) -> bool:
     """Whether quotes enclose cells in all of the file. If not, they are part of the text."""
-    tabs = layout.width - 1
+    gaps, separator = layout.width - 1, layout.separator
     try:
         for row in layout.reader(lines):
             # A quote that opens one row's text and another's that closes it: whole rows in a cell.
-            if tabs and any("\n" in cell and cell.count("\t") >= tabs for cell in row):
-                return any(line.count("\t") != tabs for line in "\t".join(row).splitlines())
+            if gaps and any("\n" in cell and cell.count(separator) >= gaps for cell in row):
+                return any(x.count(separator) != gaps for x in separator.join(row).splitlines())
     except csv.Error:
         return False
     return True

@@ -9,8 +9,12 @@ from ..errors import UserError
 
 SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_word)(_\d+)?")
 
-_NO_VALUE = {"NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "-", "?"}
-_NO_TEXT = re.compile(rf"{SCORE_COLUMN.pattern}|(.*[_. ])?(id|label)", re.IGNORECASE)
+_NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "unknown", "missing", "-", "?"}
+_ADDRESS = re.compile(r"://|/.*\.\w+$")
+_DEEPEST = 12
+_NO_TEXT = re.compile(
+    rf"{SCORE_COLUMN.pattern}|(.*[_. ])?(id|label|path|file_?name)", re.IGNORECASE
+)
 _MISSING: Any = object()
 
 
@@ -18,8 +22,8 @@ def is_value(cell: str) -> bool:
     """Whether it is a number, a date, a code or an address, and so neither text nor a name."""
     start = cell[:64].strip()
     digits, letters = sum(map(str.isdigit, start)), sum(map(str.isalpha, start))
-    one_word = len(start.split()) == 1
-    return digits > letters or start in _NO_VALUE or (one_word and (digits > 3 or "://" in start))
+    is_code = len(start.split()) == 1 and (digits > 3 or bool(_ADDRESS.search(start)))
+    return digits > letters or start.lower() in _NO_VALUE or is_code
 
 
 def find_name(names: Iterable[str], field: str, place: str) -> str | None:
@@ -62,19 +66,28 @@ def listed(names: Iterable[str]) -> str:
 
 
 def text_sizes(rows: Sequence[Any], step: int = 1) -> collections.Counter[str]:
-    """The characters under each path, by every `step`th row. Values, ids and labels are no text."""
+    """The characters under each path, by every `step`th row.
+
+    Values, ids and labels are no text, and one that many rows share counts once.
+    """
     sizes: collections.Counter[str] = collections.Counter()
-    for path, value in (leaf for row in rows[::step] for leaf in _leaves(row or {})):
-        if (text := _as_text(value)) and not (is_value(text) or _NO_TEXT.fullmatch(path)):
-            sizes[path] += step * len(text)
+    found = collections.Counter(leaf for row in rows[::step] for leaf in _leaves(row))
+    for (path, text), count in found.items():
+        if text and not (is_value(text) or _NO_TEXT.fullmatch(path)):
+            sizes[path] += step * len(text) * (count if 4 * step * count <= len(rows) else 1)
     return sizes
 
 
-def _leaves(row: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in row.items():
-        for item in value if isinstance(value, list) and _as_text(value) is None else [value]:
-            is_nested = isinstance(item, dict) and above.count(".") < 8
-            yield from _leaves(item, f"{above}{key}.") if is_nested else [(above + key, item)]
+def _leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Each text within `value`, after its path."""
+    if depth and (text := _as_text(value)) is not None:
+        yield path, text
+    elif depth < _DEEPEST and isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if depth else key, depth + 1)
+    elif depth < _DEEPEST and isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, path, depth + 1)
 
 
 def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True) -> str | None:
@@ -85,13 +98,16 @@ def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True)
             f"{place} has no field {fields[0]!r}; it has {listed(row)}."
             " Give it one, which may be null, or name another field with --text_field."
         )
-    texts = {field: _as_text(value) for field, value in found.items() if value is not None}
+    # pandas writes NaN for null, and only NaN differs from itself.
+    texts = {
+        f: _as_text(value) for f, value in found.items() if value is not None and value == value
+    }
     for field, text in texts.items():
         if text is None:
             raise UserError(
                 f"{place} has no text in {field!r}, but a value of type"
-                f" {type(found[field]).__name__}. Name a field of text with --text_field. It has"
-                f" {listed(text_sizes([row]))}."
+                f" {type(found[field]).__name__}. Make that a string, or name another field with"
+                f" --text_field. It has {listed(text_sizes([row]))}."
             )
         try:
             text.encode()

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import dataclasses
 import functools
 import io
 import itertools
@@ -14,7 +13,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from xopen import xopen
 
@@ -24,9 +23,11 @@ from ..files import file_state
 MAX_RECORD_LENGTH = 2**27  # Characters in a row of a corpus.
 MAX_SCORED_LENGTH = 2**22  # Characters in a text to score.
 PARQUET = "a Parquet file"
+UNPACK_IT = "Unpack it, or save it as plain text, CSV, JSON Lines or Parquet, with that suffix."
 
 _BLOCK_BYTES = 2**16
 _COMPRESSION = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+_PACKED = re.compile(r"(?i)\.(gz|bz2|xz|zstd?|zip)$")
 _FORMATS = {  # By their first bytes.
     rb"PAR1\x15": PARQUET,
     rb"PK\x03\x04": "a zip archive",
@@ -38,15 +39,15 @@ _FORMATS = {  # By their first bytes.
     rb"ARROW1|\xff{4}": "an Arrow file",
     rb"\x89PNG|\xff\xd8\xff": "an image",
 }
-_FIX = "Unpack it, or save it as plain text, CSV, JSON Lines or Parquet, with that suffix."
 
 
-@dataclasses.dataclass(frozen=True)
-class TextFile:
-    """A file, a `member` of a zip archive, or a `pipe`, which has a `label` in place of a name."""
+class TextFile(NamedTuple):
+    """`root` or a file `inside` it, a `member` of that zip archive, or a `pipe` with a `label`."""
 
-    path: Path
+    root: Path
+    inside: str = ""  # Not one Path, which would take much memory in a large folder.
     member: str = ""
+    size: int = 0
     label: str = ""
     pipe: tuple[bytes, Iterator[bytes]] | None = None  # What came first, and the rest.
 
@@ -54,22 +55,28 @@ class TextFile:
         return "/".join(filter(None, [self.label or str(self.path), self.member]))
 
     @property
-    def suffix(self) -> str:
-        """`.txt` for `a.txt` and for `a.TXT.gz`."""
-        name = PurePath(str(self).lower())
-        return (name.with_suffix("") if name.suffix in _COMPRESSION else name).suffix
+    def path(self) -> Path:
+        return self.root / self.inside if self.inside else self.root
 
     @property
-    def size(self) -> int:
-        member = self.member and _zip(self).getinfo(self.member)
-        return member.file_size if member else self.path.stat().st_size
+    def name(self) -> str:
+        """Within the folder or the archive that the user named."""
+        within = f"{self.inside}/{self.member}" if self.inside and self.member else self.inside
+        return within or self.member or self.label or self.root.name
+
+    @property
+    def suffix(self) -> str:
+        return stem_and_suffix(self.name)[1]
+
+    def archive(self) -> zipfile.ZipFile:
+        return _open_zip(self.path, os.getpid(), *file_state(self.path))
 
     def blocks(self) -> Iterator[bytes]:
         if self.pipe:
             yield from itertools.chain([self.pipe[0]], self.pipe[1])
             return
         with naming_damage(self, "a zip archive"):
-            member = self.member and _zip(self).open(self.member)
+            member = self.member and self.archive().open(self.member)
         # Opened without its name, so that xopen goes by the content.
         with member or os.fdopen(os.open(self.path, os.O_RDONLY), "rb") as file:
             yield from _unpacked(file, str(self), "read")
@@ -82,7 +89,17 @@ class TextFile:
         if self.pipe:
             with self.path.open("wb") as copy:
                 copy.writelines(self.blocks())
-        return dataclasses.replace(self, pipe=None)
+        return self._replace(pipe=None)
+
+
+def unpacked_name(name: str) -> str:
+    return _PACKED.sub("", name)
+
+
+def stem_and_suffix(name: str) -> tuple[str, str]:
+    """The suffix is `.txt` for `a.txt` and for `a.TXT.gz`."""
+    stem, suffix = os.path.splitext(unpacked_name(name))  # noqa: PTH122
+    return stem, suffix.lower()
 
 
 def _unpacked(file: Any, name: str, read: str) -> Iterator[bytes]:
@@ -101,7 +118,7 @@ def opened(name: str) -> Iterator[TextFile]:
     with source as pipe, tempfile.NamedTemporaryFile() as spare:
         label = "Standard input" if name == "-" else name
         blocks = _unpacked(pipe, label, "read1")  # What has come: the sender may await an answer.
-        yield TextFile(Path(spare.name), "", label, (next(blocks, b""), blocks))
+        yield TextFile(Path(spare.name), label=label, pipe=(next(blocks, b""), blocks))
 
 
 @contextlib.contextmanager
@@ -116,38 +133,9 @@ def naming_damage(file: object, form: str) -> Iterator[None]:
         raise UserError(f"Cannot read {what}: {reason}. Copy or download it again.") from None
 
 
-def _zip(file: TextFile) -> zipfile.ZipFile:
-    return _open_zip(file.path, os.getpid(), *file_state(file.path))
-
-
 @functools.lru_cache(1)  # Its list of members is read once. Forks must not share its position.
 def _open_zip(path: Path, *identity: int) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
-
-
-def members(file: TextFile) -> list[TextFile]:
-    """The files in a zip archive that are not hidden; of any other file, itself."""
-    if file.path.suffix.lower() != ".zip" and not file.head().startswith(b"PK\x03\x04"):
-        return [file]
-    with naming_damage(file, "a zip archive"):
-        entries = _zip(file := file.stored()).infolist()
-    names = sorted({entry.filename for entry in entries if not entry.is_dir()}, key=PurePath)
-    if {"[Content_Types].xml", "mimetype"} & set(names):
-        raise UserError(f"{file} is an Excel, Word, OpenDocument or EPUB file. {_FIX}")
-    if any(entry.flag_bits & 1 for entry in entries):
-        raise UserError(f"{file} is a zip archive with a password. Unpack it first.")
-    hidden = re.compile(r"(^|/)(\.[^./]|__MACOSX/)")
-    return [dataclasses.replace(file, member=name) for name in names if not hidden.search(name)]
-
-
-def in_folder(folder: Path, seen: set[Path]) -> Iterator[TextFile]:
-    """The files that are not hidden. Follows links, but to no folder that has been `seen`."""
-    seen.add(folder.resolve())
-    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
-        if path.is_dir() and path.resolve() not in seen:
-            yield from in_folder(path, seen)
-        elif path.is_file():
-            yield TextFile(path)
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
@@ -169,9 +157,9 @@ def binary_format(head: bytes, given: str | None) -> str | None:
     return "a binary file" if odd > 1 + len(text) / 100 else None
 
 
-def why_not_text(file: TextFile, encoding: str | None = None) -> str | None:
-    """What the file is, if it is neither text nor Parquet."""
-    return None if (form := binary_format(file.head(), encoding)) == PARQUET else form
+def why_not_text(head: bytes, given: str | None) -> str | None:
+    """What a file that starts so is, if it is neither text nor Parquet."""
+    return None if (form := binary_format(head, given)) == PARQUET else form
 
 
 def pieces(file: TextFile, given: str | None = None) -> Iterator[str]:
@@ -179,11 +167,15 @@ def pieces(file: TextFile, given: str | None = None) -> Iterator[str]:
     head, line = next(blocks := file.blocks(), b""), 1
     if form := binary_format(head, given):
         packing = form == "a binary file" and _COMPRESSION.get(PurePath(str(file)).suffix.lower())
-        raise UserError(f"{file} is {f'damaged {packing}' if packing else form}, not text. {_FIX}")
+        form = f"damaged {packing}" if packing else form
+        raise UserError(f"{file} is {form}, not text. {UNPACK_IT}")
     encoding = encoding_of(head, given)
     as_utf8 = "" if encoding.startswith("utf") else head.decode(errors="replace").rstrip("\ufffd")
     if not as_utf8.isascii() and "\ufffd" not in as_utf8:
-        raise UserError(f"{file} is UTF-8, which --encoding={given} would garble. Leave it out.")
+        raise UserError(
+            f"{file} is UTF-8, which --encoding={given} would garble. Leave the flag out, and save"
+            " any other file as UTF-8 too."
+        )
     try:
         for text in codecs.iterdecode(itertools.chain([head], blocks), encoding):
             if "\0" in text and not given:

@@ -17,6 +17,7 @@ from ..console import log
 from ..errors import UserError
 from . import csv_rows, fields, files
 from .files import MAX_RECORD_LENGTH, MAX_SCORED_LENGTH, TextFile
+from .folders import members, walk
 
 TABLE_SUFFIXES = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -27,6 +28,7 @@ TABLE_SUFFIXES = {
 FORMULA = re.compile(r"'*(?![-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*\Z)([\t\r]|\s*[-+=@])")
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE, _PARQUET_ROWS = 1024, 2**21, 256
+_LITTLE_TEXT = 1000  # Characters, of which any share may be chance.
 _JSON_START = r'(\s|null\b)*(\[\s*)?\{(?=\s*")'
 _NAMES_TEXT = re.compile(
     _JSON_START + r'(.*,|[^}]*,)?\s*"(text|messages)"\s*:'
@@ -65,7 +67,7 @@ class Table:
     separator: str = ","
     parquet: Any = None
     has_mark: bool = False  # Excel takes CSV for UTF-8 only after a byte-order mark.
-    sizes: collections.Counter[str] | None = None  # Of the fields so far, if the largest was taken.
+    sizes: collections.Counter[str] | None = None  # Of the fields so far, unless one was named.
 
     def __iter__(self) -> Iterator[Record]:
         return itertools.chain.from_iterable(self.arrivals)
@@ -90,27 +92,24 @@ class Reading:
         return format == "parquet" or (not self.plain_text and bool(format or self.text_field))
 
     def documents(
-        self, file: TextFile, left_out: collections.Counter[str]
+        self,
+        file: TextFile,
+        left_out: collections.Counter[str],
+        columns: dict[str, TextFile] | None = None,
     ) -> Iterator[Iterable[str]]:
-        """A plain file, or each row that has text, in pieces. Counts the rest in `left_out`."""
-        if not (table := self._table(file, MAX_RECORD_LENGTH)):
+        """A plain file, or each row that has text, in pieces. Counts the rest in `left_out`.
+
+        `columns` gathers those that were found to hold a corpus's text, which must be one.
+        """
+        try:
+            if table := self._table(file, MAX_RECORD_LENGTH, unwrap=True):
+                yield from _documents(table, file, left_out, {} if columns is None else columns)
+        except UserError as error:
+            if not (file.inside or file.member):
+                raise
+            raise UserError(f"{error} To leave a file out, name the rest with --files.") from None
+        if not table:
             yield files.pieces(file, self.encoding)
-            return
-        read, whole = 0, table.parquet and table.parquet.metadata
-        for text in filter(None, (record.text for record in table)):
-            read += len(text.encode())
-            yield (text,)
-        if table.sizes and 2 * table.sizes[table.fields[0]] < table.sizes.total():
-            raise UserError(
-                f"The first rows of {file} have their text in {table.fields[0]!r}, but most of it"
-                f" lies elsewhere. Choose among {fields.listed(table.sizes)} with --text_field,"
-                " or repeat the flag to join several."
-            )
-        sizes: Iterable[int] = map(len, file.blocks())
-        if whole:
-            sizes = (whole.row_group(n).total_byte_size for n in range(whole.num_row_groups))
-        reason = f"what tables hold besides {fields.listed(table.fields)}"
-        left_out[reason] += max(0, sum(sizes) - read)
 
     @contextlib.contextmanager
     def records(
@@ -122,13 +121,13 @@ class Reading:
             return Record(text := line.rstrip("\r\n"), line[len(text) :], [text])
 
         if folders and name != "-" and (path := Path(name)).is_dir():
-            yield self._files(files.in_folder(path, {*path.resolve().parents}), name, limit)
+            yield self._files(sorted(walk(path), key=lambda pair: pair[0].name), name, limit)
             return
         with files.opened(name) as given:
-            if len(inside := files.members(given)) != 1:
+            if len(inside := members(given)) != 1:
                 if not folders:
                     raise UserError(f"{given} holds {len(inside)} files. Unpack it, and name one.")
-                yield self._files(inside, name, limit)
+                yield self._files(((file, "") for file in inside), name, limit)
                 return
             table = self._table(file := inside[0], limit)
             if self.context_field and not table:
@@ -138,22 +137,21 @@ class Reading:
             table.has_mark = files.encoding_of(file.head(), self.encoding) != "utf-8"
             yield table
 
-    def _files(self, found: Iterable[TextFile], folder: str, limit: int) -> Table:
+    def _files(self, found: Iterable[tuple[TextFile, str]], folder: str, limit: int) -> Table:
         def records() -> Iterator[Record]:
             for file in texts:
                 text = ""
                 for piece in files.pieces(file, self.encoding):
                     if len(text := text + piece) > limit:
                         raise files.too_long(str(file), limit)
-                name = os.fsencode(file.member or file.path.relative_to(folder))
-                cells = [name.decode(errors="backslashreplace")]
+                cells = [os.fsencode(file.name).decode(errors="backslashreplace")]
                 yield Record(re.sub(r"\r?\n\Z", "", text) if text else None, "", cells)
 
         if self.text_field or self.context_field:
             raise UserError(f"The files of {folder} are read whole. For a column, name one table.")
         texts = []
-        for file in found:
-            if form := files.binary_format(file.head(), self.encoding):
+        for file, why in found:
+            if form := why or files.binary_format(file.head(), self.encoding):
                 log.info(f"Left out {file}, which is {form}")
             else:
                 texts.append(file)
@@ -161,7 +159,7 @@ class Reading:
             raise UserError(f"{folder} has no text files.")
         return Table(_in_groups(records(), lambda r: len(r.text or "")), "files", columns=["file"])
 
-    def _table(self, file: TextFile, limit: int) -> Table | None:
+    def _table(self, file: TextFile, limit: int, *, unwrap: bool = False) -> Table | None:
         head, format = file.head(), TABLE_SUFFIXES.get(file.suffix)
         if format == "parquet" or files.binary_format(head, self.encoding) == files.PARQUET:
             return self._parquet(file, limit)
@@ -178,7 +176,9 @@ class Reading:
             return self._csv(file.stored(), limit)
         groups = _json_rows(files.pieces(file, self.encoding), str(file), limit)
         if not file.pipe:  # Larger groups fill the batches, and are a better sample.
-            groups = _in_groups(itertools.chain.from_iterable(groups), lambda row: len(row[2][0]))
+            rows: Iterator[Row] = itertools.chain.from_iterable(groups)
+            rows = _unwrapped(rows, self.text_field, str(file)) if unwrap else rows
+            groups = _in_groups(rows, lambda row: len(row[2][0]))
         return self._of_rows(groups, "json", (), str(file), limit)
 
     def _csv(self, file: TextFile, limit: int) -> Table:
@@ -252,9 +252,45 @@ class Reading:
                     sizes.update(fields.text_sizes([values for _, values, _ in rows], 32))
                 yield [record(*row) for row in rows]
 
-        is_named = self.text_field or chosen[0].casefold() in (*self.usual, "messages")
-        sizes = None if is_named else fields.text_sizes(sample)
+        sizes = None if self.text_field else fields.text_sizes(sample)
         return Table(arrivals(), format, chosen, columns or ["text"], sizes=sizes)
+
+
+def _documents(
+    table: Table, file: TextFile, left_out: collections.Counter[str], columns: dict[str, TextFile]
+) -> Iterator[Iterable[str]]:
+    """A column that the user did not name must be the corpus's only one, and hold its share."""
+    read, field = 0, table.fields[0]
+    if table.sizes and columns.setdefault(field.casefold(), file) and len(columns) > 1:
+        other, its_file = next(iter(columns.items()))
+        raise UserError(
+            f"{its_file} has its text in {other!r}, and {file} in {field!r}. Name one column with"
+            " --text_field, or read each table's own with --files='*'."
+        )
+    for text in filter(None, (record.text for record in table)):
+        read += len(text.encode())
+        yield (text,)
+    least = 0.1 if field.casefold() in ("text", "messages") else 0.5
+    if table.sizes and table.sizes[field] < least * (table.sizes.total() - _LITTLE_TEXT):
+        raise UserError(
+            f"Most of the text of {file} lies elsewhere than in {field!r}. Choose among"
+            f" {fields.listed([field, *table.sizes])} with --text_field, or repeat the flag to"
+            " join several."
+        )
+    rest = _other_columns(table) if table.parquet else sum(map(len, file.blocks())) - read
+    left_out[f"what tables hold besides {fields.listed(table.fields)}"] += max(0, rest)
+
+
+def _other_columns(table: Table) -> int:
+    """Their bytes in a Parquet file, which stores a repeated value once."""
+
+    def plain(path: str) -> str:
+        return re.sub(r"\.(list\.(element|item)|\d+)\b", "", path.strip().casefold()) + "."
+
+    about, read = table.parquet.metadata, tuple(map(plain, table.fields))
+    others = [n for n, own in enumerate(about.schema) if not plain(own.path).startswith(read)]
+    groups = map(about.row_group, range(about.num_row_groups))
+    return sum(group.column(n).total_uncompressed_size for group in groups for n in others)
 
 
 def _with_lf(text: str) -> str:
@@ -275,6 +311,19 @@ def _in_groups(items: Iterable[Item], length_of: Callable[[Item], int]) -> Itera
             group, length = [], 0
     if group:
         yield group
+
+
+def _unwrapped(rows: Iterator[Row], paths: Sequence[str], name: str) -> Iterator[Row]:
+    """A file's only object may hold its records, in a list that all the `paths` lead through."""
+    first = list(itertools.islice(rows, 2))
+    keys = {re.sub(r"\.\D.*", ".", path) for path in paths}
+    if len(first) == len(keys) == 1 and (key := keys.pop()).endswith("."):
+        line, values, _ = first[0]
+        if isinstance(items := (values or {}).get(key[:-1]), list):
+            each = ({key[:-1]: [item]} for item in items)
+            found = (own for own in each if fields.text_of(own, paths, name, needed=False))
+            first = [(line, own, ("", ())) for own in found] or first
+    return itertools.chain(first, rows)
 
 
 def _json_rows(pieces: Iterator[str], name: str, limit: int) -> Iterator[list[Row]]:
