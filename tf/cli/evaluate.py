@@ -26,7 +26,7 @@ from ..exp_utils import Profiler, Report, SpeedMeter, exit_status, loss_columns,
 from ..inference.continuous_cache import ContinuousCache
 from ..inference.fitting import cache_values, own_corpus
 from ..inference.loading import Opened, model_folder, open_model, require_room, start_device
-from ..inference.runner import PADDING, Layout, Runtime, Scorer, spans, total_loss
+from ..inference.runner import PADDING, Layout, Runtime, Scorer, score_batches, spans
 from ..inference.text_model import opening_ids
 from ..nn.specs import count_parameters
 from ..vocabulary import UNKNOWN, Vocabulary
@@ -111,27 +111,23 @@ def _measure(
     config, speed, latency = settings.evaluation, SpeedMeter(_WARM_UP), SpeedMeter(_WARM_UP)
     profiler = Profiler(Path(settings.paths.model_dir) if settings.report.profile else None)
     token_bytes = text.vocabulary.token_bytes() if text.vocabulary else None
-    done, size, kept, tenth = 0, 0, [], max(1, count // 10)
-    last: dict[str, float] = {}
-
-    def watch(read: int, labels: np.ndarray, losses: np.ndarray, seconds: float) -> None:
-        nonlocal done, size
-        labels, due, done = labels[labels != PADDING], (done // tenth + 1) * tenth, done + read
-        speed.add(len(labels), seconds)
-        if read == 1:
-            latency.add(len(labels), seconds)
-            last.update(eval_latency=1000 * seconds, eval_throughput=len(labels) / seconds)
-        if config.token_losses:
-            kept.append(losses)
-        size += 0 if token_bytes is None else int(token_bytes[labels].sum())
-        for step in range(due, done + 1, tenth):
-            report.log(step, last)
-            nvidia_log.info("  >> processing batch %*d/%d", len(str(count)), step, count)
-        bar.update(read)
-        profiler.step()
-
+    done, tokens, size, total, kept, tenth = 0, 0, 0, 0.0, [], max(1, count // 10)
     with progress_bar("Evaluating", count, unit="batch") as bar, profiler:
-        total, tokens = total_loss(runner, batches, watch)
+        for read, labels, losses, seconds in score_batches(runner, batches, timed=True):
+            labels, due, done = labels[labels != PADDING], (done // tenth + 1) * tenth, done + read
+            total, tokens = total + float(losses.sum(dtype=np.float64)), tokens + len(labels)
+            size += 0 if token_bytes is None else int(token_bytes[labels].sum())
+            speed.add(len(labels), seconds)
+            if read == 1:  # As the first always is.
+                latency.add(len(labels), seconds)
+                last = {"eval_latency": 1000 * seconds, "eval_throughput": len(labels) / seconds}
+            if config.token_losses:
+                kept.append(losses)
+            for step in range(due, done + 1, tenth):
+                report.log(step, last)
+                nvidia_log.info("  >> processing batch %*d/%d", len(str(count)), step, count)
+            bar.update(read)
+            profiler.step()
     if config.token_losses:
         with Path(config.token_losses).open("wb") as file:
             np.save(file, np.concatenate(kept, axis=1))

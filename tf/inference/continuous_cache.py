@@ -14,7 +14,7 @@ import numpy as np
 
 from ..config.inference import CacheConfig
 from ..data_utils import Batch
-from .runner import PADDING, Reading, Scorer, total_loss
+from .runner import PADDING, Reading, Scorer, score_batches
 
 _THETAS, _LAMBDAS = (2, 4, 6, 8, 11, 15, 20, 27), np.arange(0, 0.61, 0.01)
 _LONGEST_MATCH = 8
@@ -120,12 +120,11 @@ def _mixed(
 
 def fit(runner: Scorer, batches: Sequence[Batch], config: CacheConfig) -> dict[str, float]:
     """The best theta and lambda for one stream, of those that `config` leaves open."""
-    read: list[tuple[np.ndarray, np.ndarray]] = []
     thetas = _THETAS if config.cache_theta is None else [config.cache_theta]
     shares = _LAMBDAS if config.cache_lambda is None else [config.cache_lambda]
     endings = np.zeros(max(batch.labels.max() for batch in batches) + 1, bool)
     cache = ContinuousCache(runner, CacheConfig(cache_size=config.cache_size), endings, thetas)
-    total_loss(cache, batches, lambda *watched: read.append((watched[2], cache.guesses)))
+    read = [(found.losses, cache.guesses) for found in score_batches(cache, batches)]
     runner.restore()  # Dynamic evaluation has learnt from that text.
     losses, guesses = (np.concatenate(parts, axis=-1) for parts in zip(*read, strict=True))
     _, share, theta = min(

@@ -160,27 +160,28 @@ class Scorer(Protocol):
     def restore(self) -> None: ...
 
 
-def total_loss(
-    runner: Scorer,
-    batches: Iterable[tuple[np.ndarray, np.ndarray]],
-    watch: Callable[[int, np.ndarray, np.ndarray, float], None] | None = None,
-) -> tuple[float, int]:
-    """The summed loss and the number of labels, from a text's start and with today's weights.
+class Scored(NamedTuple):
+    """What one reading of so many `batches` found."""
 
-    A batch is the ids and labels of one segment. After each reading, `watch` gets its number of
-    batches, its labels, their losses and its seconds. Some are read alone, for their latency.
+    batches: int
+    labels: np.ndarray
+    losses: np.ndarray
+    seconds: float
+
+
+def score_batches(
+    runner: Scorer, batches: Iterable[tuple[np.ndarray, np.ndarray]], *, timed: bool = False
+) -> Iterator[Scored]:
+    """From a text's start and with today's weights. A batch is the ids and labels of one segment.
+
+    If `timed`, some are read alone, for their latency.
     """
     runner.restore()
-    total, tokens = 0.0, 0
-    for group in _grouped(iter(batches), runner.segments_at_once, timed=watch is not None):
+    for group in _grouped(iter(batches), runner.segments_at_once, timed=timed):
         ids, labels = map(np.hstack, zip(*group, strict=True))
         started = time.perf_counter()
         losses = runner.read(ids, labels).losses
-        if watch:
-            watch(len(group), labels, losses, time.perf_counter() - started)
-        total += float(losses.sum(dtype=np.float64))
-        tokens += int(np.count_nonzero(labels != PADDING))
-    return total, tokens
+        yield Scored(len(group), labels, losses, time.perf_counter() - started)
 
 
 def _grouped(

@@ -28,7 +28,7 @@ from ..errors import UserError
 from ..exp_utils import Profiler, Report, exit_status
 from ..inference import generation
 from ..inference.loading import load_text_model
-from ..inference.runner import Layout, total_loss
+from ..inference.runner import Layout, score_batches
 from ..inference.tf_runner import TensorFlowRuntime
 from ..model import TransformerXL
 from ..nn.specs import count_parameters
@@ -139,11 +139,13 @@ def _validation(trainer: Trainer, batches: list[Batch]) -> Callable[[], float]:
     engine, context = trainer.engine, trainer.settings.evaluation_context
     rows = range(engine.rank, len(batches[0].inputs), engine.size)
     runner = TensorFlowRuntime(trainer.model).runner(Layout(len(rows), context)) if rows else None
+    tokens = sum(labels.size for _, labels in batches)
 
     def validate() -> float:
         own = ((inputs[rows], labels[rows]) for inputs, labels in batches)
-        total, tokens = engine.sum(np.array(total_loss(runner, own) if runner else (0, 0)))
-        return float(total / tokens)
+        read = score_batches(runner, own) if runner else ()
+        total = sum(found.losses.sum(dtype=np.float64) for found in read)
+        return float(engine.sum(np.array([total], np.float64))[0]) / tokens
 
     return validate
 
