@@ -132,7 +132,7 @@ class Corpus:
             return {}
         flags = {n: list(v) if isinstance(v, tuple) else v for n, v in vars(ids.recipe).items()}
         place = {"path": str(self._store.text.resolve()), "text": ids.text.whole}
-        return flags | place | {"train_ids": ids.identity("train")}
+        return flags | place | {"parts": list(ids.text.parts), "train_ids": ids.identity("train")}
 
 
 def prepare(

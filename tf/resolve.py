@@ -189,7 +189,7 @@ def _recorded(
     if "data_dir" in given:
         is_meant = bool(place) and os.path.realpath(given["data_dir"]) == os.path.realpath(place)
     else:
-        is_meant = not place or any(Path(place + end).exists() for end in ("", ".prepared"))
+        is_meant = not place or Path(place).exists()
         if needs_corpus and not is_meant:
             raise UserError(f"The model's corpus is no longer at {place}. Name it with --data_dir.")
     return flags if is_meant else _without(flags, DataPaths.flags())

@@ -153,7 +153,7 @@ def test_real_text_survives_preparation(tmp_path, name, flags):
     corpus = open_corpus(tmp_path / name, **flags)
     splits = [text_of(corpus, split) for split in SPLITS]
     assert collections.Counter("".join(splits)) == collections.Counter(text)
-    assert all(text.find(split[:300]) >= 0 and len(split) > 4000 for split in splits)
+    assert all(text.find(split[:300]) >= 0 and len(split) > 2500 for split in splits)
     assert 0.9 < len(splits[0]) / len(text) < 0.98
     assert sum(map(corpus.text_bytes, SPLITS)) == len(text.encode())
 

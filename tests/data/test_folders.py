@@ -63,6 +63,16 @@ CATALOGUE = as_csv([["title", "url"], *([f"Book {n}", f"http://a.b/{n:099}"] for
         {"train": "corpus.train", "test": "corpus.test"},
         {"train": "news_train.txt", "test": "blog_test.txt"},
         {"train": "corpus/a.txt corpus/b.txt", "valid": "corpus/dev/a.txt"},
+        {"train": "train.json", "valid": "validation.json"},
+        {
+            "train": "en/c4-train.00000-of-01024.json",
+            "valid": "en/c4-validation.00000-of-00008.json",
+        },
+        {"train": "train/a.md", "valid": "val/a.md", "test": "test/a.md"},
+        {"train": "eng.train", "valid": "eng.testa", "test": "eng.testb"},
+        {"train": "train.txt", "test": "test_id.txt test_ood.txt", "": "vocab.txt"},
+        {"train": "train_news.txt", "valid": "valid.txt", "": "vocab.txt"},
+        {"train": "train_clean.txt", "valid": "valid_small.txt", "": "stats.json"},
         {ALL: "train.txt train2.txt"},
         {ALL: "2020/news/a.txt 2021/dev/a.txt 2021/news/a.txt"},
         {ALL: "1.txt 2.txt 3.txt Hold_Out_Your_Hand.txt Your_Feelings_Are_Valid.txt"},
@@ -80,8 +90,11 @@ CATALOGUE = as_csv([["title", "url"], *([f"Book {n}", f"http://a.b/{n:099}"] for
 )
 def test_names_tell_the_splits(tmp_path, expected):
     names = [name for names in expected.values() for name in names.split()]
-    log = read(tmp_path, {name: joined(prose(9, seed=name)) for name in names}).log
+    files = {name: joined(prose(9, seed=name)) for name in names}
+    files |= {name: json.dumps([files[name]]) for name in names if name.endswith(".json")}
+    log = read(tmp_path, files).log
     found = dict(re.findall(rf"For ({ALL}|\w+).*: (.*)", log))
+    found.update(re.findall(r"not named.*()\((.*)\)", log))
     assert found.keys() == expected.keys()
     for part, names in expected.items():
         assert found[part].startswith(", ".join(names.split()[:5]))

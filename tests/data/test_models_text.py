@@ -133,6 +133,27 @@ def test_a_run_that_held_out_single_lines_keeps_them(tmp_path):
     assert before == after and not after & set(text_of(resumed, "train").splitlines())
 
 
+@pytest.mark.parametrize("split", ["valid", "test"])
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_resume_takes_no_new_held_out_file(trained, split, has_ids):
+    folder, _, model = trained
+    write_files(folder, {f"{split}.txt": TEXT[:9999]})
+    if not has_ids:
+        shutil.rmtree(folder / "txl-prepared")
+    with pytest.raises(UserError, match=f"{split}.txt would be a new {split} split"):
+        open_corpus(folder, **model)
+
+
+@pytest.mark.slow
+def test_a_moved_and_edited_text_does_not_pass_for_its_held_out_split(tmp_path):
+    book = write_files(tmp_path, {"a.txt": TEXT}) / "a.txt"
+    run_here(*tiny.train_flags(book, tmp_path / "m", tokenizer="char", train_steps=2))
+    book.rename(moved := tmp_path / "b.txt").write_text(f"{TEXT}more\n")
+    command = ["eval", f"--model_dir={tmp_path}/m", "--eval_split=valid"]
+    assert "no longer at" in run_here(*command, status=1).stderr
+    assert "splits are unknown" in run_here(*command, f"--data_dir={moved}", status=1).stderr
+
+
 def test_a_resume_on_another_text_is_refused(trained, tmp_path):
     other = write_files(tmp_path / "other", {"c.txt": TEXT})
     with pytest.raises(UserError, match=r"not the corpus that this run.*--warm_start_path"):

@@ -196,6 +196,11 @@ def test_a_folder_gives_a_row_for_each_text_file(score, model, tmp_path):
         assert "cat.png, which is an image" in result.stderr and "Scored 2 files" in result.stderr
     score("texts", None, "--output=new.csv")
     assert [row["file"] for row in read_csv("new.csv")] == ["a.txt", "b/two.md", "empty.txt"]
+    (tmp_path / "texts/index.csv").write_text("id,text\n")
+    assert "index.csv, which is a table" in score("texts", None).stderr
+    (tmp_path / "texts/posts.csv").write_text("id,text\n" + "1,the cat\n" * 9)
+    assert "mostly tables" in score("texts", None, status=1).stderr
+    assert "Scored 4 files" in score("texts", None, "--plain_text").stderr
     assert "read whole" in score("texts", None, "--text_field=body", status=1).stderr
 
 

@@ -235,6 +235,7 @@ RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"
         ("a.csv", "id,text\n1,a\n2,\n4,b\n", "", ["a", None, "b"]),
         ("a.csv", "id,text,note\n1,a\n2,b\n3,c,x\n4,d\n", "", ["a", "b", "c", "d"]),
         ("a.csv", "", "", []),
+        ("a.csv", "id,body\n", "", []),
         ("a.csv", "unknown,hello\n3,good day\n4,so long\n", "", ["hello", "good day", "so long"]),
         ("a.csv", "0,1\npos,A fine day\n", "1", ["A fine day"]),
         ("a.csv", 'a|"Hi," I said\nb|Bye\n', "2", ['"Hi," I said', "Bye"]),
@@ -391,6 +392,7 @@ def test_a_column_named_text_that_is_nearly_empty_gets_a_question(save):
     with pytest.raises(UserError, match="among 'text', 'body' with --text_field"):
         documents(path := save("a.csv", "id,text,body\n" + rows))
     assert len(documents(path, "text")) == 11
+    assert len(documents(save("a.csv", "id,text,body\n" + rows.replace(",,", ",a,")))) == 99
 
 
 def test_the_ledger_has_a_parquet_files_other_columns(save):

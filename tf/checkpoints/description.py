@@ -57,6 +57,7 @@ class Description:
         _require("context", found.context.keys() == ContextConfig.flags().keys())
         _require("train_tokens", type(tokens) is int and 0 <= tokens < 2**63)
         _require("corpus", isinstance(read_as, dict) and is_path(read_as.get("path", "")))
+        _require("parts", all(isinstance(part, str) for part in read_as.get("parts", [])))
         for paths in found.places.values():
             _require("places", isinstance(paths, list) and all(map(is_path, paths)))
         CorpusConfig.of(read_as)

@@ -163,6 +163,13 @@ def _find_text(settings: EvalSettings, vocabulary: Vocabulary | None) -> _Text:
     named = settings.given.get("data_dir", "")
     other = vocabulary and named and not name
     if other and not data_utils.has_splits(data, settings.corpus, vocabulary, record):
+        own = (record or {}).get("path")
+        if own and "eval_split" in settings.given and not Path(own).exists():
+            raise UserError(
+                f"{named} is not the model's corpus as it was, so its splits are unknown."
+                " Restore that corpus, or score all of a text with --input."
+            )
+        log.info(f"{named} is not the model's corpus and has no splits, so all of it is scored")
         name, named = named, ""
     corpus = None
     if not (name and vocabulary):

@@ -188,6 +188,12 @@ class Request:
         if self.purpose == "fine-tune":
             is_same = text.whole == self.recorded.get("text")
             return self._made(sources, text, at_the_end if is_same else None)
+        before = self.trained.text.parts if self.trained else self.recorded.get("parts", SPLITS)
+        if resumes and (new := {"valid", "test"}.intersection(text.parts).difference(before)):
+            raise UserError(
+                f"{sources.name(min(new))} would be a new {min(new)} split, whose text this run may"
+                " have learnt. Move it out of the corpus, and score it with `eval --input`."
+            )
         if resumes and not sources.cut:
             return self._made(sources, text, at_the_end)
         return self._still_unseen(sources, text, at_the_end)

@@ -6,7 +6,7 @@ Tales-test.txt do. Otherwise they are titles, but for a split's exact name at th
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,32 +17,37 @@ UNSPLIT = "all"  # The part that a corpus has when it has no splits of its own.
 
 _WORDS = {
     "train": "train training trn",
-    "valid": "valid validation val dev devel eval evaluation heldout holdout",
-    "test": "test testing tst",
+    "valid": "valid validation val dev devel eval evaluation heldout holdout testa",
+    "test": "test testing tst testb",
 }
 _SPLIT_OF = {w + end: s for s in SPLITS for w in _WORDS[s].split() for end in ("", "set", "data")}
 _A_PAGE = 4096  # Bytes.
 _CODE = re.compile(r"\.(py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r)")
-_PAGE = re.compile(r"\.(md|mdx|rst|html?|json|ya?ml|toml|ini|cfg)")
+_PAGE = re.compile(r"\.(md|mdx|rst|html?|ya?ml|toml|ini|cfg)")
 
 
 class _Mark(NamedTuple):
-    """`rest` is what else the name says, by which the splits of one text know each other."""
+    """The splits of one text know each other by one of their `keys`: what else the names say."""
 
     split: str
     is_exact: bool
     depth: int
-    rest: tuple[str, ...]
+    keys: set[tuple[str, ...]]
 
 
 def split_of_each(files: Sequence[TextFile]) -> dict[str, str]:
     """By the names of those that are named for one. Empty unless something is held out."""
+
+    def share(names: Container[str]) -> float:
+        return sum(file.size for file in files if file.name in names) / total
+
     marks = {file.name: mark for file in files if (mark := _mark(file))}
-    trained = {mark.rest for mark in marks.values() if mark.split == "train"}
-    held_out = {mark.rest for mark in marks.values() if mark.split != "train"}
+    trained = {key for mark in marks.values() if mark.split == "train" for key in mark.keys}
+    held_out = {key for mark in marks.values() if mark.split != "train" for key in mark.keys}
     if not held_out or len(files) < 2:
         return {}
-    all_are_named = bool(trained) and len(marks) == len(files)
+    total = sum(file.size for file in files) or 1
+    all_are_named = bool(trained) and share(marks) > 0.9
     twins = {  # Tales.txt beside Tales-test.txt
         file.name: words
         for file in files
@@ -51,25 +56,19 @@ def split_of_each(files: Sequence[TextFile]) -> dict[str, str]:
     trained.update(twins.values())
     splits = {
         name: split
-        for name, (split, is_exact, _, rest) in marks.items()
-        if is_exact or all_are_named or rest in (held_out if split == "train" else trained)
+        for name, (split, is_exact, _, keys) in marks.items()
+        if is_exact or all_are_named or keys & (held_out if split == "train" else trained)
     }
-
-    def are_most(chosen: Iterable[TextFile]) -> bool:
-        return 2 * sum(file.size for file in chosen) > total
-
-    has_train, total = "train" in splits.values(), sum(file.size for file in files)
+    has_train = "train" in splits.values()
     # A program's requirements-dev.txt and test/ are not held out of it.
-    if not has_train and are_most(file for file in files if _CODE.fullmatch(file.suffix)):
+    if not has_train and share({f.name for f in files if _CODE.fullmatch(f.suffix)}) > 0.5:
         return {}
-    if not (
-        (has_train or twins) and are_most(f for f in files if f.name in splits or f.name in twins)
-    ):
+    if not (has_train or twins) or share(splits | twins) <= 0.5:
         top = len(Path(os.path.commonpath([f"./{file.name.lstrip('/')}" for file in files])).parts)
         named = {name: m.split for name, m in marks.items() if m.is_exact and m.depth <= top}
-        sizes = {s: sum(f.size for f in files if named.get(f.name) == s) for s in SPLITS}
-        least = 0 if sizes["train"] else min(_A_PAGE, total / 100)  # Less is a title, or a scrap.
-        splits = {name: split for name, split in named.items() if sizes[split] >= least}
+        shares = {s: share({name for name in named if named[name] == s}) for s in SPLITS}
+        least = 0 if shares["train"] else min(_A_PAGE / total, 0.01)  # Less is a title or a scrap.
+        splits = {name: split for name, split in named.items() if shares[split] >= least}
     return splits if set(splits.values()) - {"train"} else {}
 
 
@@ -89,12 +88,14 @@ def _mark(file: TextFile) -> _Mark | None:
     is_code, is_page, marks = _CODE.fullmatch(file.suffix), _PAGE.fullmatch(file.suffix), []
     for depth, part in enumerate(_parts(file)[: -1 if is_code else None]):
         words = _words(part)
-        # In a manual, training.md and dev/ are topics.
-        named = [word for word in words if word in (SPLITS if is_page else _SPLIT_OF)]
+        named = [word for word in words if word in _SPLIT_OF]
+        if is_page and "training" in named:  # In a manual that is a topic, and so is dev/ alone.
+            continue
         if named and "split" not in words[2:]:  # As in train_test_split.
             is_exact = tuple(named[-1:]) in map(_words, part.split(".")) and not (
                 is_page or is_code
             )
-            rest = tuple(word for word in words if word not in _SPLIT_OF)
-            marks.append(_Mark(_SPLIT_OF[named[-1]], is_exact, depth, rest))
+            keys = {tuple(word for word in words if word not in _SPLIT_OF)}
+            keys |= {()} if words[0] == named[-1] and " " not in part else set()  # test_hard.txt
+            marks.append(_Mark(_SPLIT_OF[named[-1]], is_exact, depth, keys))
     return next((mark for mark in marks if mark.is_exact), marks[-1] if marks else None)

@@ -149,12 +149,19 @@ class Reading:
 
         if self.text_field or self.context_field:
             raise UserError(f"The files of {folder} are read whole. For a column, name one table.")
-        texts = []
+        texts, tables = list[TextFile](), list[TextFile]()
         for file, why in found:
             if form := why or files.binary_format(file.head(), self.encoding):
                 log.info(f"Left out {file}, which is {form}")
             else:
-                texts.append(file)
+                (tables if self.is_table(file) else texts).append(file)
+        if sum(file.size for file in tables) > sum(file.size for file in texts):
+            raise UserError(
+                f"{folder} is mostly tables, such as {tables[0].name}. Name one, outside any"
+                " archive, or give --plain_text to score each file as it stands."
+            )
+        for file in tables:
+            log.info(f"Left out {file}, which is a table")
         if not texts:
             raise UserError(f"{folder} has no text files.")
         return Table(_in_groups(records(), lambda r: len(r.text or "")), "files", columns=["file"])
@@ -230,7 +237,7 @@ class Reading:
         columns = columns or list(dict.fromkeys(key for values in sample for key in values))
         chosen = self.text_field or [fields.choose(self.usual, columns, sample, name)]
         context = [self.context_field] if self.context_field else []
-        if columns:
+        if columns and (sample or self.text_field):
             chosen = [fields.require(f, "--text_field", columns, sample, name) for f in chosen]
             context = [fields.require(f, "--context_field", columns, sample, name) for f in context]
 
@@ -260,17 +267,21 @@ def _documents(
     table: Table, file: TextFile, left_out: collections.Counter[str], columns: dict[str, TextFile]
 ) -> Iterator[Iterable[str]]:
     """A column that the user did not name must be the corpus's only one, and hold its share."""
-    read, field = 0, table.fields[0]
+    read, rows, filled, field = 0, 0, 0, table.fields[0]
     if table.sizes and columns.setdefault(field.casefold(), file) and len(columns) > 1:
         other, its_file = next(iter(columns.items()))
         raise UserError(
             f"{its_file} has its text in {other!r}, and {file} in {field!r}. Name one column with"
             " --text_field, or read each table's own with --files='*'."
         )
-    for text in filter(None, (record.text for record in table)):
-        read += len(text.encode())
-        yield (text,)
-    least = 0.1 if field.casefold() in ("text", "messages") else 0.5
+    for text, *_ in table:
+        rows += 1
+        if text:
+            read, filled = read + len(text.encode()), filled + 1
+            yield (text,)
+    least = 0.5
+    if field.casefold() in ("text", "messages"):  # Its name is enough, if most rows have it.
+        least = 0 if 2 * (filled - 1) >= rows else 0.1
     if table.sizes and table.sizes[field] < least * (table.sizes.total() - _LITTLE_TEXT):
         raise UserError(
             f"Most of the text of {file} lies elsewhere than in {field!r}. Choose among"
