@@ -212,16 +212,16 @@ def chosen_by_prepare(paths: DataPaths) -> bool:
     return Store(paths).chose_tokens
 
 
-def has_splits(
+def unsplit_text(
     paths: DataPaths,
     config: CorpusConfig,
     vocabulary: Vocabulary | None,
     recorded: Mapping[str, Any] | None,
-) -> bool:
-    """False for text that is not the model's own and has no named splits. All of it is held out."""
+) -> Path | None:
+    """A text that is not the model's own and has no named splits. All of it is held out."""
     request = Request(Store(paths), config, "read", vocabulary, recorded or {})
     sources = _sources(request) if vocabulary and not request.is_own else None
-    return not sources or UNSPLIT not in sources.parts
+    return sources.path if sources and UNSPLIT in sources.parts else None
 
 
 class TextSample(NamedTuple):

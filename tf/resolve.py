@@ -17,7 +17,7 @@ from .config.data import TOKEN_FLAGS, CorpusConfig, DataPaths
 from .config.fields import as_path
 from .config.model import InitConfig, ModelConfig
 from .config.presets import AUTO, BUDGET_FLAGS, PRESETS
-from .config.run import CommandSettings, ModelPaths, RunSettings
+from .config.run import CommandSettings, EvaluationContext, ModelPaths, RunSettings
 from .data_utils import is_own_text
 from .distributed.cluster import placement
 from .errors import UserError
@@ -66,6 +66,8 @@ def resolve(kind: type[C], given: Mapping[str, Any], arguments: Sequence[str] = 
 
 
 def unknown_flag(name: str, known: Collection[str]) -> UserError:
+    if name in RunSettings.flags():
+        return UserError(f"--{name} is for `train`. Leave it out here.")
     plain = name.replace("-", "_").lower()
     meant = [ours for ours, theirs in _ELSEWHERE.items() if plain in theirs.split()]
     meant = sorted(set(meant) & set(known), reverse=True) or difflib.get_close_matches(plain, known)
@@ -109,7 +111,8 @@ def _to_train(given: Flags) -> tuple[Flags, ModelFolder | None]:
     if start and (described := start.description()):
         require_agreement(described.model, ModelConfig.among(given), start.path)
         flags, flags_of_start = RunSettings.flags(), described.flags(start.path).items()
-        recorded = {n: v for n, v in flags_of_start if flags[n].kept == "model"} | recorded
+        kept = {n: v for n, v in flags_of_start if flags[n].kept == "model"}
+        recorded = dict.fromkeys(EvaluationContext.flags()) | kept | recorded  # Never a preset's.
     if start and not resumes and (unused := InitConfig.among(given).keys() - {"seed"}):
         raise UserError(f"--{min(unused)} has no effect on a warm start. Leave it out.")
     if placement().rank == 0:

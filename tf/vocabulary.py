@@ -27,7 +27,7 @@ DOCUMENT_END = "<end of document>"  # With its spaces, no text is ever cut into 
 _SETTINGS, _TOKENS, _TOKENIZER = "vocabulary.json", "vocabulary.txt", "tokenizer.json"
 _KINDS, _STYLES = ("word", "char", "byte", "bpe"), ("plain", "wikitext", "lm1b", "text8", "enwik8")
 _HABITS = {"keeps_cr": bool, "controls": str, "lines_are_documents": bool, "public_order": bool}
-_HABITS |= {"only_crlf": bool}
+_HABITS |= {"only_crlf": bool, "renumbered": bool}
 _LINE_END = re.compile(r"\r\n?|\n")
 _WORD_OR_LINE_END = re.compile(r"\r\n?|\n|\S+")
 _CLUSTER_SHARES = (0.85, 0.95, 0.99)  # Of the training tokens, below each cutoff.
@@ -59,6 +59,7 @@ class Vocabulary:
     lines_are_documents: bool = False
     public_order: bool = False
     only_crlf: bool = False  # Nearly every line ended so, and a bare LF would seem a fault.
+    renumbered: bool = False  # For other people. Its corpus's records have the old ids.
 
     @classmethod
     def from_words(

@@ -1,6 +1,7 @@
 """A sweep: `train --like`, then `info` as a table, as JSON and as a picture."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,6 +11,10 @@ import pytest
 import tiny
 from miniatures import sentences
 from support import read_weights, report_rows, run_here
+
+from transformer_xl.cli.flags import parse
+from transformer_xl.config.run import RunSettings
+from transformer_xl.resolve import resolve
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +49,23 @@ def test_the_table_has_the_scores_and_only_the_settings_that_differ(project):
     assert rows["valid_bits_per_byte"] == [f"{run['valid_bits_per_byte']:.4f}" for run in runs]
     assert [run["settings"]["seed"] for run in runs] == [5, 5] and info("--model_dir=a") == runs[:1]
     assert len(run_here("info", *["a"] * 40).stdout.splitlines()) == 41  # A row for each.
+
+
+def test_the_flags_that_info_prints_give_the_same_run_and_no_new_plan(project):
+    fields = json.loads(Path("a/model.json").read_text())
+    fields["training"] |= {"preset": "auto", "minutes": 3.0, "max_passes": 40.0}
+    Path("a/model.json").write_text(json.dumps(fields))
+    said = run_here("info", "a").stdout
+    flags = " ".join(re.findall(r"(?s)(?:Architecture|Recipe):(.*?)(?:\n(?=\S)|,\s+and\s)", said))
+    given, _ = parse(RunSettings, [*flags.split(), "--data_dir=book.txt"])
+    again = resolve(RunSettings, given).recipe()
+    differing = {
+        name
+        for name, value in again.items()
+        if json.dumps(value) != json.dumps(fields["training"][name])
+    }
+    assert differing <= {"preset", "minutes", "max_passes", "cutoffs", "raport_file"}
+    assert again["preset"] is None and "auto, for 3 minutes" in said
 
 
 def test_the_score_is_the_one_that_eval_gives(project):

@@ -9,6 +9,7 @@ import pytest
 import tiny
 from miniatures import sentences, write_miniature
 from support import as_flags, read_checkpoint, read_weights, run_here
+from tiny_models import CONTEXT, write_model
 
 from transformer_xl import UserError
 from transformer_xl.config import VERSION
@@ -92,6 +93,7 @@ def test_only_the_given_flag_changes(project):
         ("eval --activation=gelu", "--activation=relu, not gelu"),
         ("eval --cache_size=9", "no effect without --cache"),
         ("eval --optimizer=adam", "is for `train`"),
+        ("--nodo_train --do_eval --optimizer=adam", "is for `train`"),
         ("--cache", "no effect without --do_eval"),
     ],
 )
@@ -168,6 +170,12 @@ def test_a_warm_start_takes_architecture_and_context_but_no_schedule(project):
         training(data_dir="text", warm_start_path="m", model_dir="tuned", init_std=0.5)
 
 
+def test_no_preset_changes_the_context_of_a_model_that_has_only_one(project):
+    write_model(project / "imported")
+    new = training(data_dir="text", warm_start_path="imported", model_dir="n", preset="wt2_small")
+    assert new.context == new.evaluation_context == CONTEXT
+
+
 @pytest.mark.slow
 def test_a_warm_start_keeps_the_weights_and_the_vocabulary(project):
     tiny.write_corpus(project / "other", words=60, seed=1)
@@ -193,6 +201,7 @@ def test_python_values_and_typed_text_give_the_same_settings(project):
         data_dir=Path("text"), n_layer=np.int64(2), cutoffs=[5, 9], dropout=0, text_field="a"
     )
     assert typed == passed
+    assert training(data_dir="text", n_layer=2, text_field=2).corpus.text_field == ("2",)
     with pytest.raises(UserError, match="Did you mean --learning_rate"):
         training(lr=0.1)
 

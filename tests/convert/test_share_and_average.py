@@ -10,6 +10,7 @@ import tarfile
 import numpy as np
 import pytest
 import tiny
+from corpora import unpack_release
 from support import read_checkpoint, read_weights, report_rows, run_here, shared
 from tiny_models import WIKITEXT, Uncached, subwords, write_model, write_trained
 
@@ -107,6 +108,21 @@ def test_a_releases_word_model_is_shuffled(release, command, tmp_path, monkeypat
     ]:
         found = transformer_xl.load("out").score(score["text"]).log_prob
         assert found == pytest.approx(score["log_prob"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_renumbered_model_knows_its_splits_and_refuses_their_old_records(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack_release("db31764", tmp_path))
+    shared_copy(tmp_path / "word")
+
+    def evaluated(model, data, status=0):
+        flags = [f"--model_dir={model}", f"--data_dir={data}", "--eval_split=test", "--tgt_len=16"]
+        log = run_here("eval", *flags, "--eval_batch_size=2", status=status).stderr
+        return log if status else report_rows(tmp_path / "summary.json")[-1]["data"]["eval_loss"]
+
+    assert evaluated("word-shared", "wiki.txt") == pytest.approx(evaluated("word", "wiki.txt"))
+    shutil.copytree("wiki.txt.prepared", "records", ignore=shutil.ignore_patterns("txl-prepared"))
+    assert "got new ids when it was shared" in evaluated("word-shared", "records", status=1)
 
 
 def test_a_shared_run_has_plain_files_with_no_state_and_no_path(tiny_run, tiny_corpus, tmp_path):

@@ -27,7 +27,7 @@ from support import report_rows, run_here
 
 from transformer_xl.checkpoints.folder import ModelFolder
 from transformer_xl.config.data import CorpusConfig, DataPaths
-from transformer_xl.data_utils import file_ids, has_splits
+from transformer_xl.data_utils import file_ids, unsplit_text
 from transformer_xl.errors import UserError
 from transformer_xl.vocabulary import Vocabulary
 
@@ -171,7 +171,7 @@ def test_only_another_text_without_named_splits_is_evaluated_whole(trained, tmp_
     expected = {"books": True, "moved": True, "named": True, "one.txt": False, "loose": False}
     for name, answer in expected.items():
         paths = DataPaths(str(folder.with_name(name)))
-        assert has_splits(paths, CorpusConfig(), *model.values()) == answer, name
+        assert (unsplit_text(paths, CorpusConfig(), *model.values()) is None) == answer, name
 
 
 def test_a_model_finds_its_ids_on_a_fresh_copy_but_lends_no_encoding(tmp_path):
@@ -278,11 +278,14 @@ def test_a_released_models_deleted_ids_come_back_exactly_or_not_at_all(tmp_path,
     assert all_ids(open_corpus(text, **model)) == stored
 
 
-def test_a_released_run_goes_on_while_its_held_out_text_is_the_same(tmp_path):
+def test_a_released_run_goes_on_while_its_held_out_text_is_unseen(tmp_path):
     text, stored, model = released("db31764/char", tmp_path)
     (text / "part0.txt").write_bytes((text / "part0.txt").read_bytes().replace(b"e", b"a", 1))
     train, *others = all_ids(open_corpus(text, **model))
     assert train != stored[0] and others == stored[1:]
+    with sorted(text.glob("part*.txt"))[-1].open("a") as last:
+        last.write("and the tale goes on\n" * 20)
+    assert all_ids(open_corpus(text, **model))[2] != stored[2]
     (text / "part1.txt").unlink()
     with pytest.raises(UserError, match=UNFAIR):
         open_corpus(text, **model)

@@ -121,6 +121,8 @@ def test_a_tiny_corpus_overfits_and_its_best_checkpoint_is_never_lost(tmp_path, 
     mended = report_rows(Path("summary.json"))[-1]["data"]["eval_loss"]
     assert mended == pytest.approx(read_checkpoint("m")["run/best_loss"], abs=1e-6) != valid[best]
     assert "Raise --patience" in run_here("train", "--model_dir=m").stderr
+    other = run_here("train", "--model_dir=m", "--max_eval_batch=3", "--patience=1").stderr
+    assert "Validation after" in other  # Under other settings, patience counts afresh.
 
 
 @pytest.mark.slow

@@ -111,7 +111,9 @@ class Description:
     def without_paths(self) -> "Description":
         flags = RunSettings.flags()
         training = {name: value for name, value in self.training.items() if flags[name].is_recipe}
-        corpus = {"train_tokens": self.corpus.get("train_tokens", 0)}
+        # Its text's digest stays, so that it will know that text's splits.
+        read_as = {n: v for n, v in self.corpus.get("settings", {}).items() if n != "path"}
+        corpus = {"settings": read_as, "train_tokens": self.corpus.get("train_tokens", 0)}
         return dataclasses.replace(self, training=training, places={}, corpus=corpus)
 
 

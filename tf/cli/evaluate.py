@@ -162,15 +162,16 @@ def _find_text(settings: EvalSettings, vocabulary: Vocabulary | None) -> _Text:
         raise UserError("Give --input a text to evaluate, or --data_dir the model's corpus.")
     named = settings.given.get("data_dir", "")
     other = vocabulary and named and not name
-    if other and not data_utils.has_splits(data, settings.corpus, vocabulary, record):
-        own = (record or {}).get("path")
-        if own and "eval_split" in settings.given and not Path(own).exists():
+    if other and (whole := data_utils.unsplit_text(data, settings.corpus, vocabulary, record)):
+        # It may be the model's own after all, if that has moved or left no digest.
+        may_be_own = record and not ("text" in record and Path(record.get("path", ".")).exists())
+        if may_be_own and "eval_split" in settings.given:
             raise UserError(
                 f"{named} is not the model's corpus as it was, so its splits are unknown."
                 " Restore that corpus, or score all of a text with --input."
             )
         log.info(f"{named} is not the model's corpus and has no splits, so all of it is scored")
-        name, named = named, ""
+        name, named = str(whole), ""
     corpus = None
     if not (name and vocabulary):
         flags = CorpusConfig() if name else settings.corpus

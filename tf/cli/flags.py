@@ -24,8 +24,6 @@ def parse(kind: type[CommandSettings], argv: Sequence[str]) -> tuple[dict[str, A
     try:
         arguments = values(["", *argv])[1:]
     except absl.UnrecognizedFlagError as error:
-        if error.flagname in RunSettings.flags():
-            raise UserError(f"--{error.flagname} is for `train`. Leave it out here.") from None
         raise unknown_flag(error.flagname, kind.flags()) from None
     except (absl.Error, ValueError) as error:
         raise UserError(f"Cannot read the flags: {error}") from None

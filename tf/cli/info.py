@@ -19,6 +19,7 @@ from ..checkpoints.folder import ModelFolder, folder_of
 from ..checkpoints.ownership import PLOT_MARK, require_outputs
 from ..config.fields import Settings, setting
 from ..config.model import ModelConfig
+from ..config.presets import BUDGET_FLAGS
 from ..config.run import CommandSettings, ModelPaths, RunSettings
 from ..errors import UserError, printable
 from ..exp_utils import Row, perplexity
@@ -30,6 +31,7 @@ Run = dict[str, Any]  # What --json prints of a model.
 _SCORES = {"valid_bits_per_byte": ".4f", "valid_loss": ".4f", "valid_perplexity": ".2f"}
 _SCORES |= {"minutes_trained": ".1f", "train_throughput": ",.0f", "updates": ",", "passes": ".2f"}
 _SCORES |= {"parameters": ",", "vocab_size": ","}
+_PLANS = ("preset", "cutoffs", *BUDGET_FLAGS)
 # A line has those of its phrases, between bars, whose values are known.
 _IN_WORDS = {
     "Checkpoint": "{checkpoint}",
@@ -43,6 +45,7 @@ _IN_WORDS = {
     "Started from": "{warm_start_path}",
     "Updates": "{updates:,}| of {train_steps:,}|, {passes:.2f} passes",
     "Time": "{minutes_trained:.1f} minutes, at {train_throughput:,.0f} tokens a second",
+    "Preset": "{preset}|, for {minutes:g} minutes",
     "Recipe": "{recipe}, and otherwise the defaults",
     "Best validation": "loss {valid_loss:.4f}, perplexity {valid_perplexity:.2f}"
     "|, {valid_bits_per_byte:.4f} bits per byte|, after {best_step:,} updates",
@@ -139,9 +142,11 @@ def _table(runs: Sequence[Run]) -> list[str]:
 
 def _in_words(run: Run) -> Iterator[str]:
     flags, known = run["settings"], RunSettings.flags()
-    model, always = ModelConfig.among(flags), ("optimizer", "learning_rate", "train_batch_size")
-    notable = (n for n in flags if n in (*always, "seed") or flags[n] != known[n].default)
-    recipe = {n: flags[n] for n in notable if known[n].is_recipe and n not in (*model, "cutoffs")}
+    # So that they can be pasted, and give this run and not a new plan.
+    usable = {n: v for n, v in flags.items() if not known[n].needs or flags.get(known[n].needs)}
+    model, always = ModelConfig.among(usable), ("optimizer", "learning_rate", "train_batch_size")
+    notable = (n for n in usable if n in (*always, "seed") or flags[n] != known[n].default)
+    recipe = {n: flags[n] for n in notable if known[n].is_recipe and n not in (*model, *_PLANS)}
     values = run | flags | {"recipe": _as_flags(recipe) if "train_steps" in flags else ""}
     values |= {"architecture": _as_flags(model), "cutoffs": typed(flags["cutoffs"])}
     values |= {"context": _as_flags(run.get("context", {}))}

@@ -68,6 +68,8 @@ class Flag:
     def _plain(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fsdecode(value)
+        if type(value) is int and self.repeated:  # The number of a column.
+            return str(value)
         if isinstance(value, str) and self.kind in (int, float):
             with contextlib.suppress(ValueError):  # `check` names what is wrong with it.
                 return self.kind(value)

@@ -122,7 +122,8 @@ def for_others(saved: SavedCheckpoint, vocabulary: Vocabulary | None, **fields: 
             rows[names.softmax_bias] = within = order[start:end] - start
             for table in (names.embedding_table, names.softmax_table):
                 rows[table] = within if config.div_val > 1 else order
-        vocabulary = dataclasses.replace(vocabulary, tokens=[vocabulary.tokens[i] for i in order])
+        tokens = [vocabulary.tokens[i] for i in order]
+        vocabulary = dataclasses.replace(vocabulary, tokens=tokens, renumbered=True)
     fields["vocabulary"] = vocabulary.fingerprint if vocabulary else own.vocabulary
     description, step = dataclasses.replace(own.without_paths(), **fields), saved.checkpoint.step
     public = vocabulary and dataclasses.replace(vocabulary, public_order=True)

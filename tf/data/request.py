@@ -30,6 +30,7 @@ Purpose = Literal["prepare", "train", "fine-tune", "read"]  # To train a model i
 
 _OF_OWN_TEXT = ("text_field", "plain_text", "documents", "files")
 _READING = ("dataset", "encoding", *_OF_OWN_TEXT)  # What the tokens do not decide.
+_PASSAGE, _PROBES = 16, 32  # Tokens; passages.
 _LIMITS = ("min_count", "max_vocab")
 
 
@@ -174,7 +175,7 @@ class Request:
         if trained and trained.text.parts == text.parts:
             return trained
         resumes = bool(self.model) and self.purpose == "train"
-        if resumes and not self.is_own and "text" in self.recorded:
+        if resumes and not self.is_own and self.recorded.keys() >= {"text", "path"}:
             if self.config.vocabulary:  # The user has said that this is another text.
                 return self._made(sources, text, None)
             raise UserError(
@@ -183,7 +184,8 @@ class Request:
             )
         noted = vars(self.trained.recipe) if self.trained else self.recorded
         at_the_end = AT_THE_END if noted.get("held_out") == AT_THE_END else None
-        if recipe.dataset != "custom" or not (self.is_own or (resumes and at_the_end)):
+        may_be_own = self.is_own or (resumes and at_the_end and "text" not in self.recorded)
+        if recipe.dataset != "custom" or not may_be_own:
             return self._made(sources, text, None)
         if self.purpose == "fine-tune":
             is_same = text.whole == self.recorded.get("text")
@@ -203,11 +205,13 @@ class Request:
         trained, resumes = self.trained, self.purpose == "train"
         if not trained:
             ids = self._made(sources, text, at_the_end)
-            if ids.identity("train") == self.recorded.get("train_ids"):
+            now, then = ids.identity("train"), str(self.recorded.get("train_ids"))
+            is_same = text.whole == self.recorded.get("text") and ids.vocabulary.renumbered
+            if now == then or (is_same and now.split("-")[0] == then.split("-")[0]):  # Its length.
                 return ids
         elif resumes:
             ids = self._made(sources, text, at_the_end or trained.key)
-            if not at_the_end or all(ids.splits[s] == trained.splits.get(s) for s in sources.cut):
+            if not at_the_end or not any(_was_trained_on(ids, s, trained) for s in sources.cut):
                 return ids
         elif not sources.cut and text.parts["train"] == trained.text.parts.get("train"):
             return self._made(sources, text, at_the_end)
@@ -256,7 +260,25 @@ class Request:
         asks_for_text = self.purpose == "prepare" or (self.given and not self.model)
         if store.stored or asks_for_text or not (store.own or store.given):
             raise missing
+        if self.model and self.model.renumbered:
+            raise UserError(
+                f"The model's words got new ids when it was shared, and the records in {store.text}"
+                " have the old ones. Put the text beside them, or use the original model."
+            )
         return None
+
+
+def _was_trained_on(new: Prepared, split: str, old: Prepared) -> bool:
+    """Whether `old` had in train, and nowhere else, one of a few passages of this split."""
+    read, length = new.ids(split).copies([0]), new.splits[split].tokens
+    starts = range(0, max(1, length - _PASSAGE), length // _PROBES + 1)
+    passages = {read(at, min(at + _PASSAGE, length)).tobytes() for at in starts}
+
+    def found_in(*splits: str) -> set[bytes]:
+        blocks = (block.tobytes() for name in splits for block in old.ids(name).blocks())
+        return {passage for block in blocks for passage in passages if passage in block}
+
+    return bool(found_in("train") - found_in(*old.splits.keys() - {"train"}))
 
 
 def _is_cut_into_words(folder: Path) -> bool:

@@ -16,7 +16,6 @@ from ..config.presets import DEFAULT_MINUTES, Preset
 from ..console import counted, log
 from ..data_utils import Corpus, MissingText, TextSample, chosen_by_prepare, sample_text
 from ..distributed.cluster import placement
-from ..errors import UserError
 from ..text.bpe import Subwords
 from ..vocabulary import Vocabulary
 from .rules import Machine, Tokens, plan, subword_count
@@ -29,8 +28,6 @@ _TOKENS = {"bpe": "subwords", "word": "words", "char": "characters", "byte": "by
 
 def make_plan(chosen: Mapping[str, Any], start: ModelFolder | None) -> Preset:
     """`chosen` are the flags that were given, or that come with `start`, the model to fine-tune."""
-    if chosen.get("max_passes") and "train_steps" in chosen:
-        raise UserError("--max_passes and --train_steps both set the length. Give one of them.")
     minutes, ranks = chosen.get("minutes") or DEFAULT_MINUTES, _ranks(chosen)
     token_flags, tokens = choose_tokens(chosen, start.vocabulary() if start else None)
     # Several ranks must all make the same plan, before any of them starts.

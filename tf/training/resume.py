@@ -71,7 +71,10 @@ class StartingPoint:
         progress.step, progress.best_step = checkpoint.step, checkpoint.number(BEST_STEP_KEY, 0)
         progress.best_loss = checkpoint.number(BEST_LOSS_KEY, math.inf)
         self._stretch = saved.description.stretch
-        if not self._stretch or progress.step > self._stretch.start:  # A stretch counts afresh.
+        # Patience counts afresh in a new stretch, and under other settings of validation.
+        changed = (n for n, was in saved.description.training.items() if given.get(n, was) != was)
+        is_as_before = not any("eval_" in name for name in changed)
+        if is_as_before and (not self._stretch or progress.step > self._stretch.start):
             progress.since_best = checkpoint.number(state.SINCE_BEST_KEY, 0)
         if "minutes" in given and "train_steps" not in given:
             self._add_minutes(saved.description, given["minutes"])
