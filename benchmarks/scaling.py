@@ -1,11 +1,13 @@
 """How time and memory grow with the job and with the ranks. Run nothing else meanwhile."""
 
 import argparse
+import collections
 import csv
 import itertools
 import os
 import re
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -66,33 +68,41 @@ def write_posts(source: Path, target: Path, count: int) -> Path:
 
 def preparing(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
     """NVIDIA's `train_data`, then a user's text in three forms, each made ten times larger."""
-    results: dict[str, dict[str, float]] = {}
+    results: dict[str, list[tuple[float, ...]]] = collections.defaultdict(list)
 
     def prepare(name: str, data: Path, *options: str, root: Path = ROOT) -> None:
         before = sum(os.times()[2:4])
         main = [sys.executable, root / "tf" / "main.py"]
         done = run([*main, "prepare", f"--data_dir={data}", "--eval_batch_size=0", *options])
-        figures = {"seconds": done.seconds, "cpu": sum(os.times()[2:4]) - before}
-        figures["peak"] = done.peak_bytes / GB
-        results[name] = {k: min(v, results.get(name, figures)[k]) for k, v in figures.items()}
+        results[name].append((done.seconds, sum(os.times()[2:4]) - before, done.peak_bytes / GB))
         shutil.rmtree(data.parent)
 
     def folder() -> Path:
         return Path(tempfile.mkdtemp(dir=work))
 
     roots = {"": ROOT} | ({" with --against": flags.against} if flags.against else {})
-    for name, root in [*roots.items()] * 2:  # The better of two, in turns.
-        data = link_splits(corpus, folder() / "wikitext-103")
-        prepare(f"WikiText-103{name}", data, "--tgt_len=192", "--num_passes=2", root=root)
     source, own = corpus / "train.txt", ["--train_batch_size=0", "--valid_batch_size=0"]
-    for size in (50 * flags.scale, 500 * flags.scale):
-        data = write_start(source, folder() / "book.txt", size * 1e6)
-        prepare(f"One file of {size:g} MB, subwords", data, "--tokenizer=bpe", *own)
-    for unit, name in (("files", "posts"), ("rows", "posts.csv")):
-        for count in (round(10_000 * flags.scale), round(100_000 * flags.scale)):
-            data = write_posts(source, folder() / name, count)
-            prepare(f"{count:,} {unit}, bytes", data, "--tokenizer=byte", *own)
-    rows = [[name, *(f"{figure:.3g}" for figure in r.values())] for name, r in results.items()]
+    for _ in range(3):
+        for name, root in roots.items():
+            data = link_splits(corpus, folder() / "wikitext-103")
+            prepare(f"WikiText-103{name}", data, "--tgt_len=192", "--num_passes=2", root=root)
+        for size in (50 * flags.scale, 500 * flags.scale):
+            data = write_start(source, folder() / "book.txt", size * 1e6)
+            prepare(f"One file of {size:g} MB, subwords", data, "--tokenizer=bpe", *own)
+        for unit, name in (("files", "posts"), ("rows", "posts.csv")):
+            for count in (round(10_000 * flags.scale), round(100_000 * flags.scale)):
+                data = write_posts(source, folder() / name, count)
+                prepare(f"{count:,} {unit}, bytes", data, "--tokenizer=byte", *own)
+    rows = [
+        [
+            name,
+            *(
+                f"{statistics.median(x):.3g} ({min(x):.3g}-{max(x):.3g})"
+                for x in zip(*turns, strict=True)
+            ),
+        ]
+        for name, turns in results.items()
+    ]
     print_table("Preparing", ["Text", "Seconds", "CPU seconds", "Peak GB"], rows)
     return results
 

@@ -14,7 +14,7 @@ def start_on_stand_in(before="", after="runtime.choose_execution(DeviceConfig())
     script = f"""
 import platform, sys
 from transformer_xl import console, errors, gpus, runtime
-from transformer_xl.config.device import DeviceConfig
+from transformer_xl.config.model import DeviceConfig
 console.start_logging()
 {before}
 runtime.start_tensorflow()
