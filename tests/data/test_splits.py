@@ -2,8 +2,10 @@
 
 import collections
 import gzip
+import itertools
 import json
 import random
+import unicodedata
 
 import pytest
 from corpora import Prepared, open_corpus, refusal, write_files
@@ -134,12 +136,33 @@ def test_a_small_text_holds_out_a_tenth_at_most(tmp_path, lines, most):
     )
 
 
-def test_an_edition_with_curly_quotes_is_a_copy(tmp_path):
-    plain = joined(f'"{line}" it\'s said' for line in BOOK[:2000])
-    curly = plain.replace('" ', "\u201d ").replace('"', "\u201c").replace("'", "\u2019")
-    corpus = prepared(tmp_path, {"a.txt": plain, "b.txt": curly}, tokenizer="byte")
-    train, held = ({x[1:40] for x in corpus.lines(*splits)} for splits in (["train"], HELD_OUT))
-    assert len(held) > 50 and not held & train
+def in_letters(letters):
+    return str.maketrans("abcdefghijklmnopqrstuvwxyz", letters)
+
+
+ACCENTED = in_letters("\xe1bcd\xe9fgh\xedjklm\xf1\xf3pqrst\xfcvwxyz")
+CYRILLIC = in_letters("".join(map(chr, range(0x430, 0x44A))))
+CHINESE = in_letters("".join(map(chr, range(0x4E00, 0x4E1A))))
+EDITIONS = {  # The text's own letters, and what the edition makes of a line and its number.
+    "curly quotes": ({}, lambda line, _: f"\u201c{line}\u201d"),
+    "decomposed accents": (ACCENTED, lambda line, _: unicodedata.normalize("NFD", line)),
+    "no accents": (ACCENTED, lambda _, number: BOOK[number]),
+    "Cyrillic capitals": (CYRILLIC, lambda line, _: line.upper()),
+    "Chinese stops": (CHINESE, lambda line, _: line.replace(" ", "\u3002")),
+    "HTML": (ACCENTED, lambda x, _: f"<p>{x.encode('ascii', 'xmlcharrefreplace').decode()}<br>"),
+    "numbered lines": ({}, lambda line, number: f"[{number // 60}:{number % 60}] {line}"),
+}
+
+
+@pytest.mark.parametrize("edition", EDITIONS)
+def test_another_edition_is_a_copy(tmp_path, edition):
+    letters, edit = EDITIONS[edition]
+    own = [line.translate(letters) for line in BOOK[:4000]]
+    other = list(map(edit, own, itertools.count()))
+    corpus = prepared(tmp_path, {"a.txt": joined(own), "b.txt": joined(other)}, tokenizer="byte")
+    place = {line: number for lines in (own, other) for number, line in enumerate(lines)}
+    train, held = ({*map(place.get, corpus.lines(*splits))} for splits in (["train"], HELD_OUT))
+    assert len(held) > 50 and len(held & train) < 0.1 * len(held) and len(train) > 3000
 
 
 def test_many_copies_of_a_short_text_fall_on_one_side(tmp_path):

@@ -64,7 +64,7 @@ class Documents:
                 edges = self._edges(start, stop, "lines" if is_list else flags.documents)
                 for a, b in itertools.pairwise(edges):
                     shown = hash = 0
-                    for data in map(evened, self.read(a, b)):
+                    for data in map(_evened, self.read(a, b)):
                         shown, hash = shown + len(data), crc32(data, hash)
                     found.extend((a, b, True, shown, hash) if shown else ())
                     ledger[READ if shown else "blank lines between documents"] += b - a
@@ -132,7 +132,7 @@ class Documents:
                 continue
             at, size, hash = start, 0, 0
             for line in self._lines(start, stop, 16 * least or _CHUNK):
-                shown = evened(line)
+                shown = _evened(line)
                 at, size, hash = at + len(line), size + len(shown), crc32(shown, hash)
                 is_picked = size >= least and crc32(shown) * least < len(shown) << 32
                 if (is_picked or size >= 4 * least) and 0 < size < length:
@@ -158,7 +158,7 @@ class Documents:
         yield bytes(joined)
 
 
-def evened(data: bytes) -> bytes:
+def _evened(data: bytes) -> bytes:
     """What is measured and hashed, so that spacing, letter case and curly quotes change nothing."""
     return data.translate(_PLAIN, b" \t\r\n\xe2\x80")
 

@@ -6,9 +6,7 @@ whole, copies fall on one side, a new file moves nothing, and every tokenizer ge
 
 import collections
 import dataclasses
-import itertools
 import re
-import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,21 +16,17 @@ from ..config.data import AT_THE_END, SPLITS, Recipe
 from ..console import log
 from ..errors import UserError
 from ..text.pieces import MARK, between_words
-from .documents import BLOCK, Documents, evened, power_of_two
+from .copies import MIXERS, in_common, lines_recur
+from .documents import BLOCK, Documents, power_of_two
 from .sources import READ, Sources
 from .split_names import UNSPLIT
 
 _Masks = dict[str, np.ndarray]  # Which of the blocks each split has.
-_Chosen = tuple[Documents, np.ndarray, np.ndarray]  # Their blocks, and a mask of those.
 
 # Of each of valid and test. The bounds are in bytes that are not blank. The floor fills NVIDIA's
 # batch of 256 with words, and a small text gives a twentieth.
 _SHARE, _FLOOR, _CEILING = 0.02, 3072, 5_000_000
 _FEWEST_BLOCKS, _FEWEST_BYTES, _FEWEST_LINES = 64, 20, 200
-_PASSAGE, _LINE = 64, 20  # As many bytes in common are a copy, and no chance.
-_SIGNS = string.punctuation.encode() + b"\x93\x94"  # With what `evened` leaves of a dash.
-_IS_SIGN = np.isin(np.arange(256), list(_SIGNS))
-_MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, _PASSAGE // 8 + 1, dtype=np.uint64)
 
 
 class SplitText:
@@ -88,7 +82,7 @@ class SplitText:
         if total < _FEWEST_BYTES or len(blocks) <= len(cut):
             raise UserError(f"{name} has only {total} bytes of text, too few to split.")
         masks = self._unseen(text, blocks, cut)
-        if not masks or _lines_recur(text, blocks, masks["train"]):  # As in a shuffled copy.
+        if not masks or lines_recur(text, blocks, masks["train"]):  # As in a shuffled copy.
             lines = text.blocks(0)
             are_many = len(np.unique(lines["hash"])) >= _FEWEST_LINES
             if by_line := are_many and self._unseen(text, lines, cut):
@@ -115,7 +109,7 @@ class SplitText:
         """The blocks that have a named split's text, as a whole book beside its parts does."""
         named = self._texts[split]
         every = np.ones(len(own := named.blocks()), bool)
-        copied, copies = _in_common((named, own, every), (self._texts["train"], blocks, train))
+        copied, copies = in_common((named, own, every), (self._texts["train"], blocks, train))
         if copied.any() and 2 * _size(blocks[copies]) > _size(blocks[train]):
             raise UserError(
                 f"Most of the text that would be trained on is also in the {split} split,"
@@ -137,7 +131,7 @@ class SplitText:
             _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
             held = _first(cut, _mixed(hashes), shown, uses[which] <= max(2, np.median(uses)))
         train = ~_union(held)
-        copied, copies = _in_common((text, blocks, ~train), (text, blocks, train))
+        copied, copies = in_common((text, blocks, ~train), (text, blocks, train))
         # A held-out block that train has too goes there. If few would stay, its copies must go.
         is_starved = any(2 * shown[h & copied].sum() > shown[h].sum() for h in held.values())
         if is_starved and 4 * shown[copies].sum() < total:
@@ -182,8 +176,8 @@ def _size(blocks: np.ndarray) -> int:
 
 def _mixed(numbers: np.ndarray) -> np.ndarray:
     """Evenly spread over 64 bits, in an order that tells nothing of the numbers' own."""
-    mixed = (numbers.astype(np.uint64) + _MIXERS[1]) * _MIXERS[0]
-    return (mixed ^ mixed >> np.uint64(31)) * _MIXERS[2]
+    mixed = (numbers.astype(np.uint64) + MIXERS[1]) * MIXERS[0]
+    return (mixed ^ mixed >> np.uint64(31)) * MIXERS[2]
 
 
 def _first(cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray) -> _Masks:
@@ -199,65 +193,6 @@ def _first(cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.nd
         held[split] = free & np.isin(rank, rank[chosen])
         free = free & ~held[split]
     return held
-
-
-def _lines_recur(text: Documents, blocks: np.ndarray, train: np.ndarray) -> bool:
-    """Whether `train` has most of the held-out lines, of those that are no template."""
-
-    def lines(mask: np.ndarray) -> Iterator[bytes]:
-        pieces = map(bytes.splitlines, text.data(blocks[mask], ""))
-        return map(bytes.strip, itertools.chain.from_iterable(pieces))
-
-    once = (line for line, count in collections.Counter(lines(~train)).items() if count == 1)
-    held = {line for line in once if len(line.translate(None, _SIGNS + b"0123456789")) >= _LINE}
-    return len(held.intersection(lines(train))) > 0.75 * len(held) + 5
-
-
-def _in_common(held: _Chosen, train: _Chosen) -> tuple[np.ndarray, np.ndarray]:
-    """The `held` blocks that are mostly in `train` too, and the blocks that have them there."""
-    owners, passages = map(np.concatenate, zip(*_passages(*held), strict=True))
-    wanted, which, uses = np.unique(passages, return_inverse=True, return_counts=True)
-    # A template, such as the prompt of every chat, makes no record a copy.
-    is_own = uses <= max(4, len(np.unique(owners)) // 4)
-    likely, is_seen = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
-    likely[wanted[is_own] >> np.uint64(40)] = True
-    copies = np.zeros(len(train[1]), bool)
-    for numbers, passages in _passages(*train) if is_own.any() else ():
-        hits = np.flatnonzero(likely[passages >> np.uint64(40)])
-        places = np.searchsorted(wanted, passages[hits]).clip(max=len(wanted) - 1)
-        same = (wanted[places] == passages[hits]) & is_own[places]
-        is_seen[places[same]] = copies[numbers[hits[same]]] = True
-    own, seen = (np.bincount(owners[x[which]], minlength=len(held[1])) for x in (is_own, is_seen))
-    return 2 * seen > own, copies
-
-
-def _passages(
-    documents: Documents, blocks: np.ndarray, chosen: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The blocks and the hashes of one passage in sixteen, picked by its own first bytes.
-
-    Punctuation is no part of a passage, as a cleaned copy of a text lacks it.
-    """
-    numbers, ends, offset = np.flatnonzero(chosen), np.cumsum(blocks["shown"][chosen]), 0
-    for shown in map(evened, documents.data(blocks[chosen])):
-        data, signs = (
-            shown.translate(None, _SIGNS),
-            np.flatnonzero(_IS_SIGN.take(np.frombuffer(shown, np.uint8))),
-        )
-        count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
-        picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
-        starts, signs = np.flatnonzero(picks < 16), signs - np.arange(len(signs))
-        (
-            first,
-            last,
-        ) = (  # The blocks of its two ends, which lie further on by the signs before them.
-            np.searchsorted(ends, offset + at + signs.searchsorted(at, "right"), "right")
-            for at in (starts, starts + _PASSAGE - 1)
-        )
-        whole, offset = first == last, offset + len(shown)
-        words = np.ndarray(count, f"V{_PASSAGE}", data, strides=(1,))[starts[whole]].view(np.uint64)
-        hashes = (words ^ words >> np.uint64(29)).reshape(-1, len(_MIXERS)) @ _MIXERS
-        yield numbers[first[whole]], hashes
 
 
 def _stretch(start: int, stop: int) -> np.ndarray:
