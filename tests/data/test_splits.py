@@ -165,18 +165,39 @@ def test_another_edition_is_a_copy(tmp_path, edition):
     assert len(held) > 50 and len(held & train) < 0.1 * len(held) and len(train) > 3000
 
 
+SHORT = [line[:45] for line in BOOK[:3000]]
+SHARING = {  # Records, each as the lines that it has of SHORT and the way that it writes them.
+    "a chain of replies": [(pair, "user: {}\nbot: {}") for pair in itertools.pairwise(SHORT)],
+    "retweets": [([x], form) for x in SHORT for form in ("{}", "RT @ann: {} https://t.co/a1")],
+    "another stop": [([x], form) for x in SHORT for form in ("{}", "{}!")],
+    "ten questions on a text": [
+        (SHORT[n // 10 * 3 :][:3], f"{{}}\n{{}}\n{{}}\n{n}?") for n in range(9990)
+    ],
+}
+
+
+@pytest.mark.parametrize("case", SHARING)
+def test_short_records_stay_whole_and_share_no_line_with_train(tmp_path, case):
+    records = {form.format(*lines) + "\n": lines for lines, form in SHARING[case]}
+    corpus = prepared(tmp_path, {"a.json": json.dumps(list(records))}, tokenizer="byte")
+    train, held = (corpus.documents(*splits) for splits in (["train"], HELD_OUT))
+    assert len(held) > 50 and len(train) > 0.75 * len(records)
+    assert not {x for text in train for x in records[text]} & {x for t in held for x in records[t]}
+
+
 def test_many_copies_of_a_short_text_fall_on_one_side(tmp_path):
     corpus = prepared(tmp_path, {f"{n}.txt": joined(BOOK[:400]) for n in range(6)})
     assert not set(corpus.lines("train")) & set(corpus.lines(*HELD_OUT))
 
 
-@pytest.mark.parametrize("gap", " \n")
-def test_a_shared_prompt_makes_no_record_a_copy(tmp_path, gap):
-    prompt = gap.join(prose(6, seed=3))
-    rows = joined(json.dumps({"text": f"{prompt}{gap}{line}"}) for line in BOOK[:1500])
+@pytest.mark.parametrize(("gap", "count"), [(" ", 1), ("\n", 1), ("\n", 10)])
+def test_a_shared_prompt_makes_no_record_a_copy(tmp_path, gap, count):
+    prompts = itertools.cycle(gap.join(prose(6, seed=3 + n)) for n in range(count))
+    rows = joined(json.dumps({"text": f"{next(prompts)}{gap}{line}"}) for line in BOOK[:1500])
     corpus = prepared(tmp_path, {"chats.jsonl": rows})
     assert 40 < len(corpus.documents(*HELD_OUT)) < 90 and "repeats itself" not in corpus.log
-    assert all(text.split()[:9] == prompt.split()[:9] for text in corpus.documents())
+    assert len(corpus.documents()) == 1500
+    assert len({tuple(text.split()[:9]) for text in corpus.documents()}) == count
 
 
 def test_a_common_row_swamps_no_split(tmp_path, monkeypatch):

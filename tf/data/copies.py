@@ -1,6 +1,9 @@
-"""Which blocks hold the same text, however it is cut, spaced, accented or marked up."""
+"""Which blocks hold the same text, however it is cut, spaced, accented or marked up.
 
-import collections
+Two kinds of piece are compared: passages, which survive new line ends, and lines, which survive a
+new order and are all that a short record has. A colon ends a line too, as after a speaker's name.
+"""
+
 import functools
 import html
 import itertools
@@ -17,71 +20,92 @@ from .documents import Documents
 MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, 9, dtype=np.uint64)
 
 _Chosen = tuple[Documents, np.ndarray, np.ndarray]  # Their blocks, and a mask of those.
-_PASSAGE, _LINE = 8 * len(MIXERS), 20  # As many bytes in common are a copy, and no chance.
-_SIGNS = string.punctuation.encode()
+_PASSAGE, _LINE = 64, 20  # As many bytes in common are a copy, and no chance.
+_MOST_COPIES = 50  # What recurs more is a template, such as the prompt of every chat.
+_SIGNS = f" \t{string.punctuation}".replace(":", "").encode()
 _TAG, _ENTITY = re.compile(r"</?[a-zA-Z][^<>\n]{0,200}>"), re.compile(r"&#?\w{1,10};")
-_LINE_NUMBER = re.compile(rb"\n[0-9]+")
+_LINK, _LINE_NUMBER = re.compile(r"https?://[!-~]+"), re.compile(rb"\n[0-9][0-9:]*")
 
 
-def in_common(held: _Chosen, train: _Chosen) -> tuple[np.ndarray, np.ndarray]:
-    """The `held` blocks that are mostly in `train` too, and the blocks that have them there."""
-    owners, passages = map(np.concatenate, zip(*_passages(*held), strict=True))
-    wanted, which, uses = np.unique(passages, return_inverse=True, return_counts=True)
-    # A template, such as the prompt of every chat, makes no record a copy.
-    is_own = uses <= max(4, len(np.unique(owners)) // 4)
-    likely, is_seen = np.zeros(2**24, bool), np.zeros(len(wanted), bool)
-    likely[wanted[is_own] >> np.uint64(40)] = True
-    copies = np.zeros(len(train[1]), bool)
-    for numbers, passages in _passages(*train) if is_own.any() else ():
-        hits = np.flatnonzero(likely[passages >> np.uint64(40)])
-        places = np.searchsorted(wanted, passages[hits]).clip(max=len(wanted) - 1)
-        same = (wanted[places] == passages[hits]) & is_own[places]
-        is_seen[places[same]] = copies[numbers[hits[same]]] = True
-    own, seen = (np.bincount(owners[x[which]], minlength=len(held[1])) for x in (is_own, is_seen))
-    return 2 * seen > own, copies
+class Overlap:
+    """`copied` marks the `held` blocks that are mostly in `train` too."""
+
+    def __init__(self, held: _Chosen, train: _Chosen) -> None:
+        owners, lengths, hashes = map(np.concatenate, zip(*_pieces(*held), strict=True))
+        self._train, (self._hashes, which) = train, np.unique(hashes, return_inverse=True)
+        uses = np.zeros(len(self._hashes), int)
+        for _, places in self._in_train():
+            np.add.at(uses, places, 1)
+        seen = np.bincount(owners, np.where(uses[which], lengths, -lengths), 2 * len(held[1]))
+        self.copied = np.array((seen > 0).reshape(-1, 2).any(1))
+        common = uses[which] > min(_MOST_COPIES, max(8, train[2].sum() // 4))
+        common |= np.roll(common, 1) & (owners % 2 == 0)  # The next passage is nearly all template.
+        self._telling = owners[~common] // 2, which[~common]
+
+    def copies(self, of: np.ndarray) -> np.ndarray:
+        """The blocks of `train` that share text with these held blocks."""
+        (owners, which), tells = self._telling, np.zeros(len(self._hashes), bool)
+        tells[which[of[owners]]] = True
+        found = np.zeros(len(self._train[1]), bool)
+        for numbers, places in self._in_train() if tells.any() else ():
+            found[numbers[tells[places]]] = True
+        return found
+
+    def _in_train(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Blocks, and which of the hashes they have."""
+        likely, wanted = np.zeros(2**24, bool), self._hashes
+        likely[wanted[wanted > 0] >> np.uint64(40)] = True
+        for owners, _, hashes in _pieces(*self._train):
+            hits = np.flatnonzero(likely[hashes >> np.uint64(40)] & (hashes > 0))
+            places = np.searchsorted(wanted, hashes[hits]).clip(max=len(wanted) - 1)
+            same = wanted[places] == hashes[hits]
+            yield owners[hits[same]] // 2, places[same]
 
 
-def lines_recur(text: Documents, blocks: np.ndarray, train: np.ndarray) -> bool:
-    """Whether `train` has most of the held-out lines, of those that are no template."""
-
-    def lines(mask: np.ndarray) -> Iterator[bytes]:
-        pieces = map(bytes.splitlines, text.data(blocks[mask], ""))
-        return map(bytes.strip, itertools.chain.from_iterable(pieces))
-
-    once = (line for line, count in collections.Counter(lines(~train)).items() if count == 1)
-    held = {line for line in once if len(line.translate(None, _SIGNS + b"0123456789")) >= _LINE}
-    return len(held.intersection(lines(train))) > 0.75 * len(held) + 5
-
-
-def _passages(
+def _pieces(
     documents: Documents, blocks: np.ndarray, chosen: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The blocks and the hashes of one passage in sixteen, picked by its own first bytes."""
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Twice their block's number, and one more for a line; their lengths; their hashes.
+
+    One passage in sixteen is taken, picked by its own first bytes. A short line's hash is 0.
+    """
     numbers, each = np.flatnonzero(chosen), blocks[chosen]
     each["is_last"] = True
     for text in itertools.chain([""], documents.text(each, f"{MARK}\n")):
         data = _letters(text).encode().replace(MARK.encode(), b"\xff")  # No UTF-8 has that byte.
-        count, byte = max(0, len(data) - _PASSAGE + 1), np.frombuffer(data, np.uint8)
+        byte = np.frombuffer(data, np.uint8)
+        breaks = np.flatnonzero((byte == ord("\n")) | (byte == 0xFF))
+        stops = breaks - np.arange(len(breaks))  # Of the lines, once the breaks are taken out.
+        ends, lines = stops[byte[breaks] == 0xFF], np.diff(stops, prepend=0)
+        byte = np.frombuffer(data := data.translate(None, b"\n\xff") + bytes(8), np.uint8)
+
+        count = max(0, len(data) - 8 - _PASSAGE + 1)
         picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
-        starts, ends = np.flatnonzero(picks < 16), np.flatnonzero(byte == 0xFF)
-        whole = (first := ends.searchsorted(starts)) == ends.searchsorted(starts + _PASSAGE)
-        words = np.ndarray(count, f"V{_PASSAGE}", data, strides=(1,))[starts[whole]].view(np.uint64)
-        hashes = (words ^ words >> np.uint64(29)).reshape(-1, len(MIXERS)) @ MIXERS
-        yield numbers[first[whole]], hashes
+        passages, lines, stops = np.flatnonzero(picks < 16), lines[lines > 0], stops[lines > 0]
+        starts = np.append(passages, stops - lines)
+        lengths = np.append(np.full(len(passages), _PASSAGE), lines)
+        first, last = (ends.searchsorted(at, "right") for at in (starts, starts + lengths - 1))
+
+        # Eight words, spread evenly, are all of a passage and enough of a longer line.
+        places = starts[:, None] + np.maximum(lengths - 8, 0)[:, None] * np.arange(8) // 7
+        words = np.ndarray(len(data) - 7, np.uint64, data, strides=(1,))[places]
+        hashes = np.where(lengths < _LINE, 0, (words ^ words >> np.uint64(29)) @ MIXERS)
+        owners = 2 * numbers[first] + (np.arange(len(starts)) >= len(passages))
+        yield owners[first == last], lengths[first == last], hashes[first == last]
         numbers = numbers[len(ends) :]
 
 
 def _letters(text: str) -> str:
-    """What editions of a text share: its letters and digits, without case, accents or tags."""
+    """What editions of a text share: letters and digits, without case, accents, tags or links."""
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _TAG.sub("", text))
-    data = text.encode().translate(None, _SIGNS + b" \t")
-    text = unicodedata.normalize("NFKD", _LINE_NUMBER.sub(b"", data).decode()).casefold()
-    codes = np.frombuffer(text.encode("utf-16-le"), "<u2")
-    return codes[_is_letter().take(codes)].tobytes().decode("utf-16-le")
+    data = _LINE_NUMBER.sub(b"\n", f"\n{_LINK.sub('', text)}".encode().translate(None, _SIGNS))
+    text = unicodedata.normalize("NFKD", data.decode()).casefold()
+    codes = np.frombuffer(text.replace(":", "\n").replace("\r", "\n").encode("utf-16-le"), "<u2")
+    return codes[_is_kept().take(codes)].tobytes().decode("utf-16-le")
 
 
 @functools.cache
-def _is_letter() -> np.ndarray:
-    """For each unit of UTF-16. What takes two of them counts as a letter, and so does MARK."""
+def _is_kept() -> np.ndarray:
+    """For each unit of UTF-16. What takes two of them counts as a letter."""
     units = map(chr, range(2**16))
-    return np.array([c.isalnum() or "\ud800" <= c <= "\udfff" or c == MARK for c in units])
+    return np.array([c.isalnum() or "\ud800" <= c <= "\udfff" or c in ("\n", MARK) for c in units])

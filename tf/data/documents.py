@@ -117,20 +117,20 @@ class Documents:
                 line_start = start
         yield stop
 
-    def blocks(self, shortest: int | None = None) -> np.ndarray:
+    def blocks(self, shortest: int | None = None, *, by_line: bool = False) -> np.ndarray:
         """Once a block is long enough, each line's own hash decides whether it ends there.
 
-        With 0 for the `shortest` length, each line is a block.
+        A short document stays whole, even `by_line`.
         """
         found = array.array("q")
         for document in _ROW.iter_unpack(self.whole.data):
             start, stop, _, length, _ = document
             # By the document's own length, so that another file changes nothing.
             fitting = min(max(power_of_two(length // 1024), _SHORTEST_BLOCK), _LONGEST_SHORTEST)
-            if length <= 8 * (least := fitting if shortest is None else shortest):
+            if length <= 8 * (least := shortest or fitting):
                 found.extend(document)
                 continue
-            at, size, hash = start, 0, 0
+            at, size, hash, least = start, 0, 0, 0 if by_line else least
             for line in self._lines(start, stop, 16 * least or _CHUNK):
                 shown = _evened(line)
                 at, size, hash = at + len(line), size + len(shown), crc32(shown, hash)

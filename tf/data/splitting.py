@@ -16,12 +16,13 @@ from ..config.data import AT_THE_END, SPLITS, Recipe
 from ..console import log
 from ..errors import UserError
 from ..text.pieces import MARK, between_words
-from .copies import MIXERS, in_common, lines_recur
+from .copies import MIXERS, Overlap
 from .documents import BLOCK, Documents, power_of_two
 from .sources import READ, Sources
 from .split_names import UNSPLIT
 
 _Masks = dict[str, np.ndarray]  # Which of the blocks each split has.
+_Sample = tuple[np.ndarray, _Masks]  # With those blocks.
 
 # Of each of valid and test. The bounds are in bytes that are not blank. The floor fills NVIDIA's
 # batch of 256 with words, and a small text gives a twentieth.
@@ -75,18 +76,13 @@ class SplitText:
             lists = ", as sorted lines are a list (--documents=files if not)" * bool(train.lists)
             log.info(f"The text has {self.documents:,} documents{lists}")
 
-    def _sample(self, text: Documents, cut: Sequence[str], name: str) -> tuple[np.ndarray, _Masks]:
+    def _sample(self, text: Documents, cut: Sequence[str], name: str) -> _Sample:
         blocks, total = text.blocks(), int(text.whole["shown"].sum())
         if len(blocks) < _FEWEST_BLOCKS:
             blocks = text.blocks(power_of_two(total // (2 * _FEWEST_BLOCKS)))
         if total < _FEWEST_BYTES or len(blocks) <= len(cut):
             raise UserError(f"{name} has only {total} bytes of text, too few to split.")
-        masks = self._unseen(text, blocks, cut)
-        if not masks or lines_recur(text, blocks, masks["train"]):  # As in a shuffled copy.
-            lines = text.blocks(0)
-            are_many = len(np.unique(lines["hash"])) >= _FEWEST_LINES
-            if by_line := are_many and self._unseen(text, lines, cut):
-                blocks, masks = lines, by_line
+        blocks, masks = self._unseen(text, blocks, cut)
         if not masks and self._earlier:
             raise UserError(
                 f"Too little of the text that this run held out is still in {name} for a fair"
@@ -109,36 +105,57 @@ class SplitText:
         """The blocks that have a named split's text, as a whole book beside its parts does."""
         named = self._texts[split]
         every = np.ones(len(own := named.blocks()), bool)
-        copied, copies = in_common((named, own, every), (self._texts["train"], blocks, train))
-        if copied.any() and 2 * _size(blocks[copies]) > _size(blocks[train]):
+        overlap = Overlap((named, own, every), (self._texts["train"], blocks, train))
+        copies = overlap.copies(overlap.copied)
+        if 2 * _size(blocks[copies]) > _size(blocks[train]):
             raise UserError(
                 f"Most of the text that would be trained on is also in the {split} split,"
                 f" {sources.name(split)}. Choose with --files, or name the training file train."
             )
-        return copies & copied.any()
+        return copies
 
-    def _unseen(self, text: Documents, blocks: np.ndarray, cut: Sequence[str]) -> _Masks | None:
-        """Splits of which train has no copy, if there are such."""
-        hashes, shown, total = blocks["hash"], blocks["shown"], blocks["shown"].sum()
+    def _unseen(self, text: Documents, usual: np.ndarray, cut: Sequence[str]) -> _Sample:
+        """Splits of which train has no copy, if there are such.
+
+        A held-out block that train has too goes there. If few would stay, its copies leave train
+        instead, and if those are many, another sample is tried.
+        """
+        found: _Sample = usual, {}
+        for blocks, held in self._tries(text, usual, cut):
+            shown, train = blocks["shown"], ~_union(held)
+            if not all(map(np.any, [train, *held.values()])):
+                continue
+            overlap = Overlap((text, blocks, ~train), (text, blocks, train))
+            rest = {split: mask & ~overlap.copied for split, mask in held.items()}
+            stays = min(shown[rest[s]].sum() / shown[held[s]].sum() for s in cut)
+            if stays < 1 / 2 and 4 * shown[copies := overlap.copies(~train)].sum() < shown.sum():
+                return blocks, held | {"train": train & ~copies}
+            if stays > 1 / 8:
+                return blocks, rest | {"train": train | overlap.copied}
+            if stays and not found[1]:
+                found = blocks, rest | {"train": train | overlap.copied}
+        return found
+
+    def _tries(self, text: Documents, blocks: np.ndarray, cut: Sequence[str]) -> Iterator[_Sample]:
+        """The usual one; one of single lines, for a shuffled copy; and ever smaller ones."""
+        yield blocks, self._held(blocks, cut, 1)
+        lines = text.blocks(by_line=True)
+        if len(np.unique(lines["hash"])) >= max(_FEWEST_LINES, len(blocks) + 1):
+            yield (blocks := lines), self._held(lines, cut, 1)
+        yield from ((blocks, self._held(blocks, cut, divisor)) for divisor in (4, 16))
+
+    def _held(self, blocks: np.ndarray, cut: Sequence[str], divisor: int) -> _Masks:
         if self._earlier:
             held = {split: np.zeros(len(blocks), bool) for split in cut}
             for path in (path for path in self._earlier.glob("*.hashes") if path.stem in cut):
                 before = np.fromfile(path, "<u4").reshape(-1, 2)
                 same, between = map(np.isin, _hashes(blocks).T, before.T)
                 held[path.stem] = same if same.any() else between  # Its blocks were edited.
-        else:
-            # What recurs more than the rest, as a licence does, would swamp a held-out split.
-            _, which, uses = np.unique(hashes, return_inverse=True, return_counts=True)
-            held = _first(cut, _mixed(hashes), shown, uses[which] <= max(2, np.median(uses)))
-        train = ~_union(held)
-        copied, copies = in_common((text, blocks, ~train), (text, blocks, train))
-        # A held-out block that train has too goes there. If few would stay, its copies must go.
-        is_starved = any(2 * shown[h & copied].sum() > shown[h].sum() for h in held.values())
-        if is_starved and 4 * shown[copies].sum() < total:
-            masks = held | {"train": train & ~copies}
-        else:
-            masks = {s: mask & ~copied for s, mask in held.items()} | {"train": train | copied}
-        return masks if all(map(np.any, masks.values())) else None
+            return held
+        # What recurs more than the rest, as a licence does, would swamp a held-out split.
+        _, which, uses = np.unique(blocks["hash"], return_inverse=True, return_counts=True)
+        free = uses[which] <= max(2, np.median(uses))
+        return _first(cut, _mixed(blocks["hash"]), blocks["shown"], free, divisor)
 
     def text(self, split: str, marked: bool = False) -> Iterator[str]:
         """If `marked`, each document ends in MARK."""
@@ -180,15 +197,18 @@ def _mixed(numbers: np.ndarray) -> np.ndarray:
     return (mixed ^ mixed >> np.uint64(31)) * MIXERS[2]
 
 
-def _first(cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray) -> _Masks:
+def _first(
+    cut: Sequence[str], ranks: np.ndarray, shown: np.ndarray, free: np.ndarray, divisor: int = 1
+) -> _Masks:
     """The `free` blocks of the lowest ranks for valid, and of the highest for test."""
-    held, bounds = {}, (min(_FLOOR, shown.sum() / 20), min(_CEILING, 2 * _SHARE * shown.sum()))
+    held, share = {}, _SHARE / divisor
+    bounds = min(_FLOOR, shown.sum() / 20) / divisor, min(_CEILING, 2 * share * shown.sum())
     for split, rank in zip(cut, (ranks, ~ranks), strict=False):
         order = np.flatnonzero(free)[np.argsort(rank[free])]
         # A block counts from its middle, so that a bound is missed by half a block at most.
         middles = np.cumsum(shown[order]) - shown[order] / 2
         fewest, most = np.searchsorted(middles, bounds)
-        count = np.searchsorted(rank[order], np.uint64(_SHARE * 2**64))
+        count = np.searchsorted(rank[order], np.uint64(share * 2**64))
         chosen = order[: max(1, fewest, min(int(count), most))]
         held[split] = free & np.isin(rank, rank[chosen])
         free = free & ~held[split]
