@@ -17,7 +17,7 @@ from transformer_xl.checkpoints.folder import ModelFolder
 WORDS = np.random.default_rng(0).choice(WIKITEXT.tokens[16:], 40).tolist()
 IDS, LENGTH = [WIKITEXT.ids[word] for word in WORDS], CONTEXT.tgt_len
 ALL_AT_ONCE = dict(itertools.chain.from_iterable(changes.items() for changes in VARIANTS.values()))
-CASES = [pytest.param(own, id=name, marks=pytest.mark.soak) for name, own in VARIANTS.items()]
+CASES = [pytest.param(own, id=name, marks=pytest.mark.slow) for name, own in VARIANTS.items()]
 
 
 def weights_of(path):

@@ -66,13 +66,12 @@ def resolve(kind: type[C], given: Mapping[str, Any], arguments: Sequence[str] = 
 
 
 def unknown_flag(name: str, known: Collection[str]) -> UserError:
-    if name in RunSettings.flags():
-        return UserError(f"--{name} is for `train`. Leave it out here.")
     plain = name.replace("-", "_").lower()
     meant = [ours for ours, theirs in _ELSEWHERE.items() if plain in theirs.split()]
     meant = sorted(set(meant) & set(known), reverse=True) or difflib.get_close_matches(plain, known)
     hint = f"Did you mean --{meant[0]}?" if meant else "--help lists the flags."
-    return UserError(f"Unknown flag --{name}. {hint}")
+    problem = "This command does not take" if name in RunSettings.flags() else "Unknown flag"
+    return UserError(f"{problem} --{name}. {hint}")
 
 
 def _to_use(kind: type[CommandSettings], given: Flags) -> tuple[Flags, ModelFolder | None]:

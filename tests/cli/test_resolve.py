@@ -92,8 +92,8 @@ def test_only_the_given_flag_changes(project):
         ("train --like=m", "began with no --like"),
         ("eval --activation=gelu", "--activation=relu, not gelu"),
         ("eval --cache_size=9", "no effect without --cache"),
-        ("eval --optimizer=adam", "is for `train`"),
-        ("--nodo_train --do_eval --optimizer=adam", "is for `train`"),
+        ("eval --optimizer=adam", "does not take --optimizer"),
+        ("--nodo_train --do_eval --optimizer=adam", "does not take --optimizer"),
         ("--cache", "no effect without --do_eval"),
     ],
 )

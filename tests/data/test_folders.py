@@ -62,7 +62,7 @@ CATALOGUE = as_csv([["title", "url"], *([f"Book {n}", f"http://a.b/{n:099}"] for
         {"train": "ferry.txt night-train.txt", "valid": "valid.txt"},
         {"train": "corpus.train", "test": "corpus.test"},
         {"train": "news_train.txt", "test": "blog_test.txt"},
-        {"train": "corpus/a.txt corpus/b.txt", "valid": "corpus/dev/a.txt"},
+        {"train": "c/1.txt c/2.txt c/3.txt c/4.txt c/5.txt c/6.txt", "valid": "c/dev/a.txt"},
         {"train": "train.json", "valid": "validation.json"},
         {
             "train": "en/c4-train.00000-of-01024.json",
@@ -129,6 +129,29 @@ def test_what_is_no_text_is_left_out_by_name(tmp_path, name, content, why):
 def test_a_scrap_with_a_splits_name_is_text_like_the_rest(tmp_path):
     corpus = read(tmp_path, {"book.txt": TEXT, "test.txt": "test", "...And Valid.txt": "a song"})
     assert f"For {ALL}" in corpus.log and {"test", "a song"} <= set(corpus.lines())
+
+
+def test_a_small_valid_file_is_held_out(tmp_path):
+    assert read(tmp_path, {"book.txt": TEXT, "valid.txt": "a song\n"}).lines("valid") == ["a song"]
+
+
+@pytest.mark.parametrize("names", ["Ann.txt Bob.txt Val.txt", "dev/a.log general/a.log fun/a.log"])
+def test_a_person_or_a_topic_with_much_of_the_text_gets_a_question(tmp_path, names):
+    files = {name: joined(prose(99, seed=name)) for name in names.split()}
+    assert "could be the valid split" in refusal(write_files(tmp_path, files))
+    assert f"For {ALL}" in read(tmp_path, {}, "--files=*").log
+
+
+def test_titles_with_the_words_of_splits_are_titles(tmp_path):
+    names = ["Training plan.txt", "Evaluation report.txt", "Test results.txt"]
+    assert f"For {ALL}" in read(tmp_path, {x: joined(prose(99, seed=x)) for x in names}).log
+
+
+def test_a_short_article_has_its_text_where_the_others_do(tmp_path):
+    articles = [{"title": "A title", "body": line} for line in LINES[:30]]
+    articles[9] = {"title": LINES[40], "body": "Video"}
+    corpus = read(tmp_path, {f"{n}.json": json.dumps(a) for n, a in enumerate(articles)})
+    assert sorted(corpus.lines()) == sorted(article["body"] for article in articles)
 
 
 def test_a_title_that_starts_with_license_is_text(tmp_path):

@@ -144,12 +144,21 @@ def test_a_resume_takes_no_new_held_out_file(trained, split, has_ids):
         open_corpus(folder, **model)
 
 
+def test_a_resume_takes_a_new_test_file_if_nothing_was_cut_from_train(tmp_path):
+    write_files(tmp_path, {"train.txt": TEXT, "valid.txt": "a\n"})
+    model = as_model(open_corpus(tmp_path, tokenizer="byte"))
+    write_files(tmp_path, {"test.txt": "new\n"})
+    assert text_of(open_corpus(tmp_path, **model), "test") == "new\n"
+
+
 @pytest.mark.slow
 def test_a_moved_and_edited_text_does_not_pass_for_its_held_out_split(tmp_path):
     book = write_files(tmp_path, {"a.txt": TEXT}) / "a.txt"
     run_here(*tiny.train_flags(book, tmp_path / "m", tokenizer="char", train_steps=2))
-    book.rename(moved := tmp_path / "b.txt").write_text(f"{TEXT}more\n")
+    (moved := tmp_path / "b.txt").write_text(f"{TEXT}more\n")
     command = ["eval", f"--model_dir={tmp_path}/m", "--eval_split=valid"]
+    assert "splits are unknown" in run_here(*command, f"--data_dir={moved}", status=1).stderr
+    book.unlink()
     assert "no longer at" in run_here(*command, status=1).stderr
     assert "splits are unknown" in run_here(*command, f"--data_dir={moved}", status=1).stderr
 
@@ -290,6 +299,24 @@ def test_a_released_run_goes_on_while_its_held_out_text_is_unseen(tmp_path):
     with pytest.raises(UserError, match=UNFAIR):
         open_corpus(text, **model)
     assert all_ids(open_corpus(text, **model, read_only=True)) == stored
+
+
+@pytest.mark.parametrize("name", ["db31764/word", "db31764/char"])
+def test_a_released_run_goes_on_if_its_text_has_grown_and_its_ids_are_gone(tmp_path, name):
+    text, stored, model = released(name, tmp_path)
+    shutil.rmtree((tmp_path / RELEASED[name][1]).parent)
+    last = max(text.glob("part*.txt")) if text.is_dir() else text
+    last.write_bytes(last.read_bytes() + b"and the tale goes on\n" * 20)
+    train = ids_of(open_corpus(text, **model), "train")
+    assert len(train) > len(stored[0]) and train[: len(stored[0]) - 1] == stored[0][:-1]
+
+
+def test_a_released_run_holds_out_the_end_of_an_edited_copy_too(tmp_path):
+    text, stored, model = released("db31764/word", tmp_path)
+    (copy := tmp_path / "copy.txt").write_bytes(text.read_bytes() + b"the end\n")
+    corpus = open_corpus(copy, **model, vocabulary=str(tmp_path / "word"))
+    assert ids_of(corpus, "valid")[:50] == stored[1][2:52]  # The cut has moved on a little.
+    assert tokens_of(corpus, "test")[-3] == "the"
 
 
 def test_stored_ids_serve_when_the_text_is_gone(trained):

@@ -221,6 +221,13 @@ PROMPTED = "".join(
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello\nthere"}]
 PARTS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
 RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"}]}]
+THINKING = [
+    {"role": "bot", "reasoning_content": "Hm", "content": "Yes"},
+    {"role": "bot", "content": [{"type": "thinking", "thinking": "So"}, {"type": "x", "input": 1}]},
+    {"role": "bot", "content": None, "tool_calls": [{"name": "é"}]},
+]
+THOUGHT = 'bot: Hm\nYes\nbot: So\n{"type": "x", "input": 1}\nbot: [{"name": "é"}]'
+POEMS = ["床前明月光疑是地上霜举头" + "望" * n for n in range(20)]
 
 
 @pytest.mark.parametrize(
@@ -282,6 +289,15 @@ RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"
         ),
         ("a.jsonl", '{"a": [{"b": "x"}, {}, {"b": "y"}]}\n{"a": []}', "a.b", ["x\ny", None]),
         ("a.jsonl", '{"messages": [{"role": "bot", "text": "Hi"}]}', "", ["bot: Hi"]),
+        ("a.jsonl", json.dumps({"messages": THINKING}), "", [THOUGHT]),
+        ("a.jsonl", '{"q": "a", "n": 42}\n{"file": "b"}', "q n", ["a\n42", None]),
+        ("a.json", '{"id": {"0": 7, "1": 8}, "text": {"0": "a", "1": null}}', "", ["a", None]),
+        ("a.json", '{"id": [7, 8], "text": ["a", "b"]}', "", ["a", "b"]),
+        ("a.json", '{"tags": ["x"], "text": ["a", "b"]}', "", ["a\nb"]),
+        ("a.json", '{"all": [{"text": "a"}, {}, {"text": "b"}]}', "all.text", ["a", None, "b"]),
+        ("a.json", '{"all": [{"text": [{"type": "bold", "text": "a"}]}]}', "all.text", ["a"]),
+        ("a.jsonl", '{"all": [{"text": "a"}, {"text": "b"}]}', "all.text", ["a\nb"]),
+        ("a.csv", "标题,内容\n" + "".join(f"{x[-2:]},{x}\n" for x in POEMS), "", POEMS),
         ("a.jsonl", json.dumps({"messages": RESULT}), "", ["user: Rain"]),
         ("a.jsonl", json.dumps({"messages": CHAT}), "", ["user: Hi\nassistant: Hello\nthere"]),
         ("a.parquet", parquet(messages=[CHAT]), "", ["user: Hi\nassistant: Hello\nthere"]),
@@ -387,12 +403,17 @@ def test_a_column_that_is_filled_late_is_not_lost(save):
     assert len(documents(path, "title")) == 1500
 
 
-def test_a_column_named_text_that_is_nearly_empty_gets_a_question(save):
-    rows = "".join(f"{n},{'ok' * (n % 9 == 0)},A post that has number {n}\n" for n in range(99))
+@pytest.mark.parametrize(("every", "count"), [(9, 11), (1, 99)])
+def test_a_column_named_text_that_holds_little_gets_a_question(save, every, count):
+    rows = "".join(f"{n},{'ok' * (n % every == 0)},A post with number {n}\n" for n in range(99))
     with pytest.raises(UserError, match="among 'text', 'body' with --text_field"):
         documents(path := save("a.csv", "id,text,body\n" + rows))
-    assert len(documents(path, "text")) == 11
-    assert len(documents(save("a.csv", "id,text,body\n" + rows.replace(",,", ",a,")))) == 99
+    assert len(documents(path, "text")) == count
+
+
+def test_a_column_named_text_may_hold_less_than_all_the_others(save):
+    rows = "".join(f"A post of {n},About user {n},From the town of {n}\n" for n in range(999))
+    assert len(documents(save("a.csv", "text,bio,place\n" + rows))) == 999
 
 
 def test_the_ledger_has_a_parquet_files_other_columns(save):

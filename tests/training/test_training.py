@@ -116,11 +116,11 @@ def test_a_tiny_corpus_overfits_and_its_best_checkpoint_is_never_lost(tmp_path, 
     Path("text/valid.txt").write_text("3 3 " + Path("text/valid.txt").read_text())
     run_here("train", "--model_dir=m", "--train_steps=5000", "--patience=13")
     assert read_checkpoint("m")["run/best_step"] == best
-    assert read_checkpoint("m")["global_step"] == best + 13 * 50
+    assert read_checkpoint("m")["global_step"] == 600 + 13 * 50  # Patience counts afresh.
     run_here("eval", "--model_dir=m")
     mended = report_rows(Path("summary.json"))[-1]["data"]["eval_loss"]
     assert mended == pytest.approx(read_checkpoint("m")["run/best_loss"], abs=1e-6) != valid[best]
-    assert "Raise --patience" in run_here("train", "--model_dir=m").stderr
+    assert "Raise --patience" in run_here("train", "--model_dir=m", "--eval_split=test").stderr
     other = run_here("train", "--model_dir=m", "--max_eval_batch=3", "--patience=1").stderr
     assert "Validation after" in other  # Under other settings, patience counts afresh.
 

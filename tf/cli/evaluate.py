@@ -163,14 +163,12 @@ def _find_text(settings: EvalSettings, vocabulary: Vocabulary | None) -> _Text:
     named = settings.given.get("data_dir", "")
     other = vocabulary and named and not name
     if other and (whole := data_utils.unsplit_text(data, settings.corpus, vocabulary, record)):
-        # It may be the model's own after all, if that has moved or left no digest.
-        may_be_own = record and not ("text" in record and Path(record.get("path", ".")).exists())
-        if may_be_own and "eval_split" in settings.given:
+        if "eval_split" in settings.given:  # It may be an edited copy, or have left no digest.
             raise UserError(
-                f"{named} is not the model's corpus as it was, so its splits are unknown."
+                f"{named} is not known as the model's corpus, so its splits are unknown."
                 " Restore that corpus, or score all of a text with --input."
             )
-        log.info(f"{named} is not the model's corpus and has no splits, so all of it is scored")
+        log.info(f"{named} is not known as the model's corpus, so all of it is scored")
         name, named = str(whole), ""
     corpus = None
     if not (name and vocabulary):

@@ -30,7 +30,7 @@ Purpose = Literal["prepare", "train", "fine-tune", "read"]  # To train a model i
 
 _OF_OWN_TEXT = ("text_field", "plain_text", "documents", "files")
 _READING = ("dataset", "encoding", *_OF_OWN_TEXT)  # What the tokens do not decide.
-_PASSAGE, _PROBES = 16, 32  # Tokens; passages.
+_PASSAGE, _PROBES = 64, 32  # Tokens; passages.
 _LIMITS = ("min_count", "max_vocab")
 
 
@@ -175,15 +175,15 @@ class Request:
         if trained and trained.text.parts == text.parts:
             return trained
         resumes = bool(self.model) and self.purpose == "train"
+        noted = vars(self.trained.recipe) if self.trained else self.recorded
+        at_the_end = AT_THE_END if noted.get("held_out") == AT_THE_END else None
         if resumes and not self.is_own and self.recorded.keys() >= {"text", "path"}:
-            if self.config.vocabulary:  # The user has said that this is another text.
-                return self._made(sources, text, None)
+            if self.config.vocabulary:  # The user wants this text. It may be an edited copy.
+                return self._made(sources, text, at_the_end if recipe.dataset == "custom" else None)
             raise UserError(
                 f"{store.text} is not the corpus that this run was trained on. Leave --data_dir"
                 " out, or train on it in a new --model_dir, with this one as --warm_start_path."
             )
-        noted = vars(self.trained.recipe) if self.trained else self.recorded
-        at_the_end = AT_THE_END if noted.get("held_out") == AT_THE_END else None
         may_be_own = self.is_own or (resumes and at_the_end and "text" not in self.recorded)
         if recipe.dataset != "custom" or not may_be_own:
             return self._made(sources, text, None)
@@ -191,7 +191,8 @@ class Request:
             is_same = text.whole == self.recorded.get("text")
             return self._made(sources, text, at_the_end if is_same else None)
         before = self.trained.text.parts if self.trained else self.recorded.get("parts", SPLITS)
-        if resumes and (new := {"valid", "test"}.intersection(text.parts).difference(before)):
+        new = {"valid", "test"}.intersection(text.parts).difference(before)
+        if resumes and new and not self._trains_as_before(sources, text):
             raise UserError(
                 f"{sources.name(min(new))} would be a new {min(new)} split, whose text this run may"
                 " have learnt. Move it out of the corpus, and score it with `eval --input`."
@@ -200,20 +201,27 @@ class Request:
             return self._made(sources, text, at_the_end)
         return self._still_unseen(sources, text, at_the_end)
 
+    def _trains_as_before(self, sources: Sources, text: Digests) -> bool:
+        """Whether the training files are the same, and nothing is or was cut from them."""
+        before = self.trained.text.parts if self.trained else {}
+        return not sources.cut and "valid" in before and text.parts["train"] == before["train"]
+
     def _still_unseen(self, sources: Sources, text: Digests, at_the_end: str | None) -> Prepared:
         """The model's text or its ids have changed. It must not be scored on what it has learnt."""
         trained, resumes = self.trained, self.purpose == "train"
         if not trained:
             ids = self._made(sources, text, at_the_end)
-            now, then = ids.identity("train"), str(self.recorded.get("train_ids"))
+            tokens, _, checksum = str(self.recorded.get("train_ids")).partition("-")
             is_same = text.whole == self.recorded.get("text") and ids.vocabulary.renumbered
-            if now == then or (is_same and now.split("-")[0] == then.split("-")[0]):  # Its length.
+            if is_same and tokens == str(ids.splits["train"].tokens):
                 return ids
+            if tokens.isdecimal() and ids.trains_first_on(int(tokens), checksum):
+                return ids  # Its text may have grown.
         elif resumes:
             ids = self._made(sources, text, at_the_end or trained.key)
             if not at_the_end or not any(_was_trained_on(ids, s, trained) for s in sources.cut):
                 return ids
-        elif not sources.cut and text.parts["train"] == trained.text.parts.get("train"):
+        elif self._trains_as_before(sources, text):
             return self._made(sources, text, at_the_end)
         else:
             log.info(f"{sources.path} has changed, so this is the text as the model knew it")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config.data import SPLITS
+from ..errors import UserError
 from ..text.files import TextFile, stem_and_suffix, unpacked_name
 
 UNSPLIT = "all"  # The part that a corpus has when it has no splits of its own.
@@ -22,6 +23,7 @@ _WORDS = {
 }
 _SPLIT_OF = {w + end: s for s in SPLITS for w in _WORDS[s].split() for end in ("", "set", "data")}
 _A_PAGE = 4096  # Bytes.
+_NAMES, _MOST_IN_DOUBT = ("val", "dev", "devel", "eval", "evaluation"), 0.2  # Of people or topics.
 _CODE = re.compile(r"\.(py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r)")
 _PAGE = re.compile(r"\.(md|mdx|rst|html?|ya?ml|toml|ini|cfg)")
 
@@ -33,10 +35,14 @@ class _Mark(NamedTuple):
     is_exact: bool
     depth: int
     keys: set[tuple[str, ...]]
+    word: str
 
 
-def split_of_each(files: Sequence[TextFile]) -> dict[str, str]:
-    """By the names of those that are named for one. Empty unless something is held out."""
+def split_of_each(files: Sequence[TextFile], *, chosen: bool) -> dict[str, str]:
+    """By the names of those that are named for one. Empty unless something is held out.
+
+    A name that is in doubt is none if the user has `chosen` the files.
+    """
 
     def share(names: Container[str]) -> float:
         return sum(file.size for file in files if file.name in names) / total
@@ -47,7 +53,7 @@ def split_of_each(files: Sequence[TextFile]) -> dict[str, str]:
     if not held_out or len(files) < 2:
         return {}
     total = sum(file.size for file in files) or 1
-    all_are_named = bool(trained) and share(marks) > 0.9
+    all_are_named = bool(trained) and share({name for name in marks if " " not in name}) > 0.9
     twins = {  # Tales.txt beside Tales-test.txt
         file.name: words
         for file in files
@@ -56,7 +62,7 @@ def split_of_each(files: Sequence[TextFile]) -> dict[str, str]:
     trained.update(twins.values())
     splits = {
         name: split
-        for name, (split, is_exact, _, keys) in marks.items()
+        for name, (split, is_exact, _, keys, _) in marks.items()
         if is_exact or all_are_named or keys & (held_out if split == "train" else trained)
     }
     has_train = "train" in splits.values()
@@ -67,8 +73,16 @@ def split_of_each(files: Sequence[TextFile]) -> dict[str, str]:
         top = len(Path(os.path.commonpath([f"./{file.name.lstrip('/')}" for file in files])).parts)
         named = {name: m.split for name, m in marks.items() if m.is_exact and m.depth <= top}
         shares = {s: share({name for name in named if named[name] == s}) for s in SPLITS}
-        least = 0 if shares["train"] else min(_A_PAGE / total, 0.01)  # Less is a title or a scrap.
-        splits = {name: split for name, split in named.items() if shares[split] >= least}
+        is_a_scrap = not shares["train"] and shares["test"] < min(_A_PAGE / total, 0.01)
+        splits = {name: split for name, split in named.items() if split != "test" or not is_a_scrap}
+        if share(splits) > _MOST_IN_DOUBT and all(marks[name].word in _NAMES for name in splits):
+            if chosen:
+                return {}
+            raise UserError(
+                f"By its name, {min(splits)} could be the valid split, which would hold out"
+                f" {share(splits):.0%} of the text. If it is, rename it to valid. If not, give"
+                " --files='*'."
+            )
     return splits if set(splits.values()) - {"train"} else {}
 
 
@@ -97,5 +111,5 @@ def _mark(file: TextFile) -> _Mark | None:
             )
             keys = {tuple(word for word in words if word not in _SPLIT_OF)}
             keys |= {()} if words[0] == named[-1] and " " not in part else set()  # test_hard.txt
-            marks.append(_Mark(_SPLIT_OF[named[-1]], is_exact, depth, keys))
+            marks.append(_Mark(_SPLIT_OF[named[-1]], is_exact, depth, keys, named[-1]))
     return next((mark for mark in marks if mark.is_exact), marks[-1] if marks else None)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import filelock
 import google_crc32c
+import numpy as np
 
 from ..config.data import MAX_VOCABULARY, DataPaths, Recipe
 from ..console import log
@@ -115,12 +116,26 @@ class Prepared:
         return False
 
     def _holds(self, name: str) -> bool:
-        split, ids, checksum = self.splits[name], self.ids(name), 0
-        for block in ids.blocks():
-            checksum = google_crc32c.extend(checksum, block.tobytes())
-            if split.checksum is None and not 0 <= block.min() <= block.max() < self.vocab_size:
-                return False
-        return len(ids) == split.tokens and split.checksum in (None, checksum)
+        split, ids = self.splits[name], self.ids(name)
+        if len(ids) != split.tokens:
+            return False
+        if split.checksum is None:
+            return all(0 <= block.min() <= block.max() < self.vocab_size for block in ids.blocks())
+        return split.checksum == self._checksum(name, split.tokens)
+
+    def trains_first_on(self, tokens: int, checksum: str) -> bool:
+        """Their last may have been a line end that only closed a text of words."""
+        end = np.array(self.vocabulary.eos_id or 0, "<i4").tobytes()
+        closed = google_crc32c.extend(self._checksum("train", max(0, tokens - 1)), end)
+        return checksum in (str(self._checksum("train", tokens)), str(closed))
+
+    def _checksum(self, name: str, tokens: int) -> int:
+        """Of the first so many."""
+        found = 0
+        for block in self.ids(name).blocks():
+            found = google_crc32c.extend(found, block[:tokens].tobytes())
+            tokens = max(0, tokens - len(block))
+        return found
 
     def report(self) -> None:
         kind, drops = self.vocabulary.kind, self.vocabulary.unk_id is None

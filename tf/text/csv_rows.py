@@ -173,7 +173,8 @@ def _starts_with_data(rows: Sequence[list[str]]) -> bool:
 
 
 def _is_the_only_word(cell: str, below: Sequence[str]) -> bool:
-    return cell.isidentifier() and len(below) >= _MANY_ROWS and all(" " in text for text in below)
+    phrases = (" " in text or len(text) > 5 * len(cell) for text in below)  # Chinese has no spaces.
+    return cell.isidentifier() and len(below) >= _MANY_ROWS and all(phrases)
 
 
 def _quotes_hold(lines: Iterator[str], layout: Layout) -> bool:

@@ -1,6 +1,7 @@
 """Which fields of a record hold its text, and the text that they give."""
 
 import collections
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "unknown", "missing", "-", "?"}
 _ADDRESS = re.compile(r"://|/.*\.\w+$")
 _DEEPEST = 12
+_SAID = ("reasoning_content", "reasoning", "thinking", "content", "value", "text")
 _NO_TEXT = re.compile(
     rf"{SCORE_COLUMN.pattern}|(.*[_. ])?(id|label|path|file_?name)", re.IGNORECASE
 )
@@ -90,17 +92,22 @@ def _leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, s
             yield from _leaves(item, path, depth + 1)
 
 
-def text_of(row: Any, fields: Sequence[str], place: str, *, needed: bool = True) -> str | None:
-    """The fields that are not empty, each on a line of its own. None if all are null."""
+def text_of(row: Any, fields: Sequence[str], place: str, *, named: bool) -> str | None:
+    """The fields that are not empty, each on a line of its own. None if all are null.
+
+    One that the user has `named` may also be missing, or be a number.
+    """
     found = {f: value for f in fields if (value := _value(row, f, place)) is not _MISSING}
-    if needed and not found:
+    if not (named or found):
         raise UserError(
-            f"{place} has no field {fields[0]!r}; it has {listed(row)}."
-            " Give it one, which may be null, or name another field with --text_field."
+            f"{place} has no field {fields[0]!r}; it has {listed(row)}. Name another with"
+            f" --text_field, or give --text_field={fields[0]!r} to take such a record for empty."
         )
     # pandas writes NaN for null, and only NaN differs from itself.
     texts = {
-        f: _as_text(value) for f, value in found.items() if value is not None and value == value
+        f: str(value) if named and type(value) in (int, float) else _as_text(value)
+        for f, value in found.items()
+        if value is not None and value == value
     }
     for field, text in texts.items():
         if text is None:
@@ -134,17 +141,19 @@ def _value(row: Any, path: str, place: str) -> Any:
 
 
 def _as_text(value: Any, depth: int = 0) -> str | None:
-    """A list gives a line for each item, and a turn of a chat its role and then its content."""
-    if isinstance(value, str) or depth > 4:
+    """A list gives a line for each item, and a turn of a chat its role and all that it says."""
+    if isinstance(value, str) or depth > _DEEPEST:
         return value if isinstance(value, str) else None
     if isinstance(value, list):
         items = [_as_text(item, depth + 1) for item in value if item is not None]
         return None if None in items else "\n".join(filter(None, items))
-    if isinstance(value, dict):
-        for role, content in (("role", "content"), ("from", "value"), ("role", "text")):
-            if isinstance(value.get(role), str) and (content in value or "tool_calls" in value):
-                said = _as_text(value.get(content) or "", depth + 1)
-                return None if said is None else f"{value[role]}: {said}"
-        if depth > 1 and "type" in value:  # A part of a turn, which may be a picture.
-            return _as_text(value.get("text") or value.get("content") or "", depth + 1)
-    return None
+    if not isinstance(value, dict):
+        return None
+    role = value.get("role") or ("value" in value and value.get("from"))
+    is_turn = isinstance(role, str) and value.keys() & {"content", "value", "text", "tool_calls"}
+    if not (is_turn or (depth > 1 and "type" in value)):  # A part of a turn may be a picture.
+        return None
+    calls = [value.get("tool_calls"), value.get("function_call"), "input" in value and value]
+    spelt = (json.dumps(call, ensure_ascii=False, default=str) for call in calls if call)
+    said = _as_text([*(value.get(key) or "" for key in _SAID), *spelt], depth + 1)
+    return f"{role}: {said}" if is_turn and said is not None else said

@@ -101,8 +101,9 @@ class Reading:
 
         `columns` gathers those that were found to hold a corpus's text, which must be one.
         """
+        alike = dataclasses.replace(self, usual=[*self.usual, *(columns or ())])
         try:
-            if table := self._table(file, MAX_RECORD_LENGTH, unwrap=True):
+            if table := alike._table(file, MAX_RECORD_LENGTH):
                 yield from _documents(table, file, left_out, {} if columns is None else columns)
         except UserError as error:
             if not (file.inside or file.member):
@@ -166,7 +167,7 @@ class Reading:
             raise UserError(f"{folder} has no text files.")
         return Table(_in_groups(records(), lambda r: len(r.text or "")), "files", columns=["file"])
 
-    def _table(self, file: TextFile, limit: int, *, unwrap: bool = False) -> Table | None:
+    def _table(self, file: TextFile, limit: int) -> Table | None:
         head, format = file.head(), TABLE_SUFFIXES.get(file.suffix)
         if format == "parquet" or files.binary_format(head, self.encoding) == files.PARQUET:
             return self._parquet(file, limit)
@@ -184,7 +185,7 @@ class Reading:
         groups = _json_rows(files.pieces(file, self.encoding), str(file), limit)
         if not file.pipe:  # Larger groups fill the batches, and are a better sample.
             rows: Iterator[Row] = itertools.chain.from_iterable(groups)
-            rows = _unwrapped(rows, self.text_field, str(file)) if unwrap else rows
+            rows = _unwrapped(rows, self.text_field) if file.suffix == ".json" else rows
             groups = _in_groups(rows, lambda row: len(row[2][0]))
         return self._of_rows(groups, "json", (), str(file), limit)
 
@@ -245,8 +246,8 @@ class Reading:
             place = f"{'Row' if format == 'parquet' else 'Line'} {number} of {name}"
             if format == "csv" and not all(map(values.__contains__, chosen)):
                 raise csv_rows.fault(number, name, f"has {len(cells)} cells, and lacks its text")
-            text = fields.text_of(values, chosen, place)
-            before = (context and fields.text_of(values, context, place, needed=False)) or ""
+            text = fields.text_of(values, chosen, place, named=bool(self.text_field))
+            before = (context and fields.text_of(values, context, place, named=True)) or ""
             if format == "csv":  # The line ends in its cells are those of the system that saved it.
                 text, before = _with_lf(text or "") or None, _with_lf(before)
             if max(len(text or ""), len(before)) > limit:
@@ -267,7 +268,7 @@ def _documents(
     table: Table, file: TextFile, left_out: collections.Counter[str], columns: dict[str, TextFile]
 ) -> Iterator[Iterable[str]]:
     """A column that the user did not name must be the corpus's only one, and hold its share."""
-    read, rows, filled, field = 0, 0, 0, table.fields[0]
+    read, field = 0, table.fields[0]
     if table.sizes and columns.setdefault(field.casefold(), file) and len(columns) > 1:
         other, its_file = next(iter(columns.items()))
         raise UserError(
@@ -275,17 +276,17 @@ def _documents(
             " --text_field, or read each table's own with --files='*'."
         )
     for text, *_ in table:
-        rows += 1
         if text:
-            read, filled = read + len(text.encode()), filled + 1
+            read += len(text.encode())
             yield (text,)
-    least = 0.5
-    if field.casefold() in ("text", "messages"):  # Its name is enough, if most rows have it.
-        least = 0 if 2 * (filled - 1) >= rows else 0.1
-    if table.sizes and table.sizes[field] < least * (table.sizes.total() - _LITTLE_TEXT):
+    sizes = table.sizes or collections.Counter()
+    others = [0, *(size for name, size in sizes.items() if name != field)]
+    # Such a name is enough, unless another column has far more.
+    rival = max(others) / 2 if field.casefold() in ("text", "messages") else sum(others)
+    if sizes[field] + _LITTLE_TEXT < rival:
         raise UserError(
             f"Most of the text of {file} lies elsewhere than in {field!r}. Choose among"
-            f" {fields.listed([field, *table.sizes])} with --text_field, or repeat the flag to"
+            f" {fields.listed([field, *sizes])} with --text_field, or repeat the flag to"
             " join several."
         )
     rest = _other_columns(table) if table.parquet else sum(map(len, file.blocks())) - read
@@ -324,17 +325,29 @@ def _in_groups(items: Iterable[Item], length_of: Callable[[Item], int]) -> Itera
         yield group
 
 
-def _unwrapped(rows: Iterator[Row], paths: Sequence[str], name: str) -> Iterator[Row]:
-    """A file's only object may hold its records, in a list that all the `paths` lead through."""
+def _unwrapped(rows: Iterator[Row], paths: Sequence[str]) -> Iterator[Row]:
+    """A file's only object may hold its records.
+
+    They are a list that all the `paths` lead through, or columns, as pandas writes them.
+    """
     first = list(itertools.islice(rows, 2))
-    keys = {re.sub(r"\.\D.*", ".", path) for path in paths}
-    if len(first) == len(keys) == 1 and (key := keys.pop()).endswith("."):
-        line, values, _ = first[0]
-        if isinstance(items := (values or {}).get(key[:-1]), list):
-            each = ({key[:-1]: [item]} for item in items)
-            found = (own for own in each if fields.text_of(own, paths, name, needed=False))
-            first = [(line, own, ("", ())) for own in found] or first
-    return itertools.chain(first, rows)
+    if len(first) != 1 or not first[0][1]:
+        return itertools.chain(first, rows)
+    (line, whole, _), keys = first[0], {re.sub(r"\.\D.*", ".", path) for path in paths}
+    key, each = keys.pop() if len(keys) == 1 else "", list(map(_as_column, whole.values()))
+    if key.endswith(".") and isinstance(items := whole.get(key[:-1]), list) and items:
+        records = ({key[:-1]: [item]} for item in items)
+    elif len(each) > 1 and len({*map(len, each)}) == 1 and len(each[0]) > 1:
+        records = (dict(zip(whole, cells, strict=True)) for cells in zip(*each, strict=True))
+    else:
+        return iter(first)
+    return ((line, own, (json.dumps(own, ensure_ascii=False), own)) for own in records)
+
+
+def _as_column(value: Any) -> list[Any]:
+    if isinstance(value, dict) and all(map(str.isdecimal, value)):
+        return list(value.values())
+    return value if isinstance(value, list) and not any(type(x) is dict for x in value) else []
 
 
 def _json_rows(pieces: Iterator[str], name: str, limit: int) -> Iterator[list[Row]]:

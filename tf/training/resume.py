@@ -13,7 +13,7 @@ from ..checkpoints.description import Description, places_of
 from ..checkpoints.folder import NEWEST, ModelFolder
 from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint, open_checkpoint
 from ..config.presets import AUTO
-from ..config.run import RunSettings
+from ..config.run import EvaluationContext, RunSettings
 from ..config.training import OptimizerConfig, Stretch
 from ..console import log
 from ..data_utils import Corpus
@@ -24,6 +24,7 @@ from . import rules, state
 from .step import Progress, Trainer, rate_at
 
 _RARE_SHARE = 0.1
+_VALIDATION = {"text", "eval_batch_size", "max_eval_batch", *EvaluationContext.flags()}
 
 
 class StartingPoint:
@@ -71,9 +72,10 @@ class StartingPoint:
         progress.step, progress.best_step = checkpoint.step, checkpoint.number(BEST_STEP_KEY, 0)
         progress.best_loss = checkpoint.number(BEST_LOSS_KEY, math.inf)
         self._stretch = saved.description.stretch
-        # Patience counts afresh in a new stretch, and under other settings of validation.
-        changed = (n for n, was in saved.description.training.items() if given.get(n, was) != was)
-        is_as_before = not any("eval_" in name for name in changed)
+        # Patience counts afresh in a new stretch, and when validation reads something else.
+        before = saved.description.training | saved.description.corpus.get("settings", {})
+        now = {**given, **self._corpus.settings()}
+        is_as_before = all(now[n] == before[n] for n in _VALIDATION & now.keys() & before.keys())
         if is_as_before and (not self._stretch or progress.step > self._stretch.start):
             progress.since_best = checkpoint.number(state.SINCE_BEST_KEY, 0)
         if "minutes" in given and "train_steps" not in given:
