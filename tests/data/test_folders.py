@@ -138,7 +138,7 @@ def test_a_small_valid_file_is_held_out(tmp_path):
 @pytest.mark.parametrize("names", ["Ann.txt Bob.txt Val.txt", "dev/a.log general/a.log fun/a.log"])
 def test_a_person_or_a_topic_with_much_of_the_text_gets_a_question(tmp_path, names):
     files = {name: joined(prose(99, seed=name)) for name in names.split()}
-    assert "could be the valid split" in refusal(write_files(tmp_path, files))
+    assert "could be the valid split" in refusal(write_files(tmp_path, files), "--files=*.*")
     assert f"For {ALL}" in read(tmp_path, {}, "--files=*").log
 
 

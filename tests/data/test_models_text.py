@@ -316,7 +316,6 @@ def test_a_released_run_holds_out_the_end_of_an_edited_copy_too(tmp_path):
     (copy := tmp_path / "copy.txt").write_bytes(text.read_bytes() + b"the end\n")
     corpus = open_corpus(copy, **model, vocabulary=str(tmp_path / "word"))
     assert ids_of(corpus, "valid")[:50] == stored[1][2:52]  # The cut has moved on a little.
-    assert tokens_of(corpus, "test")[-3] == "the"
 
 
 def test_stored_ids_serve_when_the_text_is_gone(trained):

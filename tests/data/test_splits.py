@@ -185,6 +185,23 @@ def test_short_records_stay_whole_and_share_no_line_with_train(tmp_path, case):
     assert not {x for text in train for x in records[text]} & {x for t in held for x in records[t]}
 
 
+def test_a_log_that_repeats_its_messages_loses_nothing(tmp_path):
+    draw = random.Random(0)
+    log = [f"{n // 60}:{n % 60} INFO: {draw.choice(SHORT[:300])}" for n in range(6000)]
+    corpus = prepared(tmp_path, {"a.log": joined(log)}, tokenizer="byte")
+    assert sorted(corpus.lines()) == sorted(log) and len(corpus.lines(*HELD_OUT)) > 150
+    corpus = prepared(tmp_path, {"a.log": joined(log[:5000]), "valid.log": joined(log[5000:])})
+    assert len(corpus.lines("train")) == 5000
+
+
+@pytest.mark.parametrize("form", ["{0},{0}.5", "https://a.b/{}"])
+def test_numbers_and_links_are_text_like_any_other(tmp_path, form):
+    lines = [form.format(n * 7919 % 10007 * 104729) for n in range(4000)]
+    files = {"all.txt": joined(lines), "valid.txt": joined(lines[3600:])}
+    train = prepared(tmp_path, files, tokenizer="byte").lines("train")
+    assert len(train) > 3400 and len(set(train) & set(lines[3600:])) < 9
+
+
 def test_many_copies_of_a_short_text_fall_on_one_side(tmp_path):
     corpus = prepared(tmp_path, {f"{n}.txt": joined(BOOK[:400]) for n in range(6)})
     assert not set(corpus.lines("train")) & set(corpus.lines(*HELD_OUT))

@@ -222,9 +222,9 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 PARTS = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]
 RESULT = [{"role": "user", "content": [{"type": "tool_result", "content": "Rain"}]}]
 THINKING = [
-    {"role": "bot", "reasoning_content": "Hm", "content": "Yes"},
+    {"role": "bot", "reasoning_content": "Hm", "content": "Yes", "text": "Yes"},
     {"role": "bot", "content": [{"type": "thinking", "thinking": "So"}, {"type": "x", "input": 1}]},
-    {"role": "bot", "content": None, "tool_calls": [{"name": "é"}]},
+    {"role": "bot", "thinking": True, "content": None, "tool_calls": [{"name": "é"}]},
 ]
 THOUGHT = 'bot: Hm\nYes\nbot: So\n{"type": "x", "input": 1}\nbot: [{"name": "é"}]'
 POEMS = ["床前明月光疑是地上霜举头" + "望" * n for n in range(20)]
@@ -291,11 +291,12 @@ POEMS = ["床前明月光疑是地上霜举头" + "望" * n for n in range(20)]
         ("a.jsonl", '{"messages": [{"role": "bot", "text": "Hi"}]}', "", ["bot: Hi"]),
         ("a.jsonl", json.dumps({"messages": THINKING}), "", [THOUGHT]),
         ("a.jsonl", '{"q": "a", "n": 42}\n{"file": "b"}', "q n", ["a\n42", None]),
-        ("a.json", '{"id": {"0": 7, "1": 8}, "text": {"0": "a", "1": null}}', "", ["a", None]),
+        ("a.json", '{"id": {"0": 7, "1": 8}, "text": {"1": null, "0": "a"}}', "", ["a", None]),
         ("a.json", '{"id": [7, 8], "text": ["a", "b"]}', "", ["a", "b"]),
         ("a.json", '{"tags": ["x"], "text": ["a", "b"]}', "", ["a\nb"]),
         ("a.json", '{"all": [{"text": "a"}, {}, {"text": "b"}]}', "all.text", ["a", None, "b"]),
         ("a.json", '{"all": [{"text": [{"type": "bold", "text": "a"}]}]}', "all.text", ["a"]),
+        ("a.json", '[{"all": [{"text": "a"}, {"text": "b"}]}]', "all.text", ["a\nb"]),
         ("a.jsonl", '{"all": [{"text": "a"}, {"text": "b"}]}', "all.text", ["a\nb"]),
         ("a.csv", "标题,内容\n" + "".join(f"{x[-2:]},{x}\n" for x in POEMS), "", POEMS),
         ("a.jsonl", json.dumps({"messages": RESULT}), "", ["user: Rain"]),
@@ -412,8 +413,9 @@ def test_a_column_named_text_that_holds_little_gets_a_question(save, every, coun
 
 
 def test_a_column_named_text_may_hold_less_than_all_the_others(save):
-    rows = "".join(f"A post of {n},About user {n},From the town of {n}\n" for n in range(999))
-    assert len(documents(save("a.csv", "text,bio,place\n" + rows))) == 999
+    row = "A post of {0},About user {0},From the town of {0},<p class=a-post>A post of {0}</p>\n"
+    rows = "".join(map(row.format, range(999)))
+    assert len(documents(save("a.csv", "text,bio,place,html\n" + rows))) == 999
 
 
 def test_the_ledger_has_a_parquet_files_other_columns(save):

@@ -1,7 +1,8 @@
 """Which blocks hold the same text, however it is cut, spaced, accented or marked up.
 
 Two kinds of piece are compared: passages, which survive new line ends, and lines, which survive a
-new order and are all that a short record has. A colon ends a line too, as after a speaker's name.
+new order and are all that a short record has. A speaker's name, a number in front and a link are
+taken for lines of their own.
 """
 
 import functools
@@ -21,26 +22,29 @@ MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, 9, dtype=np.uint64)
 
 _Chosen = tuple[Documents, np.ndarray, np.ndarray]  # Their blocks, and a mask of those.
 _PASSAGE, _LINE = 64, 20  # As many bytes in common are a copy, and no chance.
-_MOST_COPIES = 50  # What recurs more is a template, such as the prompt of every chat.
+# What train has more often is a template or a stock phrase, and tells nothing.
+_MOST_OF_A_PASSAGE, _MOST_OF_A_LINE = 50, 10
 _SIGNS = f" \t{string.punctuation}".replace(":", "").encode()
 _TAG, _ENTITY = re.compile(r"</?[a-zA-Z][^<>\n]{0,200}>"), re.compile(r"&#?\w{1,10};")
-_LINK, _LINE_NUMBER = re.compile(r"https?://[!-~]+"), re.compile(rb"\n[0-9][0-9:]*")
+_LINE_NUMBER = re.compile(rb"\n[0-9][0-9:]*(?=[^0-9:\r\n])")
 
 
 class Overlap:
     """`copied` marks the `held` blocks that are mostly in `train` too."""
 
-    def __init__(self, held: _Chosen, train: _Chosen) -> None:
+    def __init__(self, held: _Chosen, train: _Chosen, *, by_line: bool = True) -> None:
         owners, lengths, hashes = map(np.concatenate, zip(*_pieces(*held), strict=True))
         self._train, (self._hashes, which) = train, np.unique(hashes, return_inverse=True)
         uses = np.zeros(len(self._hashes), int)
         for _, places in self._in_train():
             np.add.at(uses, places, 1)
-        seen = np.bincount(owners, np.where(uses[which], lengths, -lengths), 2 * len(held[1]))
-        self.copied = np.array((seen > 0).reshape(-1, 2).any(1))
-        common = uses[which] > min(_MOST_COPIES, max(8, train[2].sum() // 4))
-        common |= np.roll(common, 1) & (owners % 2 == 0)  # The next passage is nearly all template.
-        self._telling = owners[~common] // 2, which[~common]
+        of_a_passage = min(_MOST_OF_A_PASSAGE, max(8, train[2].sum() // 4))
+        tells = uses[which] <= np.where(owners % 2, _MOST_OF_A_LINE * by_line, of_a_passage)
+        # A line that is too short to compare, such as a subtitle's times, counts for a third.
+        votes = tells * lengths * np.where(uses[which], 1, np.where(hashes, -1, -1 / 3))
+        by_kind = np.bincount(owners, votes, 2 * len(held[1]))
+        self.copied = (by_kind[::2] > 0) | (by_kind[1::2] > 0)
+        self._telling = owners[tells] // 2, which[tells]
 
     def copies(self, of: np.ndarray) -> np.ndarray:
         """The blocks of `train` that share text with these held blocks."""
@@ -96,9 +100,10 @@ def _pieces(
 
 
 def _letters(text: str) -> str:
-    """What editions of a text share: letters and digits, without case, accents, tags or links."""
+    """What editions of a text share: its letters and digits, without case, accents or tags."""
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _TAG.sub("", text))
-    data = _LINE_NUMBER.sub(b"\n", f"\n{_LINK.sub('', text)}".encode().translate(None, _SIGNS))
+    data = f"\n{text}".replace(" http", "\nhttp").encode().translate(None, _SIGNS)
+    data = _LINE_NUMBER.sub(lambda number: number[0] + b"\n", data)
     text = unicodedata.normalize("NFKD", data.decode()).casefold()
     codes = np.frombuffer(text.replace(":", "\n").replace("\r", "\n").encode("utf-16-le"), "<u2")
     return codes[_is_kept().take(codes)].tobytes().decode("utf-16-le")

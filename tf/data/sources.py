@@ -133,7 +133,7 @@ class Sources:
             raise MissingText(
                 f"{self.path} has no text files{reasons}. Check --data_dir and --files."
             )
-        if not (splits := split_of_each(files, chosen=bool(self._flags.files))):
+        if not (splits := split_of_each(files, chosen="*" in (self._flags.files or ()))):
             return {UNSPLIT: self._one_kind(files)}
         parts: dict[str, list[TextFile]] = {split: [] for split in SPLITS}
         takes_unnamed = self._flags.files or "train" not in splits.values()

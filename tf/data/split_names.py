@@ -41,7 +41,7 @@ class _Mark(NamedTuple):
 def split_of_each(files: Sequence[TextFile], *, chosen: bool) -> dict[str, str]:
     """By the names of those that are named for one. Empty unless something is held out.
 
-    A name that is in doubt is none if the user has `chosen` the files.
+    A name that is in doubt is none if the user has `chosen` all the files.
     """
 
     def share(names: Container[str]) -> float:

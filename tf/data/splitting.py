@@ -105,8 +105,9 @@ class SplitText:
         """The blocks that have a named split's text, as a whole book beside its parts does."""
         named = self._texts[split]
         every = np.ones(len(own := named.blocks()), bool)
-        overlap = Overlap((named, own, every), (self._texts["train"], blocks, train))
-        copies = overlap.copies(overlap.copied)
+        theirs = self._texts["train"], blocks, train
+        overlap = Overlap((named, own, every), theirs, by_line=False)
+        copies = overlap.copies(overlap.copied) | train & np.isin(blocks["hash"], own["hash"])
         if 2 * _size(blocks[copies]) > _size(blocks[train]):
             raise UserError(
                 f"Most of the text that would be trained on is also in the {split} split,"

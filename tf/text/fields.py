@@ -13,7 +13,7 @@ SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "unknown", "missing", "-", "?"}
 _ADDRESS = re.compile(r"://|/.*\.\w+$")
 _DEEPEST = 12
-_SAID = ("reasoning_content", "reasoning", "thinking", "content", "value", "text")
+_THOUGHT, _SAID = ("reasoning_content", "reasoning", "thinking"), ("content", "value", "text")
 _NO_TEXT = re.compile(
     rf"{SCORE_COLUMN.pattern}|(.*[_. ])?(id|label|path|file_?name)", re.IGNORECASE
 )
@@ -150,10 +150,11 @@ def _as_text(value: Any, depth: int = 0) -> str | None:
     if not isinstance(value, dict):
         return None
     role = value.get("role") or ("value" in value and value.get("from"))
-    is_turn = isinstance(role, str) and value.keys() & {"content", "value", "text", "tool_calls"}
+    is_turn = isinstance(role, str) and value.keys() & {*_SAID, "tool_calls"}
     if not (is_turn or (depth > 1 and "type" in value)):  # A part of a turn may be a picture.
         return None
     calls = [value.get("tool_calls"), value.get("function_call"), "input" in value and value]
     spelt = (json.dumps(call, ensure_ascii=False, default=str) for call in calls if call)
-    said = _as_text([*(value.get(key) or "" for key in _SAID), *spelt], depth + 1)
+    thought = next((text for text in map(value.get, _THOUGHT) if isinstance(text, str)), None)
+    said = _as_text([thought, next(filter(None, map(value.get, _SAID)), None), *spelt], depth + 1)
     return f"{role}: {said}" if is_turn and said is not None else said

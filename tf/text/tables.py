@@ -185,7 +185,8 @@ class Reading:
         groups = _json_rows(files.pieces(file, self.encoding), str(file), limit)
         if not file.pipe:  # Larger groups fill the batches, and are a better sample.
             rows: Iterator[Row] = itertools.chain.from_iterable(groups)
-            rows = _unwrapped(rows, self.text_field) if file.suffix == ".json" else rows
+            if file.suffix == ".json" and start.lstrip().startswith("{"):
+                rows = _unwrapped(rows, self.text_field)
             groups = _in_groups(rows, lambda row: len(row[2][0]))
         return self._of_rows(groups, "json", (), str(file), limit)
 
@@ -280,9 +281,10 @@ def _documents(
             read += len(text.encode())
             yield (text,)
     sizes = table.sizes or collections.Counter()
-    others = [0, *(size for name, size in sizes.items() if name != field)]
-    # Such a name is enough, unless another column has far more.
-    rival = max(others) / 2 if field.casefold() in ("text", "messages") else sum(others)
+    others = {name: size for name, size in sizes.items() if name != field}
+    rival: float = sum(others.values())
+    if field.casefold() in ("text", "messages"):  # Its name is enough, unless another has far more.
+        rival = max([0, *(others[name] for name in others if "html" not in name.lower())]) / 2
     if sizes[field] + _LITTLE_TEXT < rival:
         raise UserError(
             f"Most of the text of {file} lies elsewhere than in {field!r}. Choose among"
@@ -337,17 +339,18 @@ def _unwrapped(rows: Iterator[Row], paths: Sequence[str]) -> Iterator[Row]:
     key, each = keys.pop() if len(keys) == 1 else "", list(map(_as_column, whole.values()))
     if key.endswith(".") and isinstance(items := whole.get(key[:-1]), list) and items:
         records = ({key[:-1]: [item]} for item in items)
-    elif len(each) > 1 and len({*map(len, each)}) == 1 and len(each[0]) > 1:
-        records = (dict(zip(whole, cells, strict=True)) for cells in zip(*each, strict=True))
+    elif len(each) > 1 and len(each[0]) > 1 and all(c.keys() == each[0].keys() for c in each):
+        records = ({name: c[at] for name, c in zip(whole, each, strict=True)} for at in each[0])
     else:
         return iter(first)
     return ((line, own, (json.dumps(own, ensure_ascii=False), own)) for own in records)
 
 
-def _as_column(value: Any) -> list[Any]:
-    if isinstance(value, dict) and all(map(str.isdecimal, value)):
-        return list(value.values())
-    return value if isinstance(value, list) and not any(type(x) is dict for x in value) else []
+def _as_column(value: Any) -> dict[Any, Any]:
+    """Its cells by their row."""
+    if isinstance(value, list) and not any(isinstance(cell, dict) for cell in value):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) and all(map(str.isdecimal, value)) else {}
 
 
 def _json_rows(pieces: Iterator[str], name: str, limit: int) -> Iterator[list[Row]]:
