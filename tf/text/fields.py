@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import UserError
 
+Row = tuple[int, Any, Any]  # Its number, its values by name or None, and its cells.
 SCORE_COLUMN = re.compile(r"(log_prob|surprisal|perplexity|per_token|pieces|per_word)(_\d+)?")
 
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "unknown", "missing", "-", "?"}

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import json
 import os
 import re
 import tempfile
@@ -15,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..console import log
 from ..errors import UserError
-from . import csv_rows, fields, files
+from . import csv_rows, fields, files, json_rows
+from .fields import Row
 from .files import MAX_RECORD_LENGTH, MAX_SCORED_LENGTH, TextFile
 from .folders import members, walk
 
@@ -35,9 +35,7 @@ _NAMES_TEXT = re.compile(
     r'|(?=[^\r\n]*[,;\t])([^\s,;]*( [^\s,;]+)*[,;\t])*(?<! )"?text"?([,;\t](?! )|\r|\n)',
     re.IGNORECASE,
 )
-_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 
-Row = tuple[int, Any, Any]  # Its number, its values by name or None, and its cells.
 Item = TypeVar("Item")
 
 
@@ -182,11 +180,11 @@ class Reading:
                 )
         if format == "csv" or not (format or re.match(_JSON_START, start)):
             return self._csv(file.stored(), limit)
-        groups = _json_rows(files.pieces(file, self.encoding), str(file), limit)
+        groups = json_rows.groups(files.pieces(file, self.encoding), str(file), limit)
         if not file.pipe:  # Larger groups fill the batches, and are a better sample.
             rows: Iterator[Row] = itertools.chain.from_iterable(groups)
             if file.suffix == ".json" and start.lstrip().startswith("{"):
-                rows = _unwrapped(rows, self.text_field)
+                rows = json_rows.unwrapped(rows, self.text_field)
             groups = _in_groups(rows, lambda row: len(row[2][0]))
         return self._of_rows(groups, "json", (), str(file), limit)
 
@@ -325,79 +323,6 @@ def _in_groups(items: Iterable[Item], length_of: Callable[[Item], int]) -> Itera
             group, length = [], 0
     if group:
         yield group
-
-
-def _unwrapped(rows: Iterator[Row], paths: Sequence[str]) -> Iterator[Row]:
-    """A file's only object may hold its records.
-
-    They are a list that all the `paths` lead through, or columns, as pandas writes them.
-    """
-    first = list(itertools.islice(rows, 2))
-    if len(first) != 1 or not first[0][1]:
-        return itertools.chain(first, rows)
-    (line, whole, _), keys = first[0], {re.sub(r"\.\D.*", ".", path) for path in paths}
-    key, each = keys.pop() if len(keys) == 1 else "", list(map(_as_column, whole.values()))
-    if key.endswith(".") and isinstance(items := whole.get(key[:-1]), list) and items:
-        records = ({key[:-1]: [item]} for item in items)
-    elif len(each) > 1 and len(each[0]) > 1 and all(c.keys() == each[0].keys() for c in each):
-        records = ({name: c[at] for name, c in zip(whole, each, strict=True)} for at in each[0])
-    else:
-        return iter(first)
-    return ((line, own, (json.dumps(own, ensure_ascii=False), own)) for own in records)
-
-
-def _as_column(value: Any) -> dict[Any, Any]:
-    """Its cells by their row."""
-    if isinstance(value, list) and not any(isinstance(cell, dict) for cell in value):
-        return dict(enumerate(value))
-    return value if isinstance(value, dict) and all(map(str.isdecimal, value)) else {}
-
-
-def _json_rows(pieces: Iterator[str], name: str, limit: int) -> Iterator[list[Row]]:
-    """Of JSON Lines or of one array: the records that each piece completes."""
-
-    def fault(reason: str = "") -> UserError:
-        return UserError(
-            f"Line {line} of {name} is not a JSON object{reason}. Give one object a line, or one"
-            " array of objects. Or read the file as it stands, with --plain_text."
-        )
-
-    parse = json.JSONDecoder().raw_decode
-    text, line, tried, brackets, count = "", 1, 0, "", 0
-    for piece in itertools.chain(pieces, [""]):
-        text += piece
-        if piece and MAX_SCORED_LENGTH < len(text) < min(2 * tried, limit):
-            continue  # Parsing a long record anew after each piece would take quadratic time.
-        found: list[Row] = []
-        end = 0
-        while next_value := _NEXT_VALUE.search(text, end):
-            start = next_value.start()
-            line, end = line + text.count("\n", end, start), start
-            if brackets + text[start] == ("[]" if count or brackets else "["):
-                brackets, end = brackets + text[start], start + 1
-                continue
-            try:
-                value, end = parse(text, start)
-            except json.JSONDecodeError as error:
-                if piece and (error.msg.startswith("Unterm") or len(text) - error.pos < 10):
-                    break  # The rest is yet to come.
-                raise fault(f" ({error.msg.removesuffix(' at')})") from None
-            except (ValueError, RecursionError):
-                raise fault() from None
-            source = text[start:end]
-            if not isinstance(value, dict | str | None) or brackets == "[]":
-                raise fault()
-            if not isinstance(value, dict):
-                value, source = None if value is None else {"text": value}, f'{{"text": {source}}}'
-            found.append((line, value, (source, value or ())))
-            line, count = line + source.count("\n"), count + 1
-        text = text[end:]
-        if (tried := len(text)) > limit:
-            raise files.too_long(f"The record on line {line} of {name}", limit)
-        if found:
-            yield found
-    if brackets == "[":
-        raise UserError(f"{name} ends inside its JSON array. Copy or download it again.")
 
 
 def pyarrow() -> Any:
