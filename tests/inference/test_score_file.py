@@ -244,6 +244,13 @@ def test_a_scored_table_agrees_with_itself(score, header, flags):
         assert again.items() >= row.items() and again["per_word_2"] == row["per_word"]
 
 
+def test_json_columns_give_rows_whose_numbers_keep_their_digits(score, tmp_path):
+    score("a.json", '{"n": [12345678901234567.89, 1.10], "text": ["a", "b"]}', "--output=n.jsonl")
+    lines = (tmp_path / "n.jsonl").read_text().splitlines()
+    own = [line.partition(', "log_prob"')[0] for line in lines]
+    assert own == ['{"n": 12345678901234567.89, "text": "a"', '{"n": 1.10, "text": "b"']
+
+
 def test_json_values_pass_as_typed_and_all_rows_get_the_same_keys(score, tmp_path):
     own = ['{"n": 12345678901234567.89, "text": "a dog", "e": 1E+400', '{"text": "caf\\u00e9"']
     own += ['{"text": "ran"'] * 5000 + ['{"text": "a", "tokens": "mine"']

@@ -1,8 +1,10 @@
 """The records of a JSON file, each with its source, so that `score` can pass it on as typed."""
 
+import collections
 import itertools
 import json
 import re
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from . import files
 from .fields import Row
 from .files import MAX_SCORED_LENGTH
 
+_BARE = uuid.uuid4().hex  # Marks a string whose quotes are to go. No text has it.
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 
 
@@ -69,7 +72,8 @@ def unwrapped(rows: Iterator[Row], paths: Sequence[str]) -> Iterator[Row]:
     first = list(itertools.islice(rows, 2))
     if len(first) != 1 or not first[0][1]:
         return itertools.chain(first, rows)
-    (line, whole, _), keys = first[0], {re.sub(r"\.\D.*", ".", path) for path in paths}
+    (line, _, (source, _)), keys = first[0], {re.sub(r"\.\D.*", ".", path) for path in paths}
+    whole = json.loads(source, parse_float=collections.UserString)  # A float would lose digits.
     key, each = keys.pop() if len(keys) == 1 else "", list(map(_as_column, whole.values()))
     if key.endswith(".") and isinstance(items := whole.get(key[:-1]), list) and items:
         records = ({key[:-1]: [item]} for item in items)
@@ -77,7 +81,12 @@ def unwrapped(rows: Iterator[Row], paths: Sequence[str]) -> Iterator[Row]:
         records = ({name: c[at] for name, c in zip(whole, each, strict=True)} for at in each[0])
     else:
         return iter(first)
-    return ((line, own, (json.dumps(own, ensure_ascii=False), own)) for own in records)
+    return ((line, own := json.loads(text), (text, own)) for text in map(_source, records))
+
+
+def _source(record: Any) -> str:
+    text = json.dumps(record, ensure_ascii=False, default=lambda number: f"{_BARE}{number}{_BARE}")
+    return text.replace(f'"{_BARE}', "").replace(f'{_BARE}"', "")
 
 
 def _as_column(value: Any) -> dict[Any, Any]:
