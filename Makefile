@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TXL := $(BIN)/transformer-xl
 # What pip needs besides, for this machine's GPU. A .venv from before the GPU is brought up to date.
-FOR_GPU := $(shell $(PYTHON) tf/gpus.py 2>/dev/null)
+FOR_GPU := $(shell $(PYTHON) tf/system/gpus.py 2>/dev/null)
 INSTALLED := .venv/.installed$(if $(FOR_GPU),-gpu)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 NODE := build/node/node_modules/onnxruntime-web

@@ -21,7 +21,9 @@ import numpy as np
 from gpu_model import EVALUATION, base_recipe, random_batch
 from measure import GB, ROOT, print_table, run, write_json
 
-from transformer_xl import load, runtime
+from transformer_xl import load
+from transformer_xl.nn.execution import choose_execution
+from transformer_xl.system import startup
 
 _COUNTERS = "kernels products to_device from_device on_device on_device_bytes memsets syncs ran_dry"
 _COUNTERS += " idle_us graphs all_reduces all_reduce_bytes modules reserved_bytes"
@@ -69,15 +71,15 @@ def waits_for_the_device(update: Callable[[], object], launches: float) -> bool:
 def count_training(repeats: int) -> dict[str, float]:
     import tensorflow as tf
 
-    from transformer_xl.distributed.engine import Engine
+    from transformer_xl.distributed.backend import DistributedBackend
     from transformer_xl.model import TransformerXL
     from transformer_xl.nn.weights import zeros
-    from transformer_xl.training.room import Room
+    from transformer_xl.training.resource_check import Room
     from transformer_xl.training.step import Trainer
 
     settings, config = base_recipe()
-    model = TransformerXL(config, zeros, runtime.choose_execution(settings.device))
-    trainer = Trainer(model, settings, Engine())
+    model = TransformerXL(config, zeros, choose_execution(settings.device))
+    trainer = Trainer(model, settings, DistributedBackend())
 
     def update(number: int) -> None:
         chunk, upcoming = (random_batch(config, 32, 192, n) for n in (number, number + 1))
@@ -99,12 +101,12 @@ def count_training(repeats: int) -> dict[str, float]:
 
 def count_inference(repeats: int, batch_sizes: tuple[int, ...]) -> dict[str, float]:
     from transformer_xl.inference.runner import Layout
-    from transformer_xl.inference.tf_runner import TensorFlowRuntime
+    from transformer_xl.inference.tensorflow_backend import TensorFlowRuntime
     from transformer_xl.model import TransformerXL
     from transformer_xl.nn.weights import zeros
 
     settings, config = base_recipe()
-    model = TransformerXL(config, zeros, runtime.choose_execution(settings.device, frozen=True))
+    model = TransformerXL(config, zeros, choose_execution(settings.device, frozen=True))
 
     def evaluation(streams: int) -> dict[str, float]:
         runner = TensorFlowRuntime(model).runner(Layout(streams, EVALUATION))
@@ -126,8 +128,8 @@ def count_inference(repeats: int, batch_sizes: tuple[int, ...]) -> dict[str, flo
 
 def write_tiny_model(folder: Path) -> None:
     from transformer_xl.checkpoints import bundle
-    from transformer_xl.checkpoints.folder import ModelFolder
-    from transformer_xl.config.model import ModelConfig
+    from transformer_xl.checkpoints.model_folder import ModelFolder
+    from transformer_xl.config.model_options import ModelConfig
     from transformer_xl.nn.weights import Weights, zeros
     from transformer_xl.vocabulary import Vocabulary
 
@@ -139,7 +141,7 @@ def write_tiny_model(folder: Path) -> None:
 def on_the_stand_in(part: str, folder: Path, quick: bool) -> dict[str, float]:
     repeats = 2 if quick else 10
     if part == "training":
-        runtime.start_tensorflow()
+        startup.start_tensorflow()
         write_tiny_model(folder)
         return count_training(repeats)
     load(folder).score("word")  # First, while nothing else has taken memory.

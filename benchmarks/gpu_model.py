@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from transformer_xl.config.model import ModelConfig
+from transformer_xl.config import auto_rules
+from transformer_xl.config.command_settings import RunSettings
+from transformer_xl.config.model_options import ModelConfig
 from transformer_xl.config.presets import PRESETS
-from transformer_xl.config.run import RunSettings
 from transformer_xl.data_utils import Batch
-from transformer_xl.training import rules
 
 CUTOFFS = (0, 19_997, 39_997, 199_997, 267_735)
 SHARES = (0.93, 0.034, 0.033, 0.003)  # About those of WikiText-103's tokens in each cluster.
@@ -23,8 +23,11 @@ def base_recipe(**flags: Any) -> tuple[RunSettings, ModelConfig]:
 
 def auto_recipe(**flags: Any) -> tuple[RunSettings, ModelConfig]:
     """What --preset=auto plans for ten minutes of a usual GPU, on about 100 MB of text."""
-    tokens, machine = rules.Tokens(25_000_000, 8192), rules.Machine(1e14, amp=True, gpu=True)
-    planned = rules.plan(tokens, machine, 10, {}, fine_tuning=False).flags
+    tokens, machine = (
+        auto_rules.Tokens(25_000_000, 8192),
+        auto_rules.Machine(1e14, amp=True, gpu=True),
+    )
+    planned = auto_rules.plan(tokens, machine, 10, {}, fine_tuning=False).flags
     settings = RunSettings.build(planned | flags, given={})
     return settings, settings.new_model(tokens.vocab_size, ())
 

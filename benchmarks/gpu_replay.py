@@ -49,10 +49,10 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
     import tensorflow as tf
     from gpu_model import EVALUATION, auto_recipe, base_recipe, random_batch
 
-    from transformer_xl import runtime
-    from transformer_xl.distributed.engine import Engine
-    from transformer_xl.inference.cache import CachedModel
+    from transformer_xl.distributed.backend import DistributedBackend
+    from transformer_xl.inference.kv_cache import CachedModel
     from transformer_xl.model import Segment, TransformerXL
+    from transformer_xl.nn.execution import choose_execution
     from transformer_xl.nn.weights import zeros
     from transformer_xl.training.step import Trainer
 
@@ -64,7 +64,7 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
     context = settings.context if trains else EVALUATION
     streams = settings.train.streams if trains else int(job.removeprefix("eval_"))
     streams = min(streams, own.max_streams or streams)
-    execution = runtime.choose_execution(settings.device, frozen=not trains)
+    execution = choose_execution(settings.device, frozen=not trains)
     model = TransformerXL(config, zeros, execution)
     ids, labels = random_batch(config, streams, context.tgt_len)
     sizes = vars(config) | vars(context) | vars(settings.dropout)
@@ -78,7 +78,7 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
         return model, evaluate, [ids, *model.softmax.route(labels)], sizes
 
     train = dataclasses.replace(settings.train, train_batch_size=streams, batch_chunk=1)
-    trainer = Trainer(model, dataclasses.replace(settings, train=train), Engine())
+    trainer = Trainer(model, dataclasses.replace(settings, train=train), DistributedBackend())
 
     def update(ids: Any, labels: Any, seeds: Any, *routes: Any) -> list[Any]:
         scale = tf.constant(_LOSS_SCALE)
@@ -94,9 +94,9 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
 
 
 def export(job: str, precision: str, own: argparse.Namespace) -> None:
-    from transformer_xl import runtime
+    from transformer_xl.system import startup
 
-    runtime.start_tensorflow(as_library=True)
+    startup.start_tensorflow(as_library=True)
     import tensorflow as tf
 
     model, step, arrays, sizes = build_step(job, precision, own)

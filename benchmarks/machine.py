@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from transformer_xl import runtime
+from transformer_xl.system import startup
 
 
 def fastest(work: Callable[[], object]) -> float:
@@ -17,10 +17,10 @@ def fastest(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    runtime.start_tensorflow()
+    startup.start_tensorflow()
     import tensorflow as tf
 
-    size = 8192 if runtime.has_gpu() else 2048
+    size = 8192 if startup.has_gpu() else 2048
     square, tall, vector = tf.ones((size, size)), tf.ones((2**18, 512)), tf.ones((512, 1))
     array = np.ones((2048, 2048), np.float32)
     rates = (
@@ -30,8 +30,8 @@ def main() -> None:
     about = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     figures = {
         "processor": "".join(re.findall(r"model name\s*: (.*)", about)[:1]),
-        "gpu": runtime.has_gpu(),
-        "device": runtime.device_name(),
+        "gpu": startup.has_gpu(),
+        "device": startup.device_name(),
         "tensorflow": tf.__version__,
         "flops": max(rates),
         "bytes_per_second": 2**29 / fastest(lambda: float((tall @ vector)[0, 0])),

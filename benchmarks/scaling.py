@@ -27,7 +27,7 @@ from measure import (
     write_json,
 )
 
-from transformer_xl.config.data import CorpusConfig, DataPaths
+from transformer_xl.config.corpus_options import CorpusConfig, DataPaths
 from transformer_xl.data_utils import Corpus
 
 BASE = ["--preset=wt103_base", "--train_steps=4", "--log_interval=1"]
@@ -157,9 +157,9 @@ def ranks(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]
             corpus, work, *BASE, *layout, prefix=(*prefix, "TF_NUM_INTEROP_THREADS=1")
         )
         speeds[count] = done.training_speed
-    engine = re.findall(r"Engine: ([^,]+)", done.output)[0]
+    backend = re.findall(r"Backend: ([^,]+)", done.output)[0]
     rows = [[count, f"{s:.0f}", f"{s / speeds[1]:.2f}×"] for count, s in speeds.items()]
-    print_table(f"The base model on {engine}", ["Ranks", "tok/s", "Speed-up"], rows)
+    print_table(f"The base model on {backend}", ["Ranks", "tok/s", "Speed-up"], rows)
     return {"tokens_per_second": speeds}
 
 

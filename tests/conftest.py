@@ -8,7 +8,7 @@ import tiny
 from hypothesis import HealthCheck, settings
 from support import run_here
 
-from transformer_xl import runtime
+from transformer_xl.system import startup
 
 settings.register_profile(
     "seeded",
@@ -39,8 +39,8 @@ def pytest_configure(config):
         signal.signal(signal.SIGHUP, lambda *_: None)
     # Empty, it keeps this process out of the user's cache of machine code.
     os.environ.setdefault("TF_XLA_FLAGS", "")
-    runtime.start_tensorflow()  # Before a test imports it untuned.
-    if config.getoption("--gpu") and not runtime.has_gpu():
+    startup.start_tensorflow()  # Before a test imports it untuned.
+    if config.getoption("--gpu") and not startup.has_gpu():
         raise pytest.UsageError("TensorFlow sees no GPU. `make test` runs these tests on the CPU.")
 
 

@@ -10,7 +10,7 @@ from toy_runtime import toy
 
 import transformer_xl
 from transformer_xl import UserError
-from transformer_xl.text.files import MAX_SCORED_LENGTH
+from transformer_xl.system.text_files import MAX_SCORED_LENGTH
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from transformer_xl.config.model import InitConfig, ModelConfig
-from transformer_xl.config.training import OptimizerConfig
+from transformer_xl.config.model_options import InitConfig, ModelConfig
+from transformer_xl.config.training_options import OptimizerConfig
 from transformer_xl.lamb import Optimizer, RowOptimizer, learning_rate
 from transformer_xl.nn.ngrams import Rows
 from transformer_xl.nn.weights import Weights, initial_values

@@ -11,18 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy_model import VARIANTS, NumpyModel
 
-from transformer_xl.backward import Backward
-from transformer_xl.checkpoints import nvidia
+from transformer_xl.checkpoints import architecture
 from transformer_xl.checkpoints.description import differences
-from transformer_xl.config.model import ContextConfig, DropoutConfig, InitConfig, ModelConfig
-from transformer_xl.errors import UserError
+from transformer_xl.config.model_options import (
+    ContextConfig,
+    DropoutConfig,
+    InitConfig,
+    ModelConfig,
+)
 from transformer_xl.inference.runner import Layout, padded
-from transformer_xl.inference.tf_runner import TensorFlowRuntime
+from transformer_xl.inference.tensorflow_backend import TensorFlowRuntime
 from transformer_xl.model import Forward, TransformerXL
 from transformer_xl.nn import adaptive
+from transformer_xl.nn.execution import Execution
 from transformer_xl.nn.specs import count_parameters, specs
 from transformer_xl.nn.weights import Weights, initial_values, zeros
-from transformer_xl.runtime import Execution
+from transformer_xl.system.errors import UserError
+from transformer_xl.training.gradients import Backward
 
 SIZE = {"n_layer": 2, "d_model": 8, "d_embed": 8, "n_head": 2, "d_head": 3, "d_inner": 10}
 SMALL = ModelConfig(**SIZE, vocab_size=30, cutoffs=(0, 7, 15, 30))
@@ -146,7 +151,7 @@ def assert_losses_and_gradients_match_numpy(config, context):
 @given(architectures())
 def test_architecture_can_be_read_off_the_shapes(config):
     config = dataclasses.replace(config, ngram_rows=0)  # Only our checkpoints have those.
-    found = nvidia.from_shapes({name: spec.shape for name, spec in specs(config).items()})
+    found = architecture.from_shapes({name: spec.shape for name, spec in specs(config).items()})
     assert specs(found) == specs(config)
     assert set(differences(found, vars(config))) <= {"div_val", "pre_lnorm", "activation"}
 

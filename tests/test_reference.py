@@ -6,7 +6,7 @@ import reference_cases as cases
 from running import soak
 from support import as_flags, report_rows, run_here, shared
 
-from transformer_xl import runtime
+from transformer_xl.system import startup
 
 # `--execution=xla` forces the GPU's path. This model runs it every time, and the rest under soak.
 ALWAYS_ON_XLA = "div_val_2"
@@ -14,14 +14,14 @@ IN_SHARES = [("base_like", 2), ("div_val_2", 0)]  # Likewise; 3 shares are of un
 # A GPU adds up in another order, and has its own exp and sqrt. A position or a window that is off
 # by one still misses these ten times over.
 ON_A_GPU = cases.Tolerances(token_loss=5e-4, mean_loss=1e-4, weight=1e-4, norm=5e-4)
-TOLERANCES = ON_A_GPU if runtime.has_gpu() else cases.Tolerances()
+TOLERANCES = ON_A_GPU if startup.has_gpu() else cases.Tolerances()
 EXACT_PRODUCTS = "--notf32"  # Tensor cores would round float32 to three digits.
 
 
 def on_both_paths(all_cases, plain="--execution=auto"):
     forced = [(*case, "--execution=xla") for case in all_cases]
     forced = [case if case[0] == ALWAYS_ON_XLA else soak(*case) for case in forced]
-    return [(*case, plain) for case in all_cases] + forced * (not runtime.has_gpu())
+    return [(*case, plain) for case in all_cases] + forced * (not startup.has_gpu())
 
 
 def evaluate(model, case, out, *more):

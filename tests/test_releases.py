@@ -13,7 +13,9 @@ import transformer_xl
 MODELS = {
     "8ffd9e1": ["word", "bpe", "char"],
     "db31764": ["auto", "word", "table", "char", "shared"],
+    "cf7ba3f": ["auto", "word", "table", "char", "shared", "onnx", "onnx-int8"],
 }
+WITHOUT_A_RUN = {"shared", "onnx", "onnx-int8"}
 ALL = [(release, model) for release, models in MODELS.items() for model in models]
 FIRST_OF_EACH = [(release, models[0]) for release, models in MODELS.items()]
 
@@ -64,7 +66,9 @@ def test_a_stored_model_scores_generates_and_evaluates_as_it_did(expected, model
         assert loss == pytest.approx(run["test_loss"], abs=2e-5)
 
 
-@pytest.mark.parametrize(("release", "model"), mostly_slow(c for c in ALL if c[1] != "shared"))
+@pytest.mark.parametrize(
+    ("release", "model"), mostly_slow(c for c in ALL if c[1] not in WITHOUT_A_RUN)
+)
 def test_a_stopped_run_resumes_on_its_prepared_corpus(expected, model):
     def stored():
         made = [file for file in Path().rglob("*") if file.suffix in (".ids", ".tfrecords")]
@@ -74,7 +78,10 @@ def test_a_stopped_run_resumes_on_its_prepared_corpus(expected, model):
     assert "Resuming from" in run_here(*run["resume"], f"--model_dir={model}").stderr
     rows = [row for row in report_rows(Path("report")) if "train_loss" in row["data"]]
     assert rows[0]["step"] <= 60 and rows[-1]["step"] == 70  # With the history that it had.
-    assert rows[-1]["data"]["train_loss"] == pytest.approx(run["loss_after_resume"], abs=2e-5)
+    # Under --amp the release computed in bfloat16, and this processor may choose float32.
+    uses_amp = json.loads(Path(model, "model.json").read_bytes())["training"]["amp"]
+    loss = pytest.approx(run["loss_after_resume"], abs=1e-3 if uses_amp else 2e-5)
+    assert rows[-1]["data"]["train_loss"] == loss
     assert before and stored() == before
 
 

@@ -12,7 +12,7 @@ from support import as_flags, read_checkpoint, read_weights, report_rows, run_he
 from tiny_models import CONTEXT, WIKITEXT, json_lines, write_model
 
 import transformer_xl
-from transformer_xl.checkpoints.folder import ModelFolder
+from transformer_xl.checkpoints.model_folder import ModelFolder
 
 WORDS = np.random.default_rng(0).choice(WIKITEXT.tokens[16:], 40).tolist()
 IDS, LENGTH = [WIKITEXT.ids[word] for word in WORDS], CONTEXT.tgt_len

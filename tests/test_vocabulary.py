@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from miniatures import sentences
 from support import shared
 
-from transformer_xl.errors import UserError
-from transformer_xl.text import wikitext
-from transformer_xl.text.pieces import MARK
+from transformer_xl.system.errors import UserError
+from transformer_xl.tokenization import wikitext
+from transformer_xl.tokenization.pieces import MARK
 from transformer_xl.vocabulary import UNKNOWN, Vocabulary, read_word_list
 
 LETTERS = 'ab é語😀"\\\t\r\n\x85\u2028'

@@ -8,7 +8,7 @@ Only the names in `__all__` are public.
 """
 
 from .api import Model, Reader, load, train
-from .errors import UserError
 from .inference.scoring import Score, Word
+from .system.errors import UserError
 
 __all__ = ["Model", "Reader", "Score", "UserError", "Word", "load", "train"]

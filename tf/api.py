@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from . import runtime
-from .config.inference import GenerateConfig, ScoreConfig
-from .config.model import DeviceConfig
-from .config.run import RunSettings
-from .console import start_logging
-from .errors import UserError, explain
+from .config.command_settings import RunSettings
+from .config.inference_options import GenerateConfig, ScoreConfig
+from .config.model_options import DeviceConfig
+from .config.resolve import resolve
 from .exp_utils import MISSED_TARGET
 from .inference import generation, scoring
 from .inference.loading import load_text_model
 from .inference.text_model import Prefix, TextModel
-from .resolve import resolve
-from .text.files import MAX_SCORED_LENGTH
-from .training import launch
+from .nn.execution import Execution, choose_execution
+from .system import startup
+from .system.console import start_logging
+from .system.errors import UserError, explain
+from .system.text_files import MAX_SCORED_LENGTH
+from .training import start
 
 Texts = str | Iterable[str]  # Several texts give a list of results.
 
@@ -178,10 +179,10 @@ def train(
         raise UserError("Give the corpus as the first argument, not as `data_dir`.")
     flags |= {"data_dir": data, "model_dir": model_dir}
     start_logging()
-    runtime.start_tensorflow(as_library=True)
+    startup.start_tensorflow(as_library=True)
     with _as_user_errors():
         settings = resolve(RunSettings, {n: v for n, v in flags.items() if v is not None})
-        status = launch.run(settings)
+        status = start.run(settings)
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt  # The run is saved, and the caller's program is to stop too.
     if status:
@@ -198,9 +199,9 @@ def _as_user_errors() -> Iterator[None]:
         raise UserError(explain(error)) from None
 
 
-def _start_as_library(device: DeviceConfig) -> runtime.Execution:
-    runtime.start_tensorflow(as_library=True)
-    return runtime.choose_execution(device, frozen=True)
+def _start_as_library(device: DeviceConfig) -> Execution:
+    startup.start_tensorflow(as_library=True)
+    return choose_execution(device, frozen=True)
 
 
 def _path(value: Any, name: str) -> str:

@@ -22,8 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .config.data import TOKEN_FLAGS, CorpusConfig, DataPaths, RecordConfig
-from .console import log
+from .config.corpus_options import TOKEN_FLAGS, CorpusConfig, DataPaths, RecordConfig
 from .data.batches import Batch, Layout, Records
 from .data.documents import Documents
 from .data.records import RecordStore
@@ -33,8 +32,9 @@ from .data.split_names import UNSPLIT
 from .data.splitting import SplitText
 from .data.store import CorpusInfo, Prepared, Store
 from .data.tokenizing import measured
-from .errors import UserError
-from .text.pieces import MARK, between_words
+from .system.console import log
+from .system.errors import UserError
+from .tokenization.pieces import MARK, between_words
 from .vocabulary import Vocabulary
 
 __all__ = ["Batch", "Corpus", "MissingText", "Records"]

@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from .config.run import ReportConfig
-from .console import log
+from .config.command_settings import ReportConfig
+from .system.console import log
 
 Row = dict[str, Any]
 REPORT_PREFIX = "DLLL "

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from . import api
-from .config.inference import GenerateConfig, ScoreConfig
-from .console import progress_bar
-from .errors import UserError
+from .config.inference_options import GenerateConfig, ScoreConfig
 from .inference.generation import generate
 from .inference.runner import PADDING, Scorer
 from .inference.scoring import Text, read_apart, score_groups, tokenize
 from .inference.text_model import Prefix
+from .system.console import progress_bar
+from .system.errors import UserError
 
 try:
     import lm_eval.models  # noqa: F401  Or the harness would find none of its own models.

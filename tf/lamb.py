@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from .config.training import OptimizerConfig
+from .config.training_options import OptimizerConfig
 from .nn.kernels import compiled
 from .nn.ngrams import Rows
 from .nn.weights import Weights, zeros

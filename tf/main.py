@@ -16,27 +16,32 @@ import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import compile_cache
-from .cli import convert, evaluate, harness, info, original, text
+from .cli import evaluate, export, info, original, run_harness, score
+from .cli.average import average
 from .cli.flags import listing, parse
-from .console import replace_closed_streams, start_logging
-from .errors import UserError, explain, printable
-from .resolve import resolve
-from .training import launch
+from .cli.generate import generate
+from .cli.import_model import import_model
+from .cli.prepare import prepare
+from .cli.share import share
+from .config.resolve import resolve
+from .system import compile_cache
+from .system.console import replace_closed_streams, start_logging
+from .system.errors import UserError, explain, printable
+from .training import start
 
 # Each returns its exit status, or None for 0. The type of its `settings` says what its flags are.
 COMMANDS: dict[str, tuple[Callable[..., int | None], str]] = {
-    "prepare": (original.prepare, "Turn text into a vocabulary and tfrecords."),
-    "train": (launch.run, "Train a model, or resume the run in --model_dir."),
+    "prepare": (prepare, "Turn text into a vocabulary and tfrecords."),
+    "train": (start.run, "Train a model, or resume the run in --model_dir."),
     "eval": (evaluate.run, "Measure a checkpoint's perplexity, speed and latency."),
-    "score": (text.score, "Print the log-probability of each line or record."),
-    "generate": (text.generate, "Continue a prompt."),
+    "score": (score.score, "Print the log-probability of each line or record."),
+    "generate": (generate, "Continue a prompt."),
     "info": (info.run, "Say what a model is and how good, or compare runs."),
-    "share": (convert.share, "Write a model folder to hand on: weights and vocabulary only."),
-    "export": (convert.export, "Write a SavedModel, or a model for ONNX Runtime."),
-    "import": (convert.import_model, "Make a model folder of a Hugging Face model."),
-    "harness": (harness.forward, "Run lm-evaluation-harness on a model."),
-    "average": (convert.average, "Write the mean of several checkpoints."),
+    "share": (share, "Write a model folder to hand on: weights and vocabulary only."),
+    "export": (export.export, "Write a SavedModel, or a model for ONNX Runtime."),
+    "import": (import_model, "Make a model folder of a Hugging Face model."),
+    "harness": (run_harness.forward, "Run lm-evaluation-harness on a model."),
+    "average": (average, "Write the mean of several checkpoints."),
 }
 _ARGUMENTS = {"info": " [FOLDER ...]", "import": " MODEL", "average": " [CHECKPOINT ...]"}
 _OVERVIEW = "Commands (each has its own --help; without one, --do_train and --do_eval decide):"
@@ -45,8 +50,8 @@ _OVERVIEW += "".join(f"\n  {name:10}{summary}" for name, (_, summary) in COMMAND
 
 def _dispatch(argv: Sequence[str]) -> int | None:
     name, *rest = argv if argv and not argv[0].startswith("-") else ("", *argv)
-    if name == launch.RANK_COMMAND:
-        return launch.run_as_a_rank(Path(*rest))
+    if name == start.RANK_COMMAND:
+        return start.run_as_a_rank(Path(*rest))
     if name and name not in COMMANDS:
         nearest = difflib.get_close_matches(name, COMMANDS, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"Use {', '.join(COMMANDS)}."

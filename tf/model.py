@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from .config.model import ContextConfig, DropoutConfig, ModelConfig
+from .config.model_options import ContextConfig, DropoutConfig, ModelConfig
 from .nn import kernels
 from .nn.adaptive import PADDING, AdaptiveEmbedding, AdaptiveSoftmax
 from .nn.autodiff import differentiable
+from .nn.execution import Execution
 from .nn.kernels import Dropout
 from .nn.ngrams import Ngrams, Rows
 from .nn.weights import LayerWeights, Source, Weights
-from .runtime import Execution
 
 # What training remembers of its texts. Each tensor is [B, tokens, ...], with the oldest first.
 State = dict[str, tf.Tensor]

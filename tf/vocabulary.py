@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from .config.data import EOS, MAX_VOCABULARY, UNK
-from .errors import UserError
-from .files import read_json, write_json, write_text
-from .migrate import VERSIONS
-from .text import wikitext
-from .text.bpe import Subwords
-from .text.detokenize import ByteDecoder, ContextDecoder, Decoder, WordDecoder
-from .text.files import TextFile, lines, pieces
-from .text.pieces import MARK, MAX_WORD_LENGTH, between_words, whole_words
+from .compat.corpus_formats import VOCABULARY_FORMAT
+from .config.corpus_options import EOS, MAX_VOCABULARY, UNK
+from .system.errors import UserError
+from .system.files import write_json, write_text
+from .system.text_files import TextFile, lines, pieces
+from .tokenization import wikitext
+from .tokenization.bpe import Subwords
+from .tokenization.detokenize import ByteDecoder, ContextDecoder, Decoder, WordDecoder
+from .tokenization.pieces import MARK, MAX_WORD_LENGTH, between_words, whole_words
 
 UNKNOWN = -1  # What `lookup` gives a token that is outside the vocabulary.
 DOCUMENT_END = "<end of document>"  # With its spaces, no text is ever cut into this token.
@@ -287,7 +287,7 @@ class Vocabulary:
             write_text(Path(folder, _TOKENIZER), self.subwords.definition)
         names = ("kind", "style", "lower_case", "cutoffs", *_HABITS, "document_end_id")
         settings = {name: getattr(self, name) for name in (*names, "fingerprint")}
-        write_json(Path(folder, _SETTINGS), {"version": VERSIONS["vocabulary"], **settings})
+        write_json(Path(folder, _SETTINGS), {"version": VOCABULARY_FORMAT.version, **settings})
 
     @classmethod
     def load(cls, folder: Path | str) -> "Vocabulary":
@@ -295,7 +295,7 @@ class Vocabulary:
             raise UserError(f"{folder} holds no vocabulary: there is no {_SETTINGS} in it.")
         fix = "Restore it, or copy the vocabulary from its folder in the corpus's txl-prepared."
         fields = {"kind": str, "style": str, "lower_case": bool, "fingerprint": str}
-        saved = read_json(Path(folder, _SETTINGS), fields, fix=fix, format="vocabulary")
+        saved = VOCABULARY_FORMAT.read(Path(folder, _SETTINGS), fields, fix=fix)
         kind, style, cutoffs = saved["kind"], saved["style"], saved.get("cutoffs")
         whole = isinstance(cutoffs, list) and all(isinstance(cutoff, int) for cutoff in cutoffs)
         if kind not in _KINDS or style not in _STYLES or not (whole or cutoffs is None):

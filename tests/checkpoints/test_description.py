@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transformer_xl.checkpoints.folder import ModelFolder
-from transformer_xl.config.run import RunSettings
-from transformer_xl.errors import UserError
+from transformer_xl.checkpoints.model_folder import ModelFolder
+from transformer_xl.config.command_settings import RunSettings
+from transformer_xl.config.resolve import resolve
 from transformer_xl.exp_utils import Report
 from transformer_xl.nn.specs import count_parameters
-from transformer_xl.resolve import resolve
+from transformer_xl.system.errors import UserError
 from transformer_xl.training.curves import Curves
 
 EXTREMES = st.sampled_from(

@@ -10,7 +10,7 @@ import tiny
 from support import run_here
 
 from transformer_xl.checkpoints import bundle
-from transformer_xl.checkpoints.folder import ModelFolder
+from transformer_xl.checkpoints.model_folder import ModelFolder
 
 USERS_FILES = {
     "model.json": '{"model": {"layers": 3}}',

@@ -9,9 +9,10 @@ import pytest
 import tiny
 from support import MAIN, ROOT, as_flags, report_rows, run_here
 
-from transformer_xl import main, runtime
+from transformer_xl import main
 from transformer_xl.cli.flags import parse
 from transformer_xl.cli.original import OriginalSettings
+from transformer_xl.system import startup
 
 ORIGINAL_DEFAULTS = """
     do_train=True do_eval=False horovod=True amp=False jit_optimizer=True num_core_per_host=8
@@ -128,7 +129,7 @@ def test_the_scripts_from_the_top_and_from_tf(checkout, monkeypatch):
     bash(checkout, "run_wt103_base.sh", "train", *small)
     assert (checkout / "tf/LM-TFM/model.ckpt.index").exists()
     log = bash(checkout / "tf", "scripts/inference_benchmark.sh")
-    under_amp = "fp32" if runtime.fastest_type() == "float32" else "amp"
+    under_amp = "fp32" if startup.fastest_type() == "float32" else "amp"
     assert re.findall(r"bs 2, math (\w+)", log) == ["fp32", under_amp]
     assert log.count("--amp uses") == 1 and "of the test split" in log
     assert "tgt_len 64, mem_len 640, same_length True, clamp_len 400" in log

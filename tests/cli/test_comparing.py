@@ -13,8 +13,8 @@ from miniatures import sentences
 from support import read_weights, report_rows, run_here
 
 from transformer_xl.cli.flags import parse
-from transformer_xl.config.run import RunSettings
-from transformer_xl.resolve import resolve
+from transformer_xl.config.command_settings import RunSettings
+from transformer_xl.config.resolve import resolve
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ from tiny_models import CONTEXT, write_model
 
 from transformer_xl import UserError
 from transformer_xl.config import VERSION
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.config.command_settings import EvalSettings, RunSettings
+from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.config.presets import PRESETS
-from transformer_xl.config.run import EvalSettings, RunSettings
-from transformer_xl.resolve import resolve
+from transformer_xl.config.resolve import resolve
 
 
 def training(**given):

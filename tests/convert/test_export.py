@@ -9,7 +9,7 @@ from support import run_here
 from tiny_models import CONTEXT, WIKITEXT, Uncached, write_model, write_trained
 
 import transformer_xl
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.vocabulary import DOCUMENT_END
 
 TEXTS = np.random.default_rng(0).integers(len(WIKITEXT), size=(2, 31)).astype(np.int32)

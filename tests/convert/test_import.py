@@ -17,8 +17,8 @@ from their_models import CONFIG, their_tokenizer, their_weights, torch_save, wit
 from tiny_models import WIKITEXT
 
 import transformer_xl
-from transformer_xl.checkpoints.folder import ModelFolder
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.checkpoints.model_folder import ModelFolder
+from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.convert import huggingface
 from transformer_xl.vocabulary import Vocabulary
 

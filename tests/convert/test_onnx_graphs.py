@@ -9,9 +9,9 @@ from numpy_model import VARIANTS, NumpyModel
 from onnx.reference import ReferenceEvaluator
 
 from transformer_xl.checkpoints import onnx_folder
-from transformer_xl.config.model import ContextConfig, ModelConfig
+from transformer_xl.config.model_options import ContextConfig, ModelConfig
 from transformer_xl.convert.onnx_graphs import write_graphs
-from transformer_xl.inference.onnx_runtime import OnnxRuntime
+from transformer_xl.inference.onnx_backend import OnnxRuntime
 from transformer_xl.inference.runner import Layout, whole_distribution
 from transformer_xl.nn.specs import specs
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from support import ROOT, run_here
 from tiny_models import WIKITEXT, json_lines, write_model
 
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.config.model_options import ContextConfig
 
 pytestmark = pytest.mark.peer
 

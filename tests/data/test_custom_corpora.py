@@ -29,10 +29,10 @@ from corpora import (
 from miniatures import joined, prose, sentences, write_miniature
 from support import shared
 
-from transformer_xl.config.data import SPLITS, CorpusConfig, DataPaths
+from transformer_xl.config.corpus_options import SPLITS, CorpusConfig, DataPaths
 from transformer_xl.data import batches, tokenizing
 from transformer_xl.data_utils import Corpus
-from transformer_xl.errors import UserError
+from transformer_xl.system.errors import UserError
 from transformer_xl.vocabulary import Vocabulary, choose_cutoffs
 
 TEXT = "".join(f"{line}\n" for line in sentences(200))

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 from support import ROOT, run_here
 
-from transformer_xl.config.data import DATASETS, LM1B_SHARDS, SPLITS
+from transformer_xl.config.corpus_options import DATASETS, LM1B_SHARDS, SPLITS
 from transformer_xl.data import download
 
 WT103 = "wikitext-103-v1.zip"

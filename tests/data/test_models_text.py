@@ -25,10 +25,10 @@ from corpora import (
 from miniatures import joined, prose
 from support import report_rows, run_here
 
-from transformer_xl.checkpoints.folder import ModelFolder
-from transformer_xl.config.data import CorpusConfig, DataPaths
+from transformer_xl.checkpoints.model_folder import ModelFolder
+from transformer_xl.config.corpus_options import CorpusConfig, DataPaths
 from transformer_xl.data_utils import file_ids, unsplit_text
-from transformer_xl.errors import UserError
+from transformer_xl.system.errors import UserError
 from transformer_xl.vocabulary import Vocabulary
 
 TEXT, MORE = joined(prose(900)), joined(prose(900, seed=1))

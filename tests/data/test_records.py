@@ -27,7 +27,7 @@ from miniatures import joined, prose, write_miniature
 from support import ROOT, shared
 
 from transformer_xl.data import batches, tfrecord
-from transformer_xl.errors import UserError
+from transformer_xl.system.errors import UserError
 
 
 @pytest.fixture
@@ -231,7 +231,7 @@ def test_a_read_only_corpus_is_left_alone(folder, tmp_path, monkeypatch, capsys)
 def test_many_processes_make_everything_once(folder):
     script = (
         "import sys; from corpora import open_corpus, rows_of;"
-        "from transformer_xl.console import start_logging; start_logging();"
+        "from transformer_xl.system.console import start_logging; start_logging();"
         "print(rows_of(open_corpus(sys.argv[1]).records('train', 4, 8)).sum())"
     )
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -17,9 +17,9 @@ from corpora import (
 )
 from miniatures import sentences, write_miniature
 
-from transformer_xl.config.data import CorpusConfig, DataPaths
+from transformer_xl.config.auto_tokens import choose_tokens
+from transformer_xl.config.corpus_options import CorpusConfig, DataPaths
 from transformer_xl.data_utils import chosen_by_prepare, is_own_text
-from transformer_xl.training import auto
 
 TEXT = "".join(f"{line}\n" for line in sentences(200))
 TRAIN = {"eval_batch_size": 0, "valid_batch_size": 0, "train_batch_size": 4, "tgt_len": 8}
@@ -118,10 +118,10 @@ def test_only_tokens_that_the_user_named_count_as_chosen(book):
 
 
 def test_prepare_with_auto_makes_the_ids_that_auto_would(book):
-    flags, _ = auto.choose_tokens({"data_dir": str(book)})
+    flags, _ = choose_tokens({"data_dir": str(book)})
     prepared = Prepared(book, preset="auto")
     assert prepared.vocabulary.kind == "bpe"
-    assert auto.choose_tokens({"data_dir": str(book)})[0] == flags
+    assert choose_tokens({"data_dir": str(book)})[0] == flags
     assert open_corpus(book, **flags).prepared.folder == prepared.folder
 
 

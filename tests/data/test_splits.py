@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from miniatures import joined, prose
 
-from transformer_xl.config.data import SPLITS, CorpusConfig, DataPaths
+from transformer_xl.config.corpus_options import SPLITS, CorpusConfig, DataPaths
 from transformer_xl.data import splitting
 from transformer_xl.data_utils import sample_text
 

@@ -22,10 +22,11 @@ from hypothesis import strategies as st
 from miniatures import LM1B_SHARD_COUNT, STANDARD_DATASETS, sentences, write_miniature
 from support import ROOT, run_process, shared
 
-from transformer_xl.config.data import SPLITS
+from transformer_xl.config.corpus_options import SPLITS
 from transformer_xl.data import tfrecord
-from transformer_xl.errors import UserError
-from transformer_xl.text import files, word_cache
+from transformer_xl.system import text_files
+from transformer_xl.system.errors import UserError
+from transformer_xl.tokenization import word_cache
 
 
 def plain_tokens(path, dataset):
@@ -38,7 +39,7 @@ def plain_tokens(path, dataset):
 
 @pytest.mark.parametrize("dataset", STANDARD_DATASETS[:-1])
 def test_ids_follow_counts_then_first_appearance(tmp_path, monkeypatch, dataset):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 997)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 997)
     folder = write_miniature(dataset, tmp_path)
     tokens = {split: plain_tokens(folder / f"{split}.txt", dataset) for split in SPLITS}
     counted = tokens["train"] if dataset == "wt103" else itertools.chain(*tokens.values())
@@ -118,7 +119,7 @@ LM1B_FLAGS = {"dataset": "lm1b", "train_batch_size": 1, "valid_batch_size": 2, "
 
 
 def test_lm1b_shards_hold_their_sentences_shuffled(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 101)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 101)
     folder = write_miniature("lm1b", tmp_path)
     assert prepare(folder, **LM1B_FLAGS, eval_batch_size=0, num_shuffle=2) == 0
     corpus = open_corpus(folder)

@@ -7,24 +7,25 @@ import pickle
 import sys
 from pathlib import Path
 
-from transformer_xl import main, runtime
+from transformer_xl import main
 from transformer_xl.distributed import launch
+from transformer_xl.system import startup
 
 
 def instrument(rank):
-    runtime.start_tensorflow(processes=2)
+    startup.start_tensorflow(processes=2)
     import numpy as np
     import tensorflow as tf
 
-    from transformer_xl.distributed.engine import Engine
+    from transformer_xl.distributed.backend import DistributedBackend
     from transformer_xl.training.step import Trainer
 
     seen = {"sent": [], "updates": []}
-    sum_gradients, update = Engine.sum_gradients, Trainer.update
+    sum_gradients, update = DistributedBackend.sum_gradients, Trainer.update
 
-    def observed_sum(engine, tensors):
+    def observed_sum(backend, tensors):
         seen["sent"].append([(isinstance(t, tf.Tensor), tuple(t.shape)) for t in tensors])
-        return sum_gradients(engine, tensors)
+        return sum_gradients(backend, tensors)
 
     def observed_update(trainer, *chunks):
         run_chunk, chunks_done = trainer.run_chunk, []
@@ -47,7 +48,7 @@ def instrument(rank):
         seen["updates"].append({"weights": weights, "dropped": dropped, "skipped": skipped})
         Path(f"seen-{rank}.pkl").write_bytes(pickle.dumps(seen))
 
-    Engine.sum_gradients, Trainer.update = observed_sum, observed_update
+    DistributedBackend.sum_gradients, Trainer.update = observed_sum, observed_update
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from transformer_xl.distributed.cluster import Placement, placement, with_slurms_addresses
-from transformer_xl.errors import UserError
+from transformer_xl.system.errors import UserError
 
 HOROVODRUN = {
     "HOROVOD_RANK": "5",

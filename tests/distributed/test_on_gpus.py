@@ -6,15 +6,15 @@ import pytest
 from running import HOROVODRUN, TRAIN, need_horovod, on_stand_in, tiny_run
 from support import ROOT
 
-from transformer_xl.config.training import ClusterConfig
-from transformer_xl.console import start_logging
+from transformer_xl.config.training_options import ClusterConfig
 from transformer_xl.distributed import launch
+from transformer_xl.system.console import start_logging
 
 
 @pytest.fixture
 def horovod_without_nccl():
     need_horovod()
-    from transformer_xl.distributed.horovod_engine import hvd
+    from transformer_xl.distributed.horovod_backend import hvd
 
     if hvd.nccl_built():
         pytest.skip("needs a Horovod that was built without NCCL")
@@ -48,7 +48,7 @@ def test_a_horovod_without_gloo_is_not_run_through_mpirun(tmp_path, monkeypatch,
 def test_under_horovodrun_it_is_used_with_a_warning(horovod_without_nccl, tmp_path):
     start = [*HOROVODRUN, "--gloo", "--network-interface", "lo", "-np", "2"]
     output = on_stand_in(*start, *TRAIN, *tiny_run(tmp_path), "--train_steps=2", gpus=2)
-    assert output.count("built without NCCL") == 1 and "Engine: Horovod, 2 x " in output
+    assert output.count("built without NCCL") == 1 and "Backend: Horovod, 2 x " in output
 
 
 @pytest.mark.slow
@@ -61,6 +61,6 @@ def test_under_horovodrun_it_is_used_with_a_warning(horovod_without_nccl, tmp_pa
     ],
 )
 def test_setup_installs_what_the_gpu_needs(gpus, capability, words):
-    script = ROOT / "tf" / "gpus.py"
+    script = ROOT / "tf" / "system" / "gpus.py"
     output = on_stand_in(sys.executable, "-S", script, gpus=gpus, FAKE_CC=capability)
     assert output.splitlines()[-1] == words

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_xl.config.training import ClusterConfig
+from transformer_xl.config.training_options import ClusterConfig
 from transformer_xl.distributed import launch
-from transformer_xl.errors import UserError
+from transformer_xl.system.errors import UserError
 
 
 def refusal(ranks, batch=256, chunk=1):

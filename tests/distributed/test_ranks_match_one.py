@@ -18,15 +18,15 @@ def one_rank(tiny_corpus, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("engine", "ranks", "execution"),
+    ("backend", "ranks", "execution"),
     [(STRATEGY, 2, "auto"), slow(HOROVOD, 2, "xla"), soak(STRATEGY, 4, "auto")],
 )
 def test_many_ranks_give_the_weights_of_one(
-    engine, ranks, execution, one_rank, tiny_corpus, tmp_path
+    backend, ranks, execution, one_rank, tiny_corpus, tmp_path
 ):
     _, *flags = tiny.train_flags(tiny_corpus, tmp_path / "model", **RECIPE, execution=execution)
-    output = run(*TRAIN, *flags, *on(engine, ranks))
-    assert f"Engine: {engine}, {ranks} x " in output
+    output = run(*TRAIN, *flags, *on(backend, ranks))
+    assert f"Backend: {backend}, {ranks} x " in output
     assert execution != "xla" or "float32, xla execution" in output
     weights = read_weights(tmp_path / "model")
     assert weights.keys() == one_rank.keys()

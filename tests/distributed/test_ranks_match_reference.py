@@ -1,4 +1,4 @@
-"""Any number of ranks, on either engine, trains to the weights that NVIDIA's release did."""
+"""Any number of ranks, on either backend, trains to the weights that NVIDIA's release did."""
 
 import functools
 import itertools
@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from reference_cases import TRAIN_CASES, assert_trained_weights, expected, train_flags
-from running import ENGINES, FLOAT16, HOROVOD, STRATEGY, TRAIN, on, run, soak
+from running import BACKENDS, FLOAT16, HOROVOD, STRATEGY, TRAIN, on, run, soak
 from support import read_weights, report_rows, run_here, shared
 
 CHUNKED = ("base_like", 1)
@@ -36,18 +36,18 @@ def assert_close_to_one_rank(out, one_rank):
 
 @pytest.mark.soak
 @pytest.mark.parametrize(
-    ("engine", "ranks", "case"),
+    ("backend", "ranks", "case"),
     [
         cell
-        for cell in itertools.product(ENGINES, (1, 2, 4), TRAIN_CASES)
-        if cell[:2] != (HOROVOD, 1)  # One rank uses no engine.
+        for cell in itertools.product(BACKENDS, (1, 2, 4), TRAIN_CASES)
+        if cell[:2] != (HOROVOD, 1)  # One rank uses no backend.
     ],
     ids=str,
 )
-def test_training_case(engine, ranks, case, tmp_path):
-    output = run(*TRAIN, *train_flags(*case, tmp_path), *on(engine, ranks))
+def test_training_case(backend, ranks, case, tmp_path):
+    output = run(*TRAIN, *train_flags(*case, tmp_path), *on(backend, ranks))
     assert_matches(case, tmp_path)
-    assert f"Engine: {engine if ranks > 1 else 'single process'}, {ranks} x " in output
+    assert f"Backend: {backend if ranks > 1 else 'single process'}, {ranks} x " in output
     assert output.count("step 8 |") == output.count("Model saved") == 1
 
 
@@ -67,10 +67,10 @@ def test_resuming_on_other_ranks_reshards_the_memory(before, after, tmp_path):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("engine", ENGINES)
-def test_two_ranks_with_xla(engine, tmp_path):
-    output = run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(engine, 2), "--execution=xla")
-    assert f"Engine: {engine}, 2 x " in output and "float32, xla execution" in output
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_two_ranks_with_xla(backend, tmp_path):
+    output = run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(backend, 2), "--execution=xla")
+    assert f"Backend: {backend}, 2 x " in output and "float32, xla execution" in output
     assert_matches(CHUNKED, tmp_path)
 
 
@@ -86,18 +86,18 @@ def one_rank(tmp_path_factory):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("case", [("base_like", 0), CHUNKED], ids=str)
-def test_mixed_precision_against_one_rank(engine, ranks, case, one_rank, tmp_path):
-    run(*TRAIN, *train_flags(*case, tmp_path), *on(engine, ranks), *FLOAT16)
+def test_mixed_precision_against_one_rank(backend, ranks, case, one_rank, tmp_path):
+    run(*TRAIN, *train_flags(*case, tmp_path), *on(backend, ranks), *FLOAT16)
     assert_close_to_one_rank(tmp_path, one_rank(case, *FLOAT16))
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("engine", ENGINES)
-def test_compressed_gradients_against_one_rank(engine, one_rank, tmp_path):
-    run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(engine, 2), "--fp16_allreduce")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_compressed_gradients_against_one_rank(backend, one_rank, tmp_path):
+    run(*TRAIN, *train_flags(*CHUNKED, tmp_path), *on(backend, 2), "--fp16_allreduce")
     assert_close_to_one_rank(tmp_path, one_rank(CHUNKED))
     with pytest.raises(AssertionError):  # It does round.
         assert_trained_weights(*CHUNKED, tmp_path)

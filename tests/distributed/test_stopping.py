@@ -43,7 +43,7 @@ def listeners(job):
 
 
 @pytest.mark.parametrize(
-    ("engine", "number"),
+    ("backend", "number"),
     [
         soak(STRATEGY, signal.SIGTERM),
         soak(HOROVOD, signal.SIGTERM),
@@ -51,10 +51,10 @@ def listeners(job):
         soak(HOROVOD, signal.SIGHUP),
     ],
 )
-def test_a_signal_saves_and_the_resumed_run_equals_an_undisturbed_one(engine, number, tmp_path):
+def test_a_signal_saves_and_the_resumed_run_equals_an_undisturbed_one(backend, number, tmp_path):
     stopped, calm = tmp_path / "stopped", tmp_path / "calm"
     # With a constant learning rate, the run's length can be chosen after the signal.
-    command = [*TRAIN, *tiny_run(tmp_path), *on(engine, 2), *ENDLESS, "--min_lr_ratio=1"]
+    command = [*TRAIN, *tiny_run(tmp_path), *on(backend, 2), *ENDLESS, "--min_lr_ratio=1"]
     with Job(*command, f"--model_dir={stopped}") as job:
         job.wait_for("step 3 |")
         os.killpg(job.process.pid, number)
@@ -89,9 +89,9 @@ def test_closing_the_terminal_saves(ranks, tmp_path):
     assert read_checkpoint(tmp_path / "model")["global_step"] >= 3
 
 
-@pytest.mark.parametrize("engine", [soak(HOROVOD), soak(STRATEGY)])
-def test_two_different_signals_end_in_the_status_of_one(engine, tmp_path):
-    with Job(*TRAIN, *tiny_run(tmp_path), *on(engine, 2), *ENDLESS) as job:
+@pytest.mark.parametrize("backend", [soak(HOROVOD), soak(STRATEGY)])
+def test_two_different_signals_end_in_the_status_of_one(backend, tmp_path):
+    with Job(*TRAIN, *tiny_run(tmp_path), *on(backend, 2), *ENDLESS) as job:
         job.wait_for("step 3 |")
         ranks = job.descendants()
         for rank in ranks:  # Held, so that both signals arrive within one update.
@@ -106,10 +106,11 @@ def test_two_different_signals_end_in_the_status_of_one(engine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("engine", "victim"), [soak(HOROVOD, 1), slow(STRATEGY, 1), soak(HOROVOD, 0), soak(STRATEGY, 0)]
+    ("backend", "victim"),
+    [soak(HOROVOD, 1), slow(STRATEGY, 1), soak(HOROVOD, 0), soak(STRATEGY, 0)],
 )
-def test_no_port_is_open_to_the_outside_and_a_death_ends_the_run(engine, victim, tmp_path):
-    with Job(*TRAIN, *tiny_run(tmp_path), *on(engine, 2), *ENDLESS) as job:
+def test_no_port_is_open_to_the_outside_and_a_death_ends_the_run(backend, victim, tmp_path):
+    with Job(*TRAIN, *tiny_run(tmp_path), *on(backend, 2), *ENDLESS) as job:
         job.wait_for("step 3 |")
         addresses = listeners(job)
         assert addresses
@@ -168,7 +169,7 @@ def test_horovodrun_without_horovod_is_refused(fault, broken_horovod, tmp_path):
 def test_our_launcher_does_without_a_broken_horovod(broken_horovod, tmp_path):
     output = run(*TRAIN, *tiny_run(tmp_path), "--ranks=2", "--train_steps=2", env=broken_horovod)
     assert "Horovod does not work" in output
-    assert "Engine: tf.distribute, 2 x " in output
+    assert "Backend: tf.distribute, 2 x " in output
 
 
 @pytest.mark.soak

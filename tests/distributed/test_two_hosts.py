@@ -72,7 +72,7 @@ def test_horovod(launcher, environment, tmp_path):
     if launcher == "mpirun":
         need_program("mpirun")
     output = run(*documented(launcher, train_flags(*CASE, tmp_path / "model")), env=environment)
-    assert "Engine: Horovod, 2 x " in output
+    assert "Backend: Horovod, 2 x " in output
     assert_trained_weights(*CASE, tmp_path / "model")
 
 
@@ -85,7 +85,7 @@ def test_tf_distribute(per_host, environment, tmp_path):
         for host in (0, 1)
     )
     with Job(*second, env=environment) as other:
-        assert f"Engine: tf.distribute, {2 * per_host} x " in run(*first, env=environment)
+        assert f"Backend: tf.distribute, {2 * per_host} x " in run(*first, env=environment)
         assert other.finish() == 0
     assert_trained_weights(*CASE, tmp_path / "on-0")
     assert not (tmp_path / "on-1").exists()
@@ -105,7 +105,7 @@ def test_slurms_tasks_dealt_in_turn_find_each_other(environment, tmp_path):
             flags = train_flags(*CASE, tmp_path / "model")
             jobs.append(stack.enter_context(Job(*command, *flags, env=environment | slurm)))
         assert [job.finish() for job in jobs] == [0] * 4
-        assert "Engine: tf.distribute, 4 x " in jobs[0].output
+        assert "Backend: tf.distribute, 4 x " in jobs[0].output
     assert_trained_weights(*CASE, tmp_path / "model")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from support import as_flags, run_here, shared
 
 from transformer_xl import main
-from transformer_xl.config.data import SPLITS, CorpusConfig, DataPaths
+from transformer_xl.config.corpus_options import SPLITS, CorpusConfig, DataPaths
 from transformer_xl.data_utils import Corpus
 from transformer_xl.vocabulary import Vocabulary
 

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from transformer_xl.config.data import LM1B_SHARDS, LM1B_VOCABULARY
+from transformer_xl.config.corpus_options import LM1B_SHARDS, LM1B_VOCABULARY
 
 STANDARD_DATASETS = ("wt103", "wt2", "ptb", "enwik8", "text8", "lm1b")
 LM1B_SHARD_COUNT = 3

@@ -18,7 +18,7 @@ import psutil
 import pytest
 from support import MAIN, as_flags, shared
 
-ENGINES = HOROVOD, STRATEGY = "Horovod", "tf.distribute"
+BACKENDS = HOROVOD, STRATEGY = "Horovod", "tf.distribute"
 TRAIN = [sys.executable, str(MAIN), "train"]
 HOROVODRUN = [sys.executable, "-m", "horovod.runner.launch"]
 ENDLESS = ["--train_steps=1000000", "--learning_rate=0.0001"]
@@ -44,11 +44,11 @@ def need_program(name):
         pytest.skip(f"needs {name}")
 
 
-def on(engine, ranks):
-    """The flags for `ranks` ranks of an engine."""
-    if engine == HOROVOD:
+def on(backend, ranks):
+    """The flags for `ranks` ranks of an backend."""
+    if backend == HOROVOD:
         need_horovod()
-    return [f"--ranks={ranks}", f"--horovod={engine == HOROVOD}"]
+    return [f"--ranks={ranks}", f"--horovod={backend == HOROVOD}"]
 
 
 def with_gpus(count=1):

@@ -12,9 +12,9 @@ import pyarrow.parquet
 from miniatures import sentences
 from xopen import xopen
 
-from transformer_xl.text import files
-from transformer_xl.text.folders import members
-from transformer_xl.text.tables import Reading
+from transformer_xl.data.find_files import members
+from transformer_xl.data.readers.tables import Reading
+from transformer_xl.system import text_files
 
 TEXTS = ['"Stop," she said; "now"', "two\n\nlines | here", *sentences(30)]
 QUOTED = ['"{}"'.format(text.replace('"', '""')) for text in TEXTS]
@@ -98,12 +98,12 @@ SAME_TEXT = {
 }
 
 
-def read(path, *fields, limit=files.MAX_SCORED_LENGTH, **flags):
+def read(path, *fields, limit=text_files.MAX_SCORED_LENGTH, **flags):
     with Reading(text_field=fields, **flags).records(str(path), limit) as table:
         return [record.text for record in table]
 
 
 def documents(path, *fields, left_out=None, **flags):
-    reading, found = Reading(text_field=fields, **flags), members(files.TextFile(path))
+    reading, found = Reading(text_field=fields, **flags), members(text_files.TextFile(path))
     left_out = collections.Counter() if left_out is None else left_out
     return ["".join(pieces) for file in found for pieces in reading.documents(file, left_out)]

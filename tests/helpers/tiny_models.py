@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from transformer_xl.checkpoints import bundle
 from transformer_xl.checkpoints.description import Description
-from transformer_xl.checkpoints.folder import ModelFolder
-from transformer_xl.checkpoints.loading import open_checkpoint
-from transformer_xl.config.model import ContextConfig, ModelConfig
+from transformer_xl.checkpoints.model_folder import ModelFolder
+from transformer_xl.checkpoints.saved_checkpoint import open_checkpoint
+from transformer_xl.config.model_options import ContextConfig, ModelConfig
 from transformer_xl.model import Layer, Memory, distances, is_visible, position_table
+from transformer_xl.nn.execution import Execution
 from transformer_xl.nn.weights import Weights
-from transformer_xl.runtime import Execution
-from transformer_xl.text.bpe import Subwords
+from transformer_xl.tokenization.bpe import Subwords
 from transformer_xl.vocabulary import Vocabulary
 
 WORDS = (

@@ -6,7 +6,7 @@ Its model looks only at the last token, so a table [V, V] gives every right answ
 import numpy as np
 
 import transformer_xl
-from transformer_xl.config.model import ContextConfig, ModelConfig
+from transformer_xl.config.model_options import ContextConfig, ModelConfig
 from transformer_xl.inference.runner import Runner, Runtime
 from transformer_xl.inference.text_model import TextModel
 

@@ -14,7 +14,9 @@ def command(any_model_dir, tmp_path, monkeypatch):
     """Runs a command on a toy model. `text` goes to a file with that `suffix`, as --input."""
 
     def run(model, name, *flags, text=None, suffix=".txt"):
-        monkeypatch.setattr("transformer_xl.cli.text.load_text_model", lambda *_: model._model)
+        monkeypatch.setattr(
+            "transformer_xl.cli.model_flags.load_text_model", lambda *_: model._model
+        )
         if text is not None:
             (path := tmp_path / f"input{suffix}").write_bytes(text.encode())
             flags = (*flags, f"--input={path}")

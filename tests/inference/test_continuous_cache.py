@@ -8,7 +8,7 @@ from corpora import snapshot
 from support import report_rows, run_here
 from tiny_models import json_lines
 
-from transformer_xl.config.inference import CacheConfig
+from transformer_xl.config.inference_options import CacheConfig
 from transformer_xl.inference.continuous_cache import ContinuousCache
 from transformer_xl.inference.runner import Reading
 

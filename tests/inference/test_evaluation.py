@@ -60,7 +60,7 @@ def test_out_of_memory_is_a_message(tiny_corpus, tiny_run):
 
 @pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.slow), "float32"])
 def test_random_weights_and_the_math_that_amp_really_uses(evaluate, dtype, monkeypatch):
-    monkeypatch.setattr("transformer_xl.runtime.fastest_type", lambda: dtype)
+    monkeypatch.setattr("transformer_xl.nn.execution.fastest_type", lambda: dtype)
     log, _, losses = evaluate(
         eval_ckpt_path="random", **tiny.ARCHITECTURE, tgt_len=8, amp=True, cutoffs=0
     )

@@ -10,7 +10,7 @@ from support import MAIN, run_here
 from tiny_models import CONTEXT, Uncached, json_lines, write_model
 
 import transformer_xl
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.vocabulary import Vocabulary
 
 # Each token but the last is one character, so a text shows its ids.

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from transformer_xl.config.inference import GenerateConfig
+from transformer_xl.config.inference_options import GenerateConfig
 from transformer_xl.inference.sampling import NextToken
 
 EDGES = (0, 5, 9, 20)

@@ -18,7 +18,7 @@ from support import run_here
 from tiny_models import json_lines, write_model
 
 import transformer_xl
-from transformer_xl.text.files import MAX_SCORED_LENGTH
+from transformer_xl.system.text_files import MAX_SCORED_LENGTH
 
 NEW = ["log_prob", "perplexity", "tokens", "unknown", "bits_per_byte"]
 
@@ -37,7 +37,7 @@ def model(folder):
 def score(folder, model, tmp_path, monkeypatch):
     """Runs the command on a new file, with a model that has been compiled before."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("transformer_xl.cli.text.load_text_model", lambda *_: model._model)
+    monkeypatch.setattr("transformer_xl.cli.model_flags.load_text_model", lambda *_: model._model)
 
     def score(name, content, *flags, status=0):
         if content is not None:

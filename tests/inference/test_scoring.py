@@ -13,7 +13,7 @@ from support import MAIN, run_here, shared
 from tiny_models import CONTEXT, WIKITEXT, Uncached, json_lines, subwords, write_model
 
 import transformer_xl
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.vocabulary import Vocabulary
 
 LINES = ["the cat sat on the mat .", "", "a dog ran", "zebra yak", "café 東京", "the dog sat " * 6]

@@ -13,8 +13,8 @@ from toy_models import BYTES, LETTERS, MODELS, NAMES, POEMS
 from toy_runtime import counted, toy
 
 import transformer_xl
-from transformer_xl.config.inference import ScoreConfig
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.config.inference_options import ScoreConfig
+from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.inference.scoring import Text, score_groups
 from transformer_xl.vocabulary import DOCUMENT_END, Vocabulary
 

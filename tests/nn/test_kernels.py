@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from transformer_xl.config.model import ContextConfig
+from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.model import distances, is_visible, relative_shift
 from transformer_xl.nn import kernels
 

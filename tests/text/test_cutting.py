@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from transformer_xl.config.data import CorpusConfig
+from transformer_xl.config.corpus_options import CorpusConfig
 from transformer_xl.data_utils import file_ids
-from transformer_xl.text import bpe, pieces, word_cache
+from transformer_xl.tokenization import bpe, pieces, word_cache
 from transformer_xl.vocabulary import UNKNOWN, Vocabulary
 
 WORDS = [

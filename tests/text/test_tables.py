@@ -21,9 +21,9 @@ from table_files import (
     table,
 )
 
-from transformer_xl.errors import UserError
-from transformer_xl.text import files
-from transformer_xl.text.tables import Reading
+from transformer_xl.data.readers.tables import Reading
+from transformer_xl.system import text_files
+from transformer_xl.system.errors import UserError
 
 
 @pytest.mark.parametrize("name", SAME_TEXT)
@@ -76,7 +76,7 @@ def test_every_text_comes_out_once_and_every_byte_is_counted(save, cells, form, 
     header, *rows = ([row[n] for n in order] for row in rows)
     path, texts = save(*written(form, header, rows)), [text for _, text in cells]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_BLOCK_BYTES", 7)
+        patch.setattr(text_files, "_BLOCK_BYTES", 7)
         assert [text or "" for text in read(path)] == texts
         found = documents(path, left_out=(left_out := collections.Counter()))
     assert found == list(filter(None, texts))

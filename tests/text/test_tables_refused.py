@@ -21,8 +21,8 @@ from table_files import (
     zstd,
 )
 
-from transformer_xl.errors import UserError
-from transformer_xl.text import files
+from transformer_xl.system import text_files
+from transformer_xl.system.errors import UserError
 
 PROMPTED = "".join(
     json.dumps(
@@ -90,7 +90,9 @@ def test_two_readings_get_a_question_that_can_be_answered(
         with pytest.raises(UserError, match=question):
             reader(path)
         assert len(reader(path, answer)) == count
-    assert documents(path, plain_text=True) == ["".join(files.pieces(files.TextFile(path)))]
+    assert documents(path, plain_text=True) == [
+        "".join(text_files.pieces(text_files.TextFile(path)))
+    ]
 
 
 def test_a_column_that_is_filled_late_is_not_lost(save):

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer_xl.errors import UserError
-from transformer_xl.text import files, pieces
-from transformer_xl.text.folders import members
+from transformer_xl.data.find_files import members
+from transformer_xl.system import text_files
+from transformer_xl.system.errors import UserError
+from transformer_xl.tokenization import pieces
 
 CLEAN = "The café is open.\r\nIt has\ttwo rooms.\n" * 40
 SAME_TEXT = {
@@ -32,24 +33,24 @@ SAME_TEXT = {
 
 def saved(folder, name, data):
     (folder / name).write_bytes(data)
-    return files.TextFile(folder / name)
+    return text_files.TextFile(folder / name)
 
 
 def text_of(file, encoding=None):
-    return "".join(files.pieces(file, encoding))
+    return "".join(text_files.pieces(file, encoding))
 
 
 @pytest.mark.parametrize("name", SAME_TEXT)
 def test_a_file_gives_the_text_of_the_clean_one(tmp_path, name):
     file = saved(tmp_path, name, SAME_TEXT[name])
-    assert text_of(file) == CLEAN and files.why_not_text(file.head(), None) is None
+    assert text_of(file) == CLEAN and text_files.why_not_text(file.head(), None) is None
 
 
 def test_an_archive_gives_its_files_that_are_not_hidden(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for name in ("b/c.txt.gz", "a.txt", ".DS_Store", "__MACOSX/._a.txt"):
             archive.writestr(name, SAME_TEXT["a.txt.gz" if "gz" in name else "mark.txt"])
-    found = members(files.TextFile(tmp_path / "a.zip"))
+    found = members(text_files.TextFile(tmp_path / "a.zip"))
     assert [(file.member, file.suffix) for file in found] == [
         ("a.txt", ".txt"),
         ("b/c.txt.gz", ".txt"),
@@ -70,10 +71,10 @@ def test_the_flag_names_an_encoding_but_garbles_no_unicode(tmp_path):
 def test_the_edges_of_blocks_change_nothing(tmp_path_factory, content, block_bytes, encoding):
     file = saved(tmp_path_factory.getbasetemp(), "blocks.txt", content.encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_BLOCK_BYTES", block_bytes)
-        assert text_of(file) == content and all(files.pieces(file))
-        assert list(files.lines(file, limit=40)) == content.splitlines(keepends=True)
-        unified = "".join(pieces.whole_words(files.pieces(file), "text"))
+        patch.setattr(text_files, "_BLOCK_BYTES", block_bytes)
+        assert text_of(file) == content and all(text_files.pieces(file))
+        assert list(text_files.lines(file, limit=40)) == content.splitlines(keepends=True)
+        unified = "".join(pieces.whole_words(text_files.pieces(file), "text"))
     assert unified.removesuffix("\n") == re.sub("\r\n?", "\n", content).removesuffix("\n")
 
 
@@ -104,7 +105,7 @@ def test_an_unreadable_file_is_named_with_the_place(tmp_path, name, data, messag
 @pytest.mark.parametrize("encoding", [None, "latin-1"])
 def test_a_binary_file_is_told_from_text(tmp_path, data, form, encoding):
     file = saved(tmp_path, "a.txt", data)
-    assert files.why_not_text(file.head(), encoding) == form
+    assert text_files.why_not_text(file.head(), encoding) == form
     with pytest.raises(UserError, match=f"is {form}, not text"):
         text_of(file, encoding)
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from miniatures import sentences
 from support import read_checkpoint, report_rows, run_here
 
-from transformer_xl.config.run import RunSettings
-from transformer_xl.training import auto
-from transformer_xl.training.rules import Machine, Tokens, plan, subword_count
+from transformer_xl.config.auto_rules import Machine, Tokens, plan, subword_count
+from transformer_xl.config.command_settings import RunSettings
+from transformer_xl.training import pacing
 from transformer_xl.training.step import Trainer
 
 LAPTOP, A100 = Machine(3e11, amp=False, gpu=False), Machine(2.5e14, amp=True, gpu=True)
@@ -86,7 +86,7 @@ def on_the_clock(*flags):
         update(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(auto, "time", clock)
+        patch.setattr(pacing, "time", clock)
         patch.setattr(Trainer, "update", taking_its_time)
         return run_here("train", *flags).stderr
 

@@ -11,11 +11,11 @@ import tiny
 from running import soak
 from support import MAIN, run_here
 
-from transformer_xl.backward import Backward
-from transformer_xl.config.model import ContextConfig, DropoutConfig, ModelConfig
+from transformer_xl.config.model_options import ContextConfig, DropoutConfig, ModelConfig
 from transformer_xl.model import Forward, TransformerXL
+from transformer_xl.nn.execution import Execution
 from transformer_xl.nn.weights import zeros
-from transformer_xl.runtime import Execution
+from transformer_xl.training.gradients import Backward
 from transformer_xl.training.loop import Loop
 
 

@@ -10,18 +10,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from transformer_xl.config.run import RunSettings
-from transformer_xl.console import start_logging
-from transformer_xl.distributed.engine import Engine
-from transformer_xl.errors import UserError
-from transformer_xl.training import auto, loop
+from transformer_xl.config.command_settings import RunSettings
+from transformer_xl.distributed.backend import DistributedBackend
+from transformer_xl.system.console import start_logging
+from transformer_xl.system.errors import UserError
+from transformer_xl.training import loop, pacing
+from transformer_xl.training.pacing import Pacer
 from transformer_xl.training.step import Metrics, Progress
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SOUND = Metrics(2.0, 1.0, 2.0, 1.0, 1.0, 0.0, 0.0, 0.0)
 
 
-class BesideAnotherRank(Engine):
+class BesideAnotherRank(DistributedBackend):
     """`events` are the other rank's signal and its wish to save, by step."""
 
     def __init__(self, events):
@@ -39,10 +40,13 @@ class Counting:
     learning_rate, scales_loss = 0.1, False
     model = SimpleNamespace(config=SimpleNamespace(vocab_size=50))
 
-    def __init__(self, *, engine=None, seconds=lambda step: 1, signals=(), **flags):
+    def __init__(self, *, backend=None, seconds=lambda step: 1, signals=(), **flags):
         self.trials, self.metrics = flags.pop("trials", {}), flags.pop("metrics", {})
         self.settings = RunSettings.build({"train_steps": 6} | flags, given={})
-        self.progress, self.engine = Progress(self.settings.train.train_steps), engine or Engine()
+        self.progress, self.backend = (
+            Progress(self.settings.train.train_steps),
+            backend or DistributedBackend(),
+        )
         self.seconds, self.signals, self.now = seconds, dict(signals), 0.0
         self.saved, self.logged, self.lengths = [], [], []
 
@@ -64,7 +68,7 @@ class Counting:
         start_logging()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(loop, "time", clock)
-            patch.setattr(auto, "time", clock)
+            patch.setattr(pacing, "time", clock)
             self.loop = loop.Loop(
                 self,
                 pass_batches=5,
@@ -112,7 +116,7 @@ def test_the_throughput_leaves_out_the_update_that_compiles(log_interval):
 
 def test_a_paced_run_ends_on_time_and_names_its_passes_only_once_they_are_known(capsys):
     trainer = Counting(train_steps=400, log_interval=5, seconds=lambda n: 0.5 if n > 1 else 10)
-    trainer.run(pacer=auto.Pacer(0.0, 1.0, first=0, warm_up=5, cooldown=0.6, longest=math.inf))
+    trainer.run(pacer=Pacer(0.0, 1.0, first=0, warm_up=5, cooldown=0.6, longest=math.inf))
     assert trainer.now == pytest.approx(55, abs=0.6)
     assert trainer.lengths[-1] == trainer.progress.step == trainer.saved[-1]
     said = set(re.findall(r"(?:of|updates,|makes) (\S+) passes", capsys.readouterr().err))
@@ -121,7 +125,7 @@ def test_a_paced_run_ends_on_time_and_names_its_passes_only_once_they_are_known(
 
 def test_a_paced_run_ends_sooner_when_its_text_is_spent():
     trainer = Counting(train_steps=400, seconds=lambda step: 0.01)
-    trainer.run(pacer=auto.Pacer(0.0, 1.0, first=0, warm_up=5, cooldown=0.6, longest=70))
+    trainer.run(pacer=Pacer(0.0, 1.0, first=0, warm_up=5, cooldown=0.6, longest=70))
     assert trainer.progress.step == pytest.approx(70, abs=1)
 
 
@@ -148,9 +152,9 @@ def test_a_best_that_cannot_be_saved_does_not_replace_the_one_before():
 
 
 def test_one_ranks_wish_to_save_reaches_all_in_one_exchange_a_step():
-    trainer = Counting(engine=BesideAnotherRank({2: (0, 1)}))
+    trainer = Counting(backend=BesideAnotherRank({2: (0, 1)}))
     assert trainer.run() == 0
-    assert (trainer.saved, trainer.engine.exchanges) == ([2, 6], 6)
+    assert (trainer.saved, trainer.backend.exchanges) == ([2, 6], 6)
 
 
 @pytest.mark.parametrize("number", STOP_SIGNALS)
@@ -163,8 +167,8 @@ def test_a_signal_stops_one_run_and_not_the_next(number):
 
 
 def test_of_two_signals_the_first_ranks_counts():
-    engine = BesideAnotherRank({2: (signal.SIGTERM, 0)})
-    assert Counting(signals={2: signal.SIGINT}, engine=engine).run() == signal.SIGINT
+    backend = BesideAnotherRank({2: (signal.SIGTERM, 0)})
+    assert Counting(signals={2: signal.SIGINT}, backend=backend).run() == signal.SIGINT
 
 
 def test_an_ignored_hang_up_stays_ignored(request):

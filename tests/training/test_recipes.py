@@ -8,7 +8,7 @@ from miniatures import STANDARD_DATASETS, write_miniature
 from running import soak
 from support import ROOT, as_flags, report_rows, run_here, run_process, shared
 
-from transformer_xl.config.model import ModelConfig
+from transformer_xl.config.model_options import ModelConfig
 from transformer_xl.config.presets import PRESETS
 from transformer_xl.nn.specs import count_parameters
 

@@ -17,7 +17,7 @@ from support import MAIN, read_checkpoint, read_weights, report_rows, run_here, 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_models import write_model
 
-from transformer_xl.checkpoints.folder import ModelFolder
+from transformer_xl.checkpoints.model_folder import ModelFolder
 
 
 @pytest.fixture

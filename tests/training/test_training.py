@@ -17,8 +17,8 @@ import tiny
 from support import MAIN, read_checkpoint, read_weights, report_rows, run_here
 
 import transformer_xl
-from transformer_xl import runtime
-from transformer_xl.checkpoints.folder import ModelFolder
+from transformer_xl.checkpoints.model_folder import ModelFolder
+from transformer_xl.training import resource_check
 from transformer_xl.training.step import Trainer
 
 STEP_LINE = (
@@ -151,12 +151,12 @@ def advised(log):
 
 
 def test_a_run_that_cannot_fit_is_told_which_batch_chunk_does(tiny_corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "available_host_memory", lambda: 0)
+    monkeypatch.setattr(resource_check, "available_host_memory", lambda: 0)
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", **ROOMY)
     log = run_here(*flags, status=1).stderr
     assert "No --batch_chunk makes it fit" in log and not (tmp_path / "m").exists()
     need = float(re.search(r"needs about (\d+\.\d) GB", log)[1])
-    monkeypatch.setattr(runtime, "available_host_memory", lambda: (need - 0.06) * 1e9)
+    monkeypatch.setattr(resource_check, "available_host_memory", lambda: (need - 0.06) * 1e9)
     log = run_here(*flags, status=1).stderr
     monkeypatch.setattr(Trainer, "__init__", lambda *_: sys.exit("It fits"))
     with pytest.raises(SystemExit, match="It fits"):

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .. import migrate
-from ..config.model import ModelConfig
-from ..errors import UserError
+from ..compat.model_formats import CHECKPOINT_FORMAT
+from ..config.model_options import ModelConfig
 from ..lamb import RULES
 from ..nn.specs import SCOPE, Spec
 from ..nn.weights import Source, Weights
-from . import nvidia
+from ..system.errors import UserError
+from . import architecture
 
 _VERSION_KEY, MODEL_KEY = "run/format_version", "run/model"
 _UNREADABLE = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
@@ -45,7 +45,7 @@ class Checkpoint:
             self.shapes = {k: tuple(v) for k, v in self._reader.get_variable_to_shape_map().items()}
         except _UNREADABLE:
             raise DamagedCheckpoint(prefix) from None
-        migrate.require_known("checkpoint", self.number(_VERSION_KEY, 0), prefix)
+        CHECKPOINT_FORMAT.refuse_if_newer(self.number(_VERSION_KEY, 0), prefix)
 
     def __getitem__(self, key: str) -> np.ndarray:
         try:
@@ -76,7 +76,7 @@ class Checkpoint:
             for key, shape in self.shapes.items()
             if key.startswith(SCOPE) and not key.endswith(slots)
         }
-        if (config := nvidia.from_shapes(shapes)) is None:
+        if (config := architecture.from_shapes(shapes)) is None:
             raise UserError(
                 f"{self.prefix} does not hold a Transformer-XL under the names `{SCOPE}...`."
                 " For a Hugging Face model, use the `import` command."
@@ -99,7 +99,7 @@ def is_ours(prefix: Path) -> bool:
 def write(prefix: Path, groups: Mapping[str, Weights], others: Mapping[str, Any]) -> None:
     """Writes `groups`, by slot suffix, and `others`, by key. This alone is not atomic."""
     model = json.dumps(vars(groups[""].config))  # So that a checkpoint is understood by itself.
-    others = {**others, _VERSION_KEY: migrate.VERSIONS["checkpoint"], MODEL_KEY: model}
+    others = {**others, _VERSION_KEY: CHECKPOINT_FORMAT.version, MODEL_KEY: model}
     rows = [(key, "", value) for key, value in others.items()]
     for slot, weights in groups.items():
         for name, spec in weights.specs.items():

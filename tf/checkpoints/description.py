@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import migrate
+from ..compat.model_formats import MODEL_FORMAT
 from ..config import VERSION
-from ..config.data import CorpusConfig
+from ..config.command_settings import RunSettings
+from ..config.corpus_options import CorpusConfig
 from ..config.fields import from_json, is_path
-from ..config.inference import CacheConfig
-from ..config.model import ContextConfig, ModelConfig
-from ..config.run import RunSettings
-from ..config.training import Stretch
+from ..config.inference_options import CacheConfig
+from ..config.model_options import ContextConfig, ModelConfig
+from ..config.training_options import Stretch
 from ..data_utils import Corpus
-from ..errors import UserError
 from ..nn.specs import specs
+from ..system.errors import UserError
 
 INPUT_FLAGS = ("data_dir", "record_info_dir", "corpus_info_path", "vocabulary", "warm_start_path")
 # These only say which weights there are, so for some sizes they mean nothing.
@@ -44,7 +44,7 @@ class Description:
     written_by: str = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": migrate.VERSIONS["model"], **dataclasses.asdict(self)}
+        return {"format_version": MODEL_FORMAT.version, **dataclasses.asdict(self)}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Description":

@@ -5,10 +5,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from ..config.model import ModelConfig
-from ..errors import UserError
-from ..files import read_json, write_json
-from ..migrate import VERSIONS
+from ..compat.model_formats import ONNX_FORMAT
+from ..config.model_options import ModelConfig
+from ..system.errors import UserError
+from ..system.files import write_json
 
 DESCRIPTION, WEIGHTS = "onnx.json", "weights.bin"
 _SIZES = ("n_layer", "n_head", "d_head", "d_model", "ids_before")
@@ -35,7 +35,7 @@ def require(*packages: str) -> None:
 
 def describe(folder: Path, config: ModelConfig, facts: dict[str, Any], *, int8: bool) -> None:
     files = [*sorted(folder.glob("*.onnx")), folder / WEIGHTS]
-    facts = {"format_version": VERSIONS["onnx"], **facts, **_shapes(config)}
+    facts = {"format_version": ONNX_FORMAT.version, **facts, **_shapes(config)}
     facts["weights"] = "int8" if int8 else "float32"
     facts["crc32"] = {file.name: _checksum(file) for file in files}
     write_json(folder / DESCRIPTION, facts, indent=2)
@@ -44,7 +44,7 @@ def describe(folder: Path, config: ModelConfig, facts: dict[str, Any], *, int8: 
 def verify(folder: Path, config: ModelConfig) -> str:
     """Returns a line on the weights. ONNX Runtime would read damaged ones without a word."""
     fields = {"weights": str, "crc32": dict}
-    facts = read_json(folder / DESCRIPTION, fields, fix=_FIX, format="onnx")
+    facts = ONNX_FORMAT.read(folder / DESCRIPTION, fields, fix=_FIX)
     if facts | _shapes(config) != facts:
         raise UserError(f"model.json and {DESCRIPTION} in {folder} describe two models. {_FIX}")
     for name, checksum in facts["crc32"].items():

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.run import ReportConfig
-from ..errors import UserError
+from ..config.command_settings import ReportConfig
 from ..exp_utils import REPORT_PREFIX
-from ..files import is_writable
+from ..system.errors import UserError
+from ..system.files import is_writable
 from . import onnx_folder
 from .description import INPUT_FLAGS
-from .folder import DESCRIPTION, OWN_NAMES, ModelFolder
+from .model_folder import DESCRIPTION, OWN_NAMES, ModelFolder
 
 PLOT_MARK = "transformer-xl"  # Its "Software".
 _REPLACEABLE = {  # With how such a file starts.

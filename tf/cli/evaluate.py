@@ -10,25 +10,28 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from .. import data_utils, memory, runtime
+from .. import data_utils
 from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
 from ..checkpoints.ownership import require_outputs
-from ..config.data import CorpusConfig, DataPaths
-from ..config.inference import STATISTICS_ROWS, EvalConfig
-from ..config.model import ContextConfig
-from ..config.run import EvalSettings
-from ..console import log, nvidia_log, progress_bar
+from ..config.command_settings import EvalSettings
+from ..config.corpus_options import CorpusConfig, DataPaths
+from ..config.inference_options import STATISTICS_ROWS, EvalConfig
+from ..config.model_options import ContextConfig
 from ..data_utils import Batch, Corpus
 from ..distributed.cluster import placement
-from ..errors import UserError
 from ..exp_utils import Profiler, Report, SpeedMeter, exit_status, loss_columns, perplexity
 from ..inference.continuous_cache import ContinuousCache
 from ..inference.fitting import cache_values, own_corpus
 from ..inference.loading import Opened, model_folder, open_model, require_room, start_device
 from ..inference.runner import PADDING, Layout, Runtime, Scorer, score_batches, spans
 from ..inference.text_model import opening_ids
+from ..nn import memory_estimate
 from ..nn.specs import count_parameters
+from ..system import startup
+from ..system.console import log, nvidia_log, progress_bar
+from ..system.errors import UserError
+from ..system.host import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
 
 _WARM_UP = 2  # Batches.
@@ -189,7 +192,7 @@ def _find_text(settings: EvalSettings, vocabulary: Vocabulary | None) -> _Text:
 
 def _read(name: str, vocabulary: Vocabulary, reading: CorpusConfig) -> tuple[np.ndarray, int]:
     pieces, size, tokens, unknown = [opening_ids(vocabulary)[-1:]], 0, 0, 0
-    limit = runtime.available_host_memory() // _BYTES_A_TOKEN
+    limit = available_host_memory() // _BYTES_A_TOKEN
     for ids, covered in data_utils.file_ids(Path(name), vocabulary, reading):
         pieces.append(vocabulary.resolve(ids).astype(np.int32))
         size, tokens = size + covered, tokens + len(ids)
@@ -222,7 +225,7 @@ def _open(settings: EvalSettings, corpus: Corpus | None) -> Opened:
             described.require_corpus(corpus, settings.given, settings.paths.source)
         return model, described, source
     execution = start(settings.device)
-    from ..inference.tf_runner import TensorFlowRuntime
+    from ..inference.tensorflow_backend import TensorFlowRuntime
     from ..model import TransformerXL
     from ..nn.weights import initial_values
 
@@ -235,12 +238,12 @@ def _open(settings: EvalSettings, corpus: Corpus | None) -> Opened:
 def _runner(
     settings: EvalSettings, model: Runtime, context: ContextConfig, rows: int, text: _Text
 ) -> Scorer:
-    need: float = memory.for_reading(model.config, context, rows)
+    need: float = memory_estimate.for_reading(model.config, context, rows)
     if learns := settings.dynamic.dynamic_eval:
-        need = memory.for_gradients(model.config, context, max(rows, STATISTICS_ROWS))
-        need += memory.for_weights(model.config, copies=3)
-    if onnx_folder.is_onnx(settings.paths.source) or not runtime.has_gpu():
-        memory.require(need, "This evaluation", _LESS_MEMORY)
+        need = memory_estimate.for_gradients(model.config, context, max(rows, STATISTICS_ROWS))
+        need += memory_estimate.for_weights(model.config, copies=3)
+    if onnx_folder.is_onnx(settings.paths.source) or not startup.has_gpu():
+        memory_estimate.require(need, "This evaluation", _LESS_MEMORY)
 
     @functools.lru_cache(1)
     def runner(streams: int) -> Scorer:

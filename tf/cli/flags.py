@@ -7,9 +7,9 @@ from typing import Any
 
 from absl import flags as absl
 
-from ..config.run import CommandSettings, RunSettings
-from ..errors import UserError
-from ..resolve import unknown_flag
+from ..config.command_settings import CommandSettings, RunSettings
+from ..config.resolve import unknown_flag
+from ..system.errors import UserError
 
 
 def parse(kind: type[CommandSettings], argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:

@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import runtime
 from ..checkpoints import onnx_folder
 from ..checkpoints.description import INPUT_FLAGS
-from ..checkpoints.folder import ModelFolder, folder_of
+from ..checkpoints.model_folder import ModelFolder, folder_of
 from ..checkpoints.ownership import PLOT_MARK, require_outputs
+from ..config.command_settings import CommandSettings, ModelPaths, RunSettings
 from ..config.fields import Settings, setting
-from ..config.model import ModelConfig
+from ..config.model_options import ModelConfig
 from ..config.presets import BUDGET_FLAGS
-from ..config.run import CommandSettings, ModelPaths, RunSettings
-from ..errors import UserError, printable
 from ..exp_utils import Row, perplexity
-from ..files import atomic_file
 from ..nn.specs import count_parameters
+from ..system import startup
+from ..system.errors import UserError, printable
+from ..system.files import atomic_file
 from .flags import typed
 
 Run = dict[str, Any]  # What --json prints of a model.
@@ -85,8 +85,8 @@ def _facts(paths: ModelPaths) -> Run:
         facts["export"] = onnx_folder.verify(folder.path, described.model)
     else:
         folder = folder_of(paths.source)
-        runtime.start_tensorflow()
-        from ..checkpoints.loading import open_checkpoint
+        startup.start_tensorflow()
+        from ..checkpoints.saved_checkpoint import open_checkpoint
 
         saved = open_checkpoint(paths.source, lambda saved: saved, paths.which)
         facts["checkpoint"], described = str(saved.checkpoint.prefix), saved.description

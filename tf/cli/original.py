@@ -1,47 +1,15 @@
 """The original's two command lines: data_utils.py's, and main.py's, which names no command."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from .. import data_utils
-from ..checkpoints.folder import candidates
-from ..config.data import TOKEN_FLAGS, CorpusConfig, DataPaths, RecordConfig
+from ..checkpoints.model_folder import candidates
+from ..config.command_settings import CommandSettings, EvalSettings, ModelPaths, RunSettings
 from ..config.fields import Settings, as_path, setting
-from ..config.presets import AUTO, PresetConfig
-from ..config.run import CommandSettings, EvalSettings, ModelPaths, RunSettings
-from ..errors import UserError
+from ..config.resolve import resolve
 from ..exp_utils import MISSED_TARGET
-from ..resolve import resolve
-from ..training import auto, launch
+from ..system.errors import UserError
+from ..training import start
 from . import evaluate
-
-
-class Ignored(Settings):
-    """Accepted for the original's sake, without effect."""
-
-    num_core_per_host: int = setting(8, "Unused.")
-    max_batch: int = setting(-1, "Unused.")
-    debug: bool = setting(False, "Unused.")
-    use_tpu: bool = setting(False, "Unused.")
-
-
-class PrepareSettings(CommandSettings):
-    preset: PresetConfig
-    data: DataPaths
-    corpus: CorpusConfig
-    records: RecordConfig
-    ignored: Ignored
-
-    @classmethod
-    def evaluates(cls, given: Mapping[str, Any]) -> bool:
-        return bool(given.get("eval_batch_size", RecordConfig.eval_batch_size))
-
-
-def prepare(settings: PrepareSettings) -> None:
-    flags, given = settings.corpus, CorpusConfig.among(settings.given)
-    if settings.preset.preset == AUTO:
-        flags = CorpusConfig(**auto.choose_tokens(settings.given)[0] | given)
-    data_utils.prepare(settings.data, flags, settings.records, bool(given.keys() & TOKEN_FLAGS))
 
 
 class WorkConfig(Settings):
@@ -69,7 +37,7 @@ def run(given: dict[str, Any]) -> int:
     if not work.do_eval:
         for name in later & flags.keys():
             raise UserError(f"--{name} has no effect without --do_eval. Give both, or neither.")
-        return launch.run(resolve(RunSettings, flags))
+        return start.run(resolve(RunSettings, flags))
 
     # The perplexity target is the evaluation's, and the speed target is training's.
     later.add("target_perplexity")
@@ -77,7 +45,7 @@ def run(given: dict[str, Any]) -> int:
     used = flags.keys() & EvalSettings.flags().keys() - {"target_throughput", "preset"}
     flags = {name: flags[name] for name in used} | {"raport_file": training.report.raport_file}
     _check_the_evaluation(training, flags)
-    if (status := launch.run(training)) not in (0, MISSED_TARGET):
+    if (status := start.run(training)) not in (0, MISSED_TARGET):
         return status
     return evaluate.run(resolve(EvalSettings, flags), after_training=True) or status
 
@@ -94,4 +62,4 @@ def _check_the_evaluation(run: RunSettings, flags: dict[str, Any]) -> None:
     evaluate.check_files(planned, [run.model_dir])
     if planned.rows and not planned.file.input:
         split, length = run.evaluation.eval_split, run.evaluation_context.tgt_len
-        launch.open_corpus(run).records(split, planned.rows, length)
+        start.open_corpus(run).records(split, planned.rows, length)

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 from typing_extensions import Self, dataclass_transform
 
-from ..errors import UserError
+from ..system.errors import UserError
 
 T = TypeVar("T")
 # Which later commands take a flag that they leave out from the model folder.

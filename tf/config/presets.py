@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from .fields import Settings, setting
-from .model import ContextConfig
+from .model_options import ContextConfig
 
 
 class Preset(NamedTuple):

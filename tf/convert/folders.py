@@ -13,22 +13,22 @@ import tensorflow as tf
 
 from ..checkpoints import bundle, onnx_folder
 from ..checkpoints.description import Description, differences, places_of
-from ..checkpoints.folder import NEWEST, ModelFolder
-from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint
-from ..config.data import DATASETS
-from ..console import log
-from ..errors import UserError
+from ..checkpoints.model_folder import NEWEST, ModelFolder
+from ..checkpoints.saved_checkpoint import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint
+from ..compat.model_formats import SAVED_MODEL_FORMAT
+from ..config.corpus_options import DATASETS
 from ..exp_utils import perplexity
-from ..files import write_json, write_text
-from ..inference.onnx_runtime import OnnxRuntime
+from ..inference.onnx_backend import OnnxRuntime
 from ..inference.runner import Layout, whole_distribution
+from ..inference.tensorflow_backend import TensorFlowRuntime
 from ..inference.text_model import TextModel
-from ..inference.tf_runner import TensorFlowRuntime
-from ..migrate import VERSIONS
 from ..model import TransformerXL
+from ..nn.execution import Execution
 from ..nn.specs import Spec, cluster_names, count_parameters
 from ..nn.weights import Source, Weights
-from ..runtime import Execution
+from ..system.console import log
+from ..system.errors import UserError
+from ..system.files import write_json, write_text
 from ..vocabulary import Vocabulary
 from .saved_model import Stateless
 
@@ -161,7 +161,7 @@ def as_saved_model(model: TransformerXL, text: TextModel, folder: Path) -> None:
     text.vocabulary.save(folder / "assets")
     facts = _special_ids(text) | {"memory_shape": graph.memory_shape, "context": vars(text.context)}
     # Programs for version 1 serve every model without the mark, whose id no tokenizer.json has.
-    version = 1 if text.vocabulary.document_end_id is None else VERSIONS["export"]
+    version = 1 if text.vocabulary.document_end_id is None else SAVED_MODEL_FORMAT.version
     facts |= {"format_version": version, "hide_empty": text.hide_empty}
     write_json(folder / "assets" / "export.json", facts)
 

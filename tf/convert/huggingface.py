@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import memory
 from ..checkpoints.description import Description
-from ..config.model import ContextConfig, ModelConfig
-from ..console import log
-from ..errors import UserError
-from ..files import read_json
+from ..config.model_options import ContextConfig, ModelConfig
+from ..nn import memory_estimate
 from ..nn.specs import HEAD_BIAS, HEAD_ROWS, cluster_names, layer_specs, specs
+from ..system.console import log
+from ..system.errors import UserError
+from ..system.files import read_json
 from ..vocabulary import Vocabulary
 from .tensor_files import read_object, read_tensors
 
@@ -61,7 +61,9 @@ def read_model(
             f"The vocabulary in {path} has {len(vocabulary)} words, and the model"
             f" {config.vocab_size}. Put the model's own vocabulary there."
         )
-    memory.require(2 * memory.for_weights(config), f"Importing {path}", "Free some memory.")
+    memory_estimate.require(
+        2 * memory_estimate.for_weights(config), f"Importing {path}", "Free some memory."
+    )
     weights, faults = _under_our_names(_read_weights(path), config, tied)
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""

@@ -18,9 +18,9 @@ import numpy as np
 from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from ..checkpoints.onnx_folder import WEIGHTS
-from ..config.model import ModelConfig
-from ..errors import UserError
+from ..config.model_options import ModelConfig
 from ..nn import specs
+from ..system.errors import UserError
 
 Read = Callable[[str], np.ndarray]  # A variable, by its name in a checkpoint.
 _OPSET, _IR_VERSION = 20, 9

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from ..config.model import ContextConfig
+from ..config.model_options import ContextConfig
 from ..model import Attended, Layer, TransformerXL, distances, is_visible, position_table
 from ..nn.adaptive import PADDING
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
-from ..errors import UserError
+from ..system.errors import UserError
 from .pickled import Call, read_pickle
 
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UserError
+from ..system.errors import UserError
 
 Read = Callable[[int, int], np.ndarray]  # The ids from a start to a stop.
 

@@ -18,11 +18,11 @@ from zlib import crc32
 
 import numpy as np
 
-from ..config.data import CorpusConfig
-from ..console import progress_bar
-from ..text.files import TextFile
-from ..text.pieces import MARK
-from ..text.tables import TABLE_SUFFIXES, Reading
+from ..config.corpus_options import CorpusConfig
+from ..system.console import progress_bar
+from ..system.text_files import TextFile
+from ..tokenization.pieces import MARK
+from .readers.tables import TABLE_SUFFIXES, Reading
 from .sources import READ, Sources
 
 # `shown` counts the bytes that are not blank, and `is_last` is for the end of a document.

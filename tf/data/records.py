@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from ..console import log, progress_bar
-from ..errors import UserError
-from ..files import atomic_file, file_state, read_json, write_json
-from ..migrate import VERSIONS
+from ..compat.corpus_formats import RECORD_INDEX_FORMAT
+from ..system.console import log, progress_bar
+from ..system.errors import UserError
+from ..system.files import atomic_file, file_state, read_json, write_json
 from .batches import Batch, Ids, Layout, Read, Records
 from .store import Place, Prepared, Store
 from .tfrecord import REBUILD, Encoder, RecordFile
@@ -180,7 +180,7 @@ class RecordStore:
         self, place: Place, layout: Layout, files: dict[Path, Any], ours: bool
     ) -> None:
         identity = [self.prepared and self.prepared.identity(layout.split), *map(file_state, files)]
-        index = {"version": VERSIONS["index"], "ours": ours, "identity": identity}
+        index = {"version": RECORD_INDEX_FORMAT.version, "ours": ours, "identity": identity}
         write_json(place.indexes / f"{layout.name()}.json", index | {"files": [*files.values()]})
 
     def is_foreign(self, place: Place, name: str) -> bool:
@@ -204,7 +204,7 @@ class RecordStore:
 
 def _index(place: Place, name: str) -> dict[str, Any]:
     path, fields = place.indexes / f"{name}.json", {"identity": list, "files": list}
-    return read_json(path, fields, fix="Delete it.", format="index") if path.exists() else {}
+    return RECORD_INDEX_FORMAT.read(path, fields, fix="Delete it.") if path.exists() else {}
 
 
 def _files_named(place: Place, name: str) -> list[Path]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from ..config.data import (
+from ..config.corpus_options import (
     AT_THE_END,
     DATASETS,
     SPLITS,
@@ -16,10 +16,10 @@ from ..config.data import (
     Recipe,
     codec_name,
 )
-from ..console import log
-from ..errors import UserError
-from ..text.files import TextFile
-from ..text.wikitext import is_prose
+from ..system.console import log
+from ..system.errors import UserError
+from ..system.text_files import TextFile
+from ..tokenization.wikitext import is_prose
 from ..vocabulary import Vocabulary
 from .sources import Digests, MissingText, Sources
 from .splitting import SplitText

@@ -10,14 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.data import LM1B_SHARDS, LM1B_VOCABULARY, SPLITS, CorpusConfig
-from ..console import log
-from ..errors import UserError
-from ..files import file_state
-from ..migrate import digest
-from ..text.files import TextFile, stem_and_suffix, unpacked_name, why_not_text
-from ..text.folders import members, walk
-from ..text.tables import TABLE_SUFFIXES
+from ..config.corpus_options import LM1B_SHARDS, LM1B_VOCABULARY, SPLITS, CorpusConfig
+from ..system.console import log
+from ..system.errors import UserError
+from ..system.files import digest, file_state
+from ..system.text_files import TextFile, stem_and_suffix, unpacked_name, why_not_text
+from .find_files import members, walk
+from .readers.tables import TABLE_SUFFIXES
 from .split_names import UNSPLIT, split_of_each
 
 READ = "read"  # A ledger has these bytes of the opened files, and the others by reason.

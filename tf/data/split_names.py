@@ -10,9 +10,9 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.data import SPLITS
-from ..errors import UserError
-from ..text.files import TextFile, stem_and_suffix, unpacked_name
+from ..config.corpus_options import SPLITS
+from ..system.errors import UserError
+from ..system.text_files import TextFile, stem_and_suffix, unpacked_name
 
 UNSPLIT = "all"  # The part that a corpus has when it has no splits of its own.
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..config.data import AT_THE_END, SPLITS, Recipe
-from ..console import log
-from ..errors import UserError
-from ..text.pieces import MARK, between_words
+from ..config.corpus_options import AT_THE_END, SPLITS, Recipe
+from ..system.console import log
+from ..system.errors import UserError
+from ..tokenization.pieces import MARK, between_words
 from .copies import MIXERS, Overlap
 from .documents import BLOCK, Documents, power_of_two
 from .sources import READ, Sources

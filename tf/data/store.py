@@ -21,11 +21,11 @@ import filelock
 import google_crc32c
 import numpy as np
 
-from ..config.data import MAX_VOCABULARY, DataPaths, Recipe
-from ..console import log
-from ..errors import UserError
-from ..files import is_writable, read_json, user_cache, write_json
-from ..migrate import VERSIONS, digest
+from ..compat.corpus_formats import DEFAULT_IDS_FORMAT, MANIFEST_FORMAT
+from ..config.corpus_options import MAX_VOCABULARY, DataPaths, Recipe
+from ..system.console import log
+from ..system.errors import UserError
+from ..system.files import digest, is_writable, read_json, user_cache, write_json
 from ..vocabulary import Vocabulary, checked_cutoffs, fit_cutoffs
 from .batches import Ids, OpenFile
 from .sources import Digests, Sources, file_digest
@@ -75,7 +75,7 @@ class Prepared:
     def __init__(self, folder: Path) -> None:
         fix = f"Delete {folder}, and it is made again from the text."
         fields = {"key": str, "vocab_size": int, "unknown_share": float}
-        saved = read_json(folder / _MANIFEST, fields, fix=fix, format="manifest")
+        saved = MANIFEST_FORMAT.read(folder / _MANIFEST, fields, fix=fix)
         self.folder, self.key, self.vocab_size = folder, saved["key"], saved["vocab_size"]
         self.unknown_share: float = saved["unknown_share"]
         try:
@@ -210,7 +210,7 @@ class Store:
     def set_default(self, ids: Prepared, info: CorpusInfo, chose_tokens: bool) -> None:
         if info != self.own:
             write_json(self.output.root / _INFO, info._asdict())
-        note = {"version": VERSIONS["default"], "ids": ids.folder.name}
+        note = {"version": DEFAULT_IDS_FORMAT.version, "ids": ids.folder.name}
         write_json(self.output.root / _OURS / _DEFAULT, note | {"chose_tokens": chose_tokens})
 
     @contextlib.contextmanager
@@ -267,7 +267,7 @@ class Store:
                 + " again, as its text has changed" * changed
                 + f" (read-only, so into {self.output.root})" * elsewhere
             )
-            about = {"version": VERSIONS["manifest"], "key": key, "recipe": vars(recipe)}
+            about = {"version": MANIFEST_FORMAT.version, "key": key, "recipe": vars(recipe)}
             write_json(draft / _MANIFEST, about | {"text": text._asdict()} | fill(draft))
             if not read_only:
                 shutil.rmtree(target, ignore_errors=True)  # Damaged ids.
@@ -315,7 +315,7 @@ def _absolute(path: str) -> Path:
 
 def _default_note(root: Path) -> dict[str, Any] | None:
     if (path := root / _OURS / _DEFAULT).exists():
-        return read_json(path, {"ids": str}, fix="Delete it, and run `prepare`.", format="default")
+        return DEFAULT_IDS_FORMAT.read(path, {"ids": str}, fix="Delete it, and run `prepare`.")
     if (path := root / _OURS / "tokens" / _MANIFEST).exists():  # Where releases had their default.
-        return read_json(path, {}, fix="Delete its folder.", format="manifest") | {"ids": "tokens"}
+        return MANIFEST_FORMAT.read(path, {}, fix="Delete its folder.") | {"ids": "tokens"}
     return None

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from google_crc32c import value as crc32c
 
-from ..errors import UserError
+from ..system.errors import UserError
 from .batches import Batch, Layout, OpenFile
 
 REBUILD = "Delete it, and it is made again from the text."

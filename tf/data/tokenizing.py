@@ -18,13 +18,13 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from ..config.data import DATASETS, EOS, MAX_VOCABULARY, SPLITS, UNK, Recipe
-from ..console import log, progress_bar
-from ..errors import UserError
-from ..text import bpe, wikitext
-from ..text.files import pieces
-from ..text.pieces import MARK, whole_words
-from ..text.word_cache import WordCache
+from ..config.corpus_options import DATASETS, EOS, MAX_VOCABULARY, SPLITS, UNK, Recipe
+from ..system.console import log, progress_bar
+from ..system.errors import UserError
+from ..system.text_files import pieces
+from ..tokenization import bpe, wikitext
+from ..tokenization.pieces import MARK, whole_words
+from ..tokenization.word_cache import WordCache
 from ..vocabulary import (
     DOCUMENT_END,
     UNKNOWN,

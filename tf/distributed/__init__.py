@@ -1,1 +1,1 @@
-"""Data parallelism: the engines and the launcher."""
+"""Data parallelism: the backends and the launcher."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ..errors import UserError
+from ..system.errors import UserError
 
 MAX_RANKS = 65_536
 

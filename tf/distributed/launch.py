@@ -11,15 +11,19 @@ from pathlib import Path
 
 import psutil
 
-from ..config.training import ClusterConfig, divisors, nearest_divisors
-from ..console import log
-from ..errors import UserError
-from ..gpus import count_gpus
+from ..config.training_options import ClusterConfig, divisors, nearest_divisors
+from ..system.console import log
+from ..system.errors import UserError
+from ..system.gpus import count_gpus
 from .cluster import placement, tf_config
 from .supervisor import run_ranks
 
 _MAIN = Path(__file__).resolve().parent.parent / "main.py"
-_ASK_HOROVOD = [sys.executable, str(_MAIN.with_name("_bootstrap.py")), "distributed.horovod_engine"]
+_ASK_HOROVOD = [
+    sys.executable,
+    str(_MAIN.with_name("_bootstrap.py")),
+    "distributed.horovod_backend",
+]
 _BYTES_PER_RANK = 0.25e9  # About what TensorFlow takes in each process, before any model.
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
-from ..console import log
+from ..system.console import log
 
 LOST_PEER = 75  # The exit status of a rank that stopped only because another did.
 _GRACE_SECONDS = 10

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..config.inference import CacheConfig
+from ..config.inference_options import CacheConfig
 from ..data_utils import Batch
 from .runner import PADDING, Reading, Scorer, score_batches
 

@@ -10,14 +10,14 @@ import itertools
 import numpy as np
 import tensorflow as tf
 
-from ..backward import Backward, Outcome
-from ..config.inference import DynamicConfig
-from ..config.model import ContextConfig, DropoutConfig
-from ..console import progress_bar
+from ..config.inference_options import DynamicConfig
+from ..config.model_options import ContextConfig, DropoutConfig
 from ..data_utils import Records
 from ..model import Forward, TransformerXL
 from ..nn.kernels import compiled
 from ..nn.weights import Weights, zeros
+from ..system.console import progress_bar
+from ..training.gradients import Backward, Outcome
 from .runner import Reading, padded, spans
 
 _NO_DROPOUT = DropoutConfig(dropout=0.0, dropatt=0.0)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..config.data import CorpusConfig, DataPaths
-from ..config.inference import CacheConfig
-from ..config.model import ContextConfig
-from ..config.run import CommandSettings
-from ..console import log
+from ..config.command_settings import CommandSettings
+from ..config.corpus_options import CorpusConfig, DataPaths
+from ..config.inference_options import CacheConfig
+from ..config.model_options import ContextConfig
 from ..data_utils import Batch, Corpus, file_ids
-from ..errors import UserError
+from ..system.console import log
+from ..system.errors import UserError
 from ..vocabulary import Vocabulary
 from .continuous_cache import ContinuousCache, fit
 from .runner import Scorer

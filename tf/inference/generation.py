@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..config.inference import GenerateConfig
-from ..errors import UserError
+from ..config.inference_options import GenerateConfig
+from ..system.errors import UserError
 from .runner import Runner, whole_distribution
 from .sampling import NextToken, require_number
 from .text_model import Prefix, TextModel, unfinished

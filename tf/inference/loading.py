@@ -5,22 +5,24 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import memory, runtime
 from ..checkpoints import onnx_folder
 from ..checkpoints.description import Description
-from ..checkpoints.folder import ModelFolder, folder_of
-from ..config.data import CorpusConfig, DataPaths
-from ..config.inference import TextModelConfig
-from ..config.model import ContextConfig, DeviceConfig
-from ..config.run import ModelPaths
+from ..checkpoints.model_folder import ModelFolder, folder_of
+from ..config.command_settings import ModelPaths
+from ..config.corpus_options import CorpusConfig, DataPaths
+from ..config.inference_options import TextModelConfig
+from ..config.model_options import ContextConfig, DeviceConfig
 from ..data_utils import Corpus
-from ..errors import UserError
+from ..nn import memory_estimate
+from ..nn.execution import Execution, choose_execution
+from ..system import startup
+from ..system.errors import UserError
 from ..vocabulary import Vocabulary
-from .onnx_runtime import OnnxRuntime
+from .onnx_backend import OnnxRuntime
 from .runner import Runtime
 from .text_model import TextModel
 
-Start = Callable[[DeviceConfig], runtime.Execution]
+Start = Callable[[DeviceConfig], Execution]
 Opened = tuple[Runtime, Description, Path]  # With the checkpoint or the export that it came from.
 
 
@@ -28,10 +30,10 @@ def model_folder(source: Path) -> ModelFolder:
     return ModelFolder(source) if onnx_folder.is_onnx(source) else folder_of(source)
 
 
-def start_device(device: DeviceConfig, *, learns: bool = False) -> runtime.Execution:
-    runtime.start_tensorflow()
-    runtime.pin_gpu()
-    return runtime.choose_execution(device, frozen=not learns)
+def start_device(device: DeviceConfig, *, learns: bool = False) -> Execution:
+    startup.start_tensorflow()
+    startup.pin_gpu()
+    return choose_execution(device, frozen=not learns)
 
 
 def open_model(paths: ModelPaths, device: DeviceConfig, start: Start = start_device) -> Opened:
@@ -44,8 +46,8 @@ def open_model(paths: ModelPaths, device: DeviceConfig, start: Start = start_dev
             raise UserError(f"{source} has no model.json. Copy the whole export again.")
         return OnnxRuntime(source, described.model), described, source
     execution = start(device)
-    from ..checkpoints.loading import SavedCheckpoint, open_checkpoint
-    from .tf_runner import TensorFlowRuntime
+    from ..checkpoints.saved_checkpoint import SavedCheckpoint, open_checkpoint
+    from .tensorflow_backend import TensorFlowRuntime
 
     def load(saved: SavedCheckpoint) -> Opened:
         require_room(saved.description, execution)
@@ -54,10 +56,12 @@ def open_model(paths: ModelPaths, device: DeviceConfig, start: Start = start_dev
     return open_checkpoint(source, load, paths.which)
 
 
-def require_room(described: Description, execution: runtime.Execution) -> None:
-    if not runtime.has_gpu():
-        weights = memory.for_weights(described.model, 4 if execution.dtype == "float32" else 2)
-        memory.require(weights, "This model", "Use a smaller one.")
+def require_room(described: Description, execution: Execution) -> None:
+    if not startup.has_gpu():
+        weights = memory_estimate.for_weights(
+            described.model, 4 if execution.dtype == "float32" else 2
+        )
+        memory_estimate.require(weights, "This model", "Use a smaller one.")
 
 
 def load_text_model(flags: Mapping[str, Any], start: Start = start_device) -> TextModel:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..config.model import ContextConfig, ModelConfig
+from ..config.model_options import ContextConfig, ModelConfig
 
 PADDING = -1  # A label without a loss, or an id that fills a short segment.
 _SOFTMAX_TOKENS = 1024

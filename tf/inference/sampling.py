@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from ..config.inference import GenerateConfig
-from ..errors import UserError
+from ..config.inference_options import GenerateConfig
+from ..system.errors import UserError
 from .runner import Clusters
 
 

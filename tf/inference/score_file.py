@@ -16,13 +16,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..config.inference import InputConfig, ScoreConfig, ScoreFileConfig
-from ..console import counted, log
-from ..errors import UserError
+from ..config.inference_options import InputConfig, ScoreConfig, ScoreFileConfig
+from ..data.readers.tables import FORMULA, Reading, Record, Table, pyarrow
 from ..exp_utils import perplexity
-from ..files import atomic_file
-from ..text.files import MAX_SCORED_LENGTH, naming_damage, too_long
-from ..text.tables import FORMULA, Reading, Record, Table, pyarrow
+from ..system.console import counted, log
+from ..system.errors import UserError
+from ..system.files import atomic_file
+from ..system.text_files import MAX_SCORED_LENGTH, naming_damage, too_long
 from ..vocabulary import UNKNOWN
 from .runner import Scorer
 from .scoring import Score, Text, score_groups

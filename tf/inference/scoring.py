@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import memory
-from ..config.inference import ScoreConfig
+from ..config.inference_options import ScoreConfig
 from ..exp_utils import perplexity
+from ..nn import memory_estimate
 from ..vocabulary import UNKNOWN
 from .continuous_cache import ContinuousCache
 from .runner import PADDING, Runner, Scorer, spans
@@ -111,7 +111,7 @@ def hidden_states(model: TextModel, texts: Sequence[str], config: ScoreConfig) -
     cut = tokenize(model, list(map(Text, texts)), config)
     cut = [own._replace(ids=np.append(own.ids, model.opening[0])) for own in cut]
     if (size := 3 * 4 * model.runtime.config.d_model * sum(own.scored for own in cut)) > 2**28:
-        memory.require(size, "Holding these hidden states", "Ask for fewer at a time.")
+        memory_estimate.require(size, "Holding these hidden states", "Ask for fewer at a time.")
     read = read_apart(model, cut, config.batch_size, lambda r, x, _: r.read(x, hidden=True).hidden)
     return [states[1:] for states in read]
 

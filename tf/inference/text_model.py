@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import memory
-from ..config.model import ContextConfig
-from ..console import log
-from ..runtime import available_host_memory
+from ..config.model_options import ContextConfig
+from ..nn import memory_estimate
+from ..system.console import log
+from ..system.host import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
 from .runner import Layout, Runner, Runtime
 
@@ -75,11 +75,13 @@ class TextModel:
         Unless a number is wanted it is 16, or more for a small model, which needs more to be fast.
         """
         config, free = self.runtime.config, self._free_memory
-        one = memory.for_reading(config, context, 1)
+        one = memory_estimate.for_reading(config, context, 1)
         job = f"--mem_len={context.mem_len} with --tgt_len={context.tgt_len}"
-        memory.require(2 * one, job, "Lower them.", free)
+        memory_estimate.require(2 * one, job, "Lower them.", free)
         stepping = dataclasses.replace(context, tgt_len=1)
-        small = (n for n in (64, 32) if memory.for_reading(config, stepping, n) <= _SMALL_CACHE)
+        small = (
+            n for n in (64, 32) if memory_estimate.for_reading(config, stepping, n) <= _SMALL_CACHE
+        )
         fitting = int(free / 4 / (one + 4 * config.vocab_size))
         return max(1, min(wanted or next(small, 16), _MAX_STREAMS, fitting))
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from ..runtime import Execution
+from .execution import Execution
 from .kernels import compiled
 from .specs import HEAD_BIAS, HEAD_ROWS, block_rows, cluster_names
 from .weights import Weights

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from ..config.model import ModelConfig
+from ..config.model_options import ModelConfig
 
 SCOPE = "transformer/"
 MAX_TABLE_PART = 2**24  # Numbers in one part of a table, and so in one gradient of it.

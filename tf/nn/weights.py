@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..config.model import InitConfig, ModelConfig
+from ..config.model_options import InitConfig, ModelConfig
 from .specs import Spec, layer_specs, shared_specs, specs
 
 Source = Callable[[str, Spec], np.ndarray]

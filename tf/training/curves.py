@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import tensorflow as tf
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from .. import migrate
-from ..checkpoints.folder import HISTORY, ModelFolder
+from ..checkpoints.model_folder import HISTORY, ModelFolder
+from ..compat.model_formats import HISTORY_FORMAT
 from ..exp_utils import Report, warning_if_unwritable
-from ..files import write_text
+from ..system.files import write_text
 
 Event, SessionLog, Summary = tf.compat.v1.Event, tf.compat.v1.SessionLog, tf.compat.v1.Summary
-_START, _END = f'{{"format_version": {migrate.VERSIONS["history"]}, "rows": [', "\n]}\n"
+_START, _END = f'{{"format_version": {HISTORY_FORMAT.version}, "rows": [', "\n]}\n"
 
 
 class Curves:

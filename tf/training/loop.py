@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from tqdm import tqdm
 
-from ..console import log, nvidia_log, progress_bar
 from ..data_utils import Batch
-from ..distributed.engine import on_first_rank
+from ..distributed.backend import on_first_rank
 from ..distributed.supervisor import on_stop_signal
-from ..errors import UserError
 from ..exp_utils import Profiler, SpeedMeter, loss_columns, perplexity
-from .auto import Pacer
+from ..system.console import log, nvidia_log, progress_bar
+from ..system.errors import UserError
+from .pacing import Pacer
 from .step import Metrics, Trainer
 
 MAX_SKIPPED_IN_A_ROW = 25  # Enough for the loss scale to fall from its first value to 1.
@@ -79,13 +79,13 @@ class Loop:
 
     def _update(self, chunks: list[Batch], upcoming: Batch, signals: list[int]) -> tuple[int, bool]:
         """Returns, from one exchange, the first rank's signal and whether a clock wants a save."""
-        engine, start = self.trainer.engine, time.perf_counter()
+        backend, start = self.trainer.backend, time.perf_counter()
         self.trainer.update(chunks, upcoming)
         overdue = 0 < 60 * self._train.save_minutes <= time.monotonic() - self._saved_at
-        numbers, wishes = engine.gather(np.array([next(iter(signals), 0), overdue], np.int64)).T
+        numbers, wishes = backend.gather(np.array([next(iter(signals), 0), overdue], np.int64)).T
         if self._progress.step == self._first_step + 1:  # The first has compiled.
             self._tokens, self._seconds = 0, 0.0
-        self._tokens += sum(chunk.labels.size for chunk in chunks) * engine.size
+        self._tokens += sum(chunk.labels.size for chunk in chunks) * backend.size
         self._seconds += time.perf_counter() - start
         self._warm_at = self._warm_at or time.monotonic()
         self.profiler.step()
@@ -95,7 +95,7 @@ class Loop:
         progress = self._progress
         self.trainer.read_metrics()  # Waits for the device to catch up.
         progress.length = on_first_rank(
-            self.trainer.engine,
+            self.trainer.backend,
             lambda: self.record_length(pacer.length(progress.step, progress.length)),
         )
         pacer.move_on(progress.step, progress.length)

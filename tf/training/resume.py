@@ -7,20 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import runtime
 from ..checkpoints import bundle
 from ..checkpoints.description import Description, places_of
-from ..checkpoints.folder import NEWEST, ModelFolder
-from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCheckpoint, open_checkpoint
+from ..checkpoints.model_folder import NEWEST, ModelFolder
+from ..checkpoints.saved_checkpoint import (
+    BEST_LOSS_KEY,
+    BEST_STEP_KEY,
+    SavedCheckpoint,
+    open_checkpoint,
+)
+from ..config import auto_rules
+from ..config.command_settings import EvaluationContext, RunSettings
 from ..config.presets import AUTO
-from ..config.run import EvaluationContext, RunSettings
-from ..config.training import OptimizerConfig, Stretch
-from ..console import log
+from ..config.training_options import OptimizerConfig, Stretch
 from ..data_utils import Corpus
-from ..distributed.engine import on_first_rank
+from ..distributed.backend import on_first_rank
+from ..nn.execution import shares_that_pay
 from ..nn.specs import Spec
 from ..nn.weights import Source
-from . import rules, state
+from ..system.console import log
+from . import state
 from .step import Progress, Trainer, rate_at
 
 _RARE_SHARE = 0.1
@@ -87,9 +93,11 @@ class StartingPoint:
         recorded = OptimizerConfig.of(before.training)
         rate = rate_at(recorded, progress, self._stretch)
         a_minute = (progress.length - last.start) / (before.training.get("minutes") or minutes)
-        steps = max(2 * rules.VALIDATIONS, round(a_minute * minutes))  # The clock will correct it.
+        steps = max(
+            2 * auto_rules.VALIDATIONS, round(a_minute * minutes)
+        )  # The clock will correct it.
         peak = max(math.sqrt(steps / (steps + progress.step)), rate / (recorded.learning_rate or 1))
-        warm_up = settings.given.get("warmup_steps", rules.warmup_steps(steps))
+        warm_up = settings.given.get("warmup_steps", auto_rules.warmup_steps(steps))
         peak = 1.0 if "learning_rate" in settings.given else peak
         self._stretch = Stretch(progress.step, rate, warm_up, peak)
         progress.length, progress.since_best = progress.step + steps, 0
@@ -106,7 +114,7 @@ class StartingPoint:
             start = Description(model, settings.context)
         if recipe["shares"] is None:  # They decide the dropout's masks, so a resume must keep them.
             shape = settings.train.streams // ranks, settings.context.tgt_len
-            recipe["shares"] = runtime.shares_that_pay(settings.device, model, *shape)
+            recipe["shares"] = shares_that_pay(settings.device, model, *shape)
         inputs = dict(recipe)
         if self._resumes:  # What the run began with has had its effect, and stays on record.
             began = {"warm_start_path", *vars(settings.corpus)} & start.training.keys()
@@ -126,14 +134,14 @@ class StartingPoint:
         self, trainer: Trainer, description: Description, validate: Callable[[], float] | None
     ) -> None:
         """Fills `trainer` and readies the folder. Every rank must call this together."""
-        engine, model, streams = trainer.engine, trainer.model, {}
+        backend, model, streams = trainer.backend, trainer.model, {}
         # The text or the flags may have changed, and only a better one may replace the best.
-        if validate and on_first_rank(engine, lambda: self._load_best(trainer)):
-            engine.broadcast(model.weights.parts)
+        if validate and on_first_rank(backend, lambda: self._load_best(trainer)):
+            backend.broadcast(model.weights.parts)
             model.working.follow(model.weights)
             self.progress.best_loss = validate()
         trainer.progress, trainer.stretch = self.progress, description.stretch
-        on_first_rank(engine, lambda: streams.update(self._load_here(trainer, description)))
+        on_first_rank(backend, lambda: streams.update(self._load_here(trainer, description)))
         state.share(trainer, streams)
         self.saved = None  # An open checkpoint would keep its disk space.
 

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from ..checkpoints import bundle
 from ..checkpoints.bundle import Checkpoint
-from ..checkpoints.folder import ModelFolder
-from ..checkpoints.loading import BEST_LOSS_KEY, BEST_STEP_KEY
-from ..console import log, nvidia_log
-from ..distributed.engine import on_first_rank
+from ..checkpoints.model_folder import ModelFolder
+from ..checkpoints.saved_checkpoint import BEST_LOSS_KEY, BEST_STEP_KEY
+from ..distributed.backend import on_first_rank
+from ..system.console import log, nvidia_log
 from .step import Progress, Trainer
 
 SINCE_BEST_KEY = "run/validations_since_best"
@@ -34,8 +34,8 @@ def save(trainer: Trainer, folder: ModelFolder) -> None:
         **{f"run/{name}": getattr(trainer.metrics, name) for name in _COUNTERS},
     }
     for name, own in trainer.backward.state.items():
-        by_rank = trainer.engine.gather(tf.cast(own, tf.float32).numpy())
-        if trainer.engine.rank == 0:  # Rank r holds the streams r, r + R, ...
+        by_rank = trainer.backend.gather(tf.cast(own, tf.float32).numpy())
+        if trainer.backend.rank == 0:  # Rank r holds the streams r, r + R, ...
             streams = by_rank.swapaxes(0, 1).reshape(settings.train.streams, *own.shape[1:])
             others[f"run/{name}"] = tf.constant(streams)
     groups = {"": trainer.model.weights, **optimizer.slots}
@@ -44,7 +44,7 @@ def save(trainer: Trainer, folder: ModelFolder) -> None:
         folder.add(progress.step, lambda prefix: bundle.write(prefix, groups, others))
         folder.prune(settings.train.keep_checkpoints, progress.best_step, bundle.is_ours)
 
-    on_first_rank(trainer.engine, write)
+    on_first_rank(trainer.backend, write)
     nvidia_log.info("Model saved in path: %s", folder.checkpoint(progress.step))
 
 
@@ -72,22 +72,22 @@ def restore(trainer: Trainer, saved: Checkpoint) -> dict[str, np.ndarray]:
 
 def share(trainer: Trainer, streams: dict[str, np.ndarray]) -> None:
     """Gives every rank the state of rank 0, and its own of that rank's `streams`."""
-    engine, optimizer = trainer.engine, trainer.optimizer
+    backend, optimizer = trainer.backend, trainer.optimizer
     progress, names = on_first_rank(
-        engine, lambda: (dataclasses.asdict(trainer.progress), list(streams))
+        backend, lambda: (dataclasses.asdict(trainer.progress), list(streams))
     )
     trainer.progress = Progress(**progress)
-    engine.broadcast(trainer.model.weights.parts)
+    backend.broadcast(trainer.model.weights.parts)
     if trainer.progress.step:
         slots = [part for slot in optimizer.slots.values() for part in slot.parts]
-        engine.broadcast([*slots, *trainer.optimizer_state.values(), *trainer.metrics])
+        backend.broadcast([*slots, *trainer.optimizer_state.values(), *trainer.metrics])
     for name in names:
         own = trainer.backward.state[name]
         rows = np.zeros((trainer.settings.train.streams, *own.shape[1:]), np.float32)
         if streams and (kept := min(rows.shape[1], streams[name].shape[1])):
             rows[:, -kept:] = streams[name][:, -kept:]
-        engine.broadcast([every := tf.Variable(rows)])
-        own.assign(tf.cast(every[engine.rank :: engine.size], own.dtype))
+        backend.broadcast([every := tf.Variable(rows)])
+        own.assign(tf.cast(every[backend.rank :: backend.size], own.dtype))
 
 
 def holds_a_run(saved: Checkpoint) -> bool:

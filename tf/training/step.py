@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..backward import Backward, SharedBackward
-from ..config.run import RunSettings
-from ..config.training import OptimizerConfig, Stretch
+from ..config.command_settings import RunSettings
+from ..config.training_options import OptimizerConfig, Stretch
 from ..data_utils import Batch
-from ..distributed.engine import Engine
+from ..distributed.backend import DistributedBackend
 from ..inference.runner import padded
 from ..lamb import Optimizer, RowOptimizer, learning_rate
 from ..model import Forward, TransformerXL
@@ -25,7 +24,8 @@ from ..nn.kernels import compiled
 from ..nn.ngrams import Rows
 from ..nn.specs import NGRAM_TABLE
 from ..nn.transfer import on_host
-from ..runtime import return_free_heap
+from ..system.host import return_free_heap
+from .gradients import Backward, SharedBackward
 
 DOUBLE_SCALE_AFTER = 2000  # Finite updates in a row.
 
@@ -60,12 +60,14 @@ class Metrics(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, model: TransformerXL, settings: RunSettings, engine: Engine) -> None:
-        self.model, self.settings, self.engine = model, settings, engine
+    def __init__(
+        self, model: TransformerXL, settings: RunSettings, backend: DistributedBackend
+    ) -> None:
+        self.model, self.settings, self.backend = model, settings, backend
         self.progress = Progress(settings.train.train_steps)
         self.stretch: Stretch | None = None
         self.optimizer = Optimizer(model.weights, settings.optimizer, model.working)
-        streams, context = settings.train.streams // engine.size, settings.context
+        streams, context = settings.train.streams // backend.size, settings.context
         self.forward = Forward(model, context, settings.dropout, recompute=settings.train.recompute)
         job, shares = (self.forward, self.optimizer.gradients, streams), model.execution.shares
         self.backward = SharedBackward(*job, shares) if shares else Backward(*job)
@@ -120,7 +122,7 @@ class Trainer:
 
     def _on_host(self, chunks: Sequence[Batch], step: int) -> list[list[tf.Tensor]]:
         """Each chunk's ids, labels and seeds."""
-        random = np.random.default_rng([self.settings.init.seed, self.engine.rank, step])
+        random = np.random.default_rng([self.settings.init.seed, self.backend.rank, step])
         length, shape = self.settings.context.tgt_len, self.backward.seeds_shape
         return [
             on_host(*(padded(ids, length) for ids in chunk), random.integers(2**63, size=shape))
@@ -140,7 +142,7 @@ class Trainer:
             variable.assign(state[name])
         for total in (self._chunk_losses, *self.optimizer.gradients.parts):
             total.assign(tf.zeros(total.shape))
-        return float(self.engine.sum(np.array([loss]))[0]) / self.engine.size
+        return float(self.backend.sum(np.array([loss]))[0]) / self.backend.size
 
     def read_metrics(self, *, reset: bool = False) -> Metrics:
         """Every rank must call this together."""
@@ -148,7 +150,7 @@ class Trainer:
         if reset:
             self.metrics.loss_sum.assign(0)
             self.metrics.losses.assign(0)
-        return Metrics(*(self.engine.sum(own) / self.engine.size).tolist())
+        return Metrics(*(self.backend.sum(own) / self.backend.size).tolist())
 
     def _run_chunk(
         self, segment: Any, following: list[tf.Tensor], rate: tf.Tensor
@@ -160,17 +162,17 @@ class Trainer:
         return *sent, outcome.rows
 
     def _run_update(self, rate: tf.Tensor, rows: list[Rows]) -> None:
-        if self.engine.size > 1:
+        if self.backend.size > 1:
             gradients = self.optimizer.gradients.parts
-            summed = self.engine.sum_gradients([gradient.value() for gradient in gradients])
+            summed = self.backend.sum_gradients([gradient.value() for gradient in gradients])
             for gradient, value in zip(gradients, summed, strict=True):
                 gradient.assign(value, read_value=False)
-        scale = 1 / (self.settings.train.batch_chunk * self.engine.size * self.metrics.loss_scale)
+        scale = 1 / (self.settings.train.batch_chunk * self.backend.size * self.metrics.loss_scale)
         norm = self.optimizer.apply(rate, scale)
         if self.row_optimizer:
             with tf.control_dependencies([norm]):  # All ranks exchange in one order.
                 read = [tf.concat(parts, 0) for parts in zip(*rows, strict=True)]
-                self.row_optimizer.apply(Rows(*self.engine.stack(read)), rate, scale, norm)
+                self.row_optimizer.apply(Rows(*self.backend.stack(read)), rate, scale, norm)
         self._record(norm)
 
     @compiled

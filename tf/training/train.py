@@ -15,30 +15,33 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from .. import runtime
 from ..checkpoints.description import Description
-from ..checkpoints.folder import ModelFolder
-from ..config.inference import GenerateConfig
+from ..checkpoints.model_folder import ModelFolder
+from ..config.command_settings import RunSettings
+from ..config.inference_options import GenerateConfig
 from ..config.presets import AUTO
-from ..config.run import RunSettings
-from ..console import log, nvidia_log
 from ..data_utils import Batch, Corpus, Records
-from ..distributed.engine import Engine, joined, on_first_rank
-from ..errors import UserError
+from ..distributed.backend import DistributedBackend, on_first_rank
+from ..distributed.connect import join_ranks
 from ..exp_utils import Profiler, Report, exit_status
 from ..inference import generation
 from ..inference.loading import load_text_model
 from ..inference.runner import Layout, score_batches
-from ..inference.tf_runner import TensorFlowRuntime
+from ..inference.tensorflow_backend import TensorFlowRuntime
 from ..model import TransformerXL
+from ..nn.execution import Execution, choose_execution
 from ..nn.specs import count_parameters
 from ..nn.weights import initial_values, zeros
+from ..system import startup
+from ..system.console import log, nvidia_log
+from ..system.errors import UserError
+from ..system.host import reserve_host_memory
 from . import state
-from .auto import Pacer
 from .curves import Curves
 from .loop import Loop
+from .pacing import Pacer
+from .resource_check import Room
 from .resume import StartingPoint
-from .room import Room
 from .step import Trainer
 
 _SAMPLE_BYTES = 300
@@ -48,38 +51,38 @@ def train(settings: RunSettings, corpus: Corpus) -> int:
     """Joins the other ranks, if there are any, and trains. Returns the exit status."""
     folder, origin = ModelFolder(settings.model_dir), StartingPoint(settings, corpus)
     report = Report(Path(settings.report.raport_file))
-    with joined(settings.cluster) as engine, contextlib.ExitStack() as stack:
-        on_first_rank(engine, lambda: stack.enter_context(folder.locked()))
-        if not on_first_rank(engine, origin.find):
+    with join_ranks(settings.cluster) as backend, contextlib.ExitStack() as stack:
+        on_first_rank(backend, lambda: stack.enter_context(folder.locked()))
+        if not on_first_rank(backend, origin.find):
             return 0
-        described = on_first_rank(engine, lambda: origin.description(engine.size).to_json())
+        described = on_first_rank(backend, lambda: origin.description(backend.size).to_json())
         description = Description.from_json(described)
         config, shares = description.model, description.training["shares"]
-        _require_one_recipe(settings, corpus, engine)
+        _require_one_recipe(settings, corpus, backend)
 
-        execution = dataclasses.replace(runtime.choose_execution(settings.device), shares=shares)
-        room = Room(config, settings, engine.size, tf.as_dtype(execution.dtype).size, shares)
-        on_first_rank(engine, lambda: room.require(origin.progress))
-        if not runtime.has_gpu():
-            runtime.reserve_host_memory(room.tensor_bytes())
+        execution = dataclasses.replace(choose_execution(settings.device), shares=shares)
+        room = Room(config, settings, backend.size, tf.as_dtype(execution.dtype).size, shares)
+        on_first_rank(backend, lambda: room.require(origin.progress))
+        if not startup.has_gpu():
+            reserve_host_memory(room.tensor_bytes())
         stack.enter_context(room.advising())
 
         valid, records = _held_out(settings, corpus), _training_records(settings, corpus)
         batch_tokens = records.batch_size * records.tgt_len
         in_records = records.num_batch * batch_tokens // (records.passes or 1)
         pass_batches = (corpus.tokens("train") or in_records) / batch_tokens
-        devices = f"{engine.size} x {runtime.device_name()}"
-        log.info("Engine: %s, %s, %s", engine.name, devices, execution.describe())
+        devices = f"{backend.size} x {startup.device_name()}"
+        log.info("Backend: %s, %s, %s", backend.name, devices, execution.describe())
         nvidia_log.info("n_token %d", config.vocab_size)
         nvidia_log.info("num of batches %d", records.num_batch)
         nvidia_log.info("#params: %d", count_parameters(config))
 
-        source = zeros if engine.rank or origin.saved else initial_values(settings.init)
-        trainer = Trainer(TransformerXL(config, source, execution), settings, engine)
+        source = zeros if backend.rank or origin.saved else initial_values(settings.init)
+        trainer = Trainer(TransformerXL(config, source, execution), settings, backend)
         validate = _validation(trainer, valid) if valid else None
         origin.load(trainer, description, validate)
         curves = Curves(folder, report, _bits_for_a_nat(corpus, valid))
-        on_first_rank(engine, lambda: curves.begin(trainer.progress.step))
+        on_first_rank(backend, lambda: curves.begin(trainer.progress.step))
 
         def record_length(steps: int) -> int:
             description.training["train_steps"] = steps
@@ -90,29 +93,31 @@ def train(settings: RunSettings, corpus: Corpus) -> int:
             trainer,
             pass_batches,
             save=lambda: state.save(trainer, folder),
-            record=lambda step, figures: None if engine.rank else curves.add(step, figures),
+            record=lambda step, figures: None if backend.rank else curves.add(step, figures),
             record_length=record_length,
             validate=validate,
             pacer=_pacer(trainer, pass_batches),
-            profiler=Profiler(folder.path if settings.report.profile and not engine.rank else None),
+            profiler=Profiler(
+                folder.path if settings.report.profile and not backend.rank else None
+            ),
         )
-        share = {"rank": engine.rank, "ranks": engine.size, "seed": settings.init.seed}
+        share = {"rank": backend.rank, "ranks": backend.size, "seed": settings.init.seed}
         if stop := loop.run(records.batches(trainer.progress.position, repeat=True, **share)):
             log.info(f"Stopped at step {trainer.progress.step}. To go on:")
             log.info("  %s", _command("train", settings))
             return 128 + stop
-        return 0 if engine.rank else _sum_up(loop, corpus, curves)
+        return 0 if backend.rank else _sum_up(loop, corpus, curves)
 
 
-def _require_one_recipe(settings: RunSettings, corpus: Corpus, engine: Engine) -> None:
+def _require_one_recipe(settings: RunSettings, corpus: Corpus, backend: DistributedBackend) -> None:
     """Under a launcher each rank resolves its settings, and may not see the folder."""
     vocabulary, flags = corpus.vocabulary(), RunSettings.flags()
     own = {name: value for name, value in settings.recipe().items() if flags[name].is_recipe}
     told = {"shares", *vars(settings.corpus)}  # By rank 0, or by the vocabulary.
     own = {name: value for name, value in own.items() if name not in told}
     own = json.loads(json.dumps(own | {"vocabulary": vocabulary and vocabulary.fingerprint}))
-    first = on_first_rank(engine, lambda: own)
-    differing = engine.sum(np.array([own[name] != first[name] for name in own]))
+    first = on_first_rank(backend, lambda: own)
+    differing = backend.sum(np.array([own[name] != first[name] for name in own]))
     if names := list(itertools.compress(own, differing)):
         raise UserError(
             f"The ranks differ in {', '.join(names)}. Give every machine the same command and"
@@ -136,8 +141,8 @@ def _held_out(settings: RunSettings, corpus: Corpus) -> list[Batch]:
 
 def _validation(trainer: Trainer, batches: list[Batch]) -> Callable[[], float]:
     """It has a memory of its own. The ranks share its rows."""
-    engine, context = trainer.engine, trainer.settings.evaluation_context
-    rows = range(engine.rank, len(batches[0].inputs), engine.size)
+    backend, context = trainer.backend, trainer.settings.evaluation_context
+    rows = range(backend.rank, len(batches[0].inputs), backend.size)
     runner = TensorFlowRuntime(trainer.model).runner(Layout(len(rows), context)) if rows else None
     tokens = sum(labels.size for _, labels in batches)
 
@@ -145,7 +150,7 @@ def _validation(trainer: Trainer, batches: list[Batch]) -> Callable[[], float]:
         own = ((inputs[rows], labels[rows]) for inputs, labels in batches)
         read = score_batches(runner, own) if runner else ()
         total = sum(found.losses.sum(dtype=np.float64) for found in read)
-        return float(engine.sum(np.array([total], np.float64))[0]) / tokens
+        return float(backend.sum(np.array([total], np.float64))[0]) / tokens
 
     return validate
 
@@ -198,7 +203,7 @@ def _sum_up(loop: Loop, corpus: Corpus, curves: Curves) -> int:
 
 
 def _show_what_it_can_do(settings: RunSettings, corpus: Corpus) -> None:
-    plain = runtime.Execution(frozen=True)  # For so few tokens, compiling would not pay.
+    plain = Execution(frozen=True)  # For so few tokens, compiling would not pay.
     model = load_text_model(vars(settings.paths), lambda _: plain)
     tokens, size = corpus.tokens("valid"), corpus.text_bytes("valid")
     length = round(_SAMPLE_BYTES * (tokens / size if tokens and size else 0.2)) + 1

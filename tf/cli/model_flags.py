@@ -1,0 +1,27 @@
+"""The flags that name a trained model, for the commands that use one."""
+
+import io
+import sys
+
+from ..config.command_settings import CommandSettings, ModelPaths
+from ..config.inference_options import (
+    TextModelConfig,
+)
+from ..config.model_options import ContextConfig
+from ..inference.loading import load_text_model
+from ..inference.text_model import TextModel
+from ..system.console import log
+
+
+class ModelSettings(CommandSettings):
+    paths: ModelPaths
+    reading: TextModelConfig
+    context: ContextConfig
+
+
+def load_model(settings: ModelSettings) -> TextModel:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may have no way to write its text.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    model = load_text_model(settings.chosen)
+    log.info("Device: %s", model.runtime.description)
+    return model

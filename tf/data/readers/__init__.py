@@ -1,0 +1,1 @@
+"""Reads records from files, with one module for each format."""

@@ -1,1 +1,0 @@
-"""Reading files, and cutting text into tokens. Nothing here imports TensorFlow."""
