@@ -7,8 +7,9 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ..config.inference_options import GenerateConfig, InputConfig, PromptConfig
+from ..config.inference_options import GenerateConfig, PromptConfig
 from ..config.model_options import DeviceConfig
+from ..config.score_file_options import InputConfig
 from ..data.readers.tables import Reading
 from ..inference import generation
 from ..inference.text_model import Prefix, TextModel

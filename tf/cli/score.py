@@ -2,13 +2,9 @@
 
 import functools
 
-from ..config.inference_options import (
-    CacheConfig,
-    InputConfig,
-    ScoreConfig,
-    ScoreFileConfig,
-)
+from ..config.inference_options import CacheConfig, ScoreConfig
 from ..config.model_options import DeviceConfig
+from ..config.score_file_options import InputConfig, ScoreFileConfig
 from ..inference.fitting import caching_scorer
 from ..inference.score_file import score_file
 from ..system.errors import UserError

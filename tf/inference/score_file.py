@@ -16,7 +16,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ..config.inference_options import InputConfig, ScoreConfig, ScoreFileConfig
+from ..config.inference_options import ScoreConfig
+from ..config.score_file_options import InputConfig, ScoreFileConfig
 from ..data.readers.tables import FORMULA, Reading, Record, Table, pyarrow
 from ..exp_utils import perplexity
 from ..system.console import counted, log
