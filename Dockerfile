@@ -6,9 +6,10 @@ SHELL ["/bin/bash", "-o", "pipefail", "-c"]
 WORKDIR /workspace/transformer-xl
 COPY . .
 
-# An image's TensorFlow, Horovod and CUDA libraries were built for each other, so pip must keep
-# them. Its TensorFlow is left out of the requirements, as pip would otherwise install what it names.
-# The install is editable, so that a checkout mounted here takes this copy's place.
+# The base image's TensorFlow, Horovod and CUDA libraries were built for each other, so the list
+# `keep` pins them. If the image has TensorFlow, that is also removed from the list `add`, or pip
+# would install TensorFlow's own requirements over the image's. This package is installed as
+# editable, so that a checkout that is mounted here replaces the copy.
 RUN lists="$(mktemp -d)" \
     && python -m pip list --format=freeze \
         | sed -nE '/^(tensor(flow|board|rt)|keras|tf.keras|numpy|protobuf|horovod|nvidia|cuda)/Ip' \

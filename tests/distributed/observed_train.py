@@ -1,6 +1,6 @@
-"""`main.py` with instruments: each rank records its updates in the file `seen-RANK.pkl`.
+"""`main.py` with instruments: each rank records its steps in the file `seen-RANK.pkl`.
 
-Rank 1 also finds an infinity in its gradient after the first chunk of its second update.
+Rank 1 also finds an infinity in its gradient after the first micro-batch of its second step.
 """
 
 import pickle
@@ -20,39 +20,42 @@ def instrument(rank):
     from transformer_xl.distributed.backend import DistributedBackend
     from transformer_xl.training.step import Trainer
 
-    seen = {"sent": [], "updates": []}
-    sum_gradients, update = DistributedBackend.sum_gradients, Trainer.update
+    seen = {"sent": [], "steps": []}
+    sum_gradients = DistributedBackend.sum_gradients
+    update = Trainer.update
 
     def observed_sum(backend, tensors):
         seen["sent"].append([(isinstance(t, tf.Tensor), tuple(t.shape)) for t in tensors])
         return sum_gradients(backend, tensors)
 
-    def observed_update(trainer, *chunks):
-        run_chunk, chunks_done = trainer.run_chunk, []
+    def observed_update(trainer, *micro_batches):
+        run_chunk = trainer.run_chunk
+        micro_batches_done = []
 
-        def observed_chunk(*arguments):
+        def observed_micro_batch(*arguments):
             sent = run_chunk(*arguments)
-            if rank == 1 and trainer.progress.step == 1 and not chunks_done:
+            if rank == 1 and trainer.progress.step == 1 and not micro_batches_done:
                 total = trainer.optimizer.gradients.parts[-1]
                 total.assign_add(tf.fill(total.shape, np.inf))
-            chunks_done.append(True)
+            micro_batches_done.append(True)
             return sent
 
-        trainer.run_chunk = observed_chunk
-        update(trainer, *chunks)
+        trainer.run_chunk = observed_micro_batch
+        update(trainer, *micro_batches)
         trainer.run_chunk = run_chunk
         weights = np.concatenate([part.numpy().ravel() for part in trainer.model.weights.parts])
-        # Layer 0 remembers the embeddings after dropout, so its zeros are the mask.
+        # Layer 0's memory has the embeddings after dropout, so its zeros are the mask.
         dropped = trainer.backward.state["memory/layer_0"].numpy() == 0
         skipped = int(trainer.metrics.skipped)
-        seen["updates"].append({"weights": weights, "dropped": dropped, "skipped": skipped})
+        seen["steps"].append({"weights": weights, "dropped": dropped, "skipped": skipped})
         Path(f"seen-{rank}.pkl").write_bytes(pickle.dumps(seen))
 
-    DistributedBackend.sum_gradients, Trainer.update = observed_sum, observed_update
+    DistributedBackend.sum_gradients = observed_sum
+    Trainer.update = observed_update
 
 
 if __name__ == "__main__":
-    launch._MAIN = Path(__file__).resolve()
+    launch._MAIN = Path(__file__).resolve()  # The ranks run this file instead of main.py.
     if launch.placement().size > 1:
         instrument(launch.placement().rank)
     sys.exit(main.run(sys.argv[1:]))

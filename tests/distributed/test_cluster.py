@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from transformer_xl.distributed.cluster import Placement, placement, with_slurms_addresses
+from transformer_xl.distributed.cluster import Placement, placement, with_slurm_addresses
 from transformer_xl.system.errors import UserError
 
 HOROVODRUN = {
@@ -50,7 +50,7 @@ def tf_config(index, kind="worker", **cluster):
         (tf_config(0, chief=["a:1"], worker=["b:1"]), Placement(1, 2, 0, 1, "TF_CONFIG")),
     ],
 )
-def test_placement(monkeypatch, environment, expected):
+def test_the_innermost_launchers_variables_give_the_placement(monkeypatch, environment, expected):
     monkeypatch.setattr(os, "environ", environment)
     assert placement()._replace(addresses=()) == expected
 
@@ -85,15 +85,16 @@ def test_a_bad_variable_is_explained(monkeypatch, environment, message):
 
 
 def slurm_task(nodes, layout, size, task, node, local):
-    """As srun describes a task, where `node` is a number and a name."""
+    """Returns the variables that srun sets for a task. `node` is an index and a name."""
+    node_index, node_name = node
     return {
         "SLURM_JOB_ID": "1000",
         "SLURM_STEP_NODELIST": nodes,
         "SLURM_STEP_TASKS_PER_NODE": layout,
         "SLURM_STEP_NUM_TASKS": str(size),
         "SLURM_PROCID": str(task),
-        "SLURM_NODEID": str(node[0]),
-        "SLURMD_NODENAME": node[1],
+        "SLURM_NODEID": str(node_index),
+        "SLURMD_NODENAME": node_name,
         "SLURM_LOCALID": str(local),
     }
 
@@ -108,15 +109,20 @@ def slurm_task(nodes, layout, size, task, node, local):
     ],
 )
 def test_each_slurm_task_is_listed_at_its_own_node(monkeypatch, nodes, names, cyclic):
-    count, seen = len(names), []
+    count = len(names)
+    places = []
     for task in range(2 * count):
-        node, local = divmod(task, count)[::-1] if cyclic else divmod(task, 2)
+        if cyclic:  # srun deals the tasks to the nodes in turn.
+            local, node = divmod(task, count)
+        else:
+            node, local = divmod(task, 2)
         variables = slurm_task(nodes, f"2(x{count})", 2 * count, task, (node, names[node]), local)
         monkeypatch.setattr(os, "environ", variables)
-        seen.append(place := with_slurms_addresses(placement()))
+        place = with_slurm_addresses(placement())
+        places.append(place)
         assert place.addresses[place.rank] == (names[node], 12000 + local)
-    assert seen[0].rank == 0 and len({place.rank for place in seen}) == 2 * count
-    assert all(place.addresses == seen[0].addresses for place in seen)
+    assert places[0].rank == 0 and len({place.rank for place in places}) == 2 * count
+    assert all(place.addresses == places[0].addresses for place in places)
 
 
 @pytest.mark.parametrize(
@@ -129,10 +135,10 @@ def test_each_slurm_task_is_listed_at_its_own_node(monkeypatch, nodes, names, cy
         ("", 1, (1, "b")),
     ],
 )
-def test_a_slurm_layout_that_cannot_be_served_is_refused(monkeypatch, nodes, task, node):
+def test_a_slurm_layout_without_known_addresses_is_refused(monkeypatch, nodes, task, node):
     monkeypatch.setattr(os, "environ", slurm_task(nodes, "1(x2)", 2, task, node, 0))
     with pytest.raises(UserError, match="--distribution=block"):
-        with_slurms_addresses(placement())
+        with_slurm_addresses(placement())
 
 
 def test_an_srun_typed_at_a_slurm_prompt_starts_real_ranks(tmp_path):

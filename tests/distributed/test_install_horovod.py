@@ -18,7 +18,7 @@ class sysconfig:
     get_build_info = lambda: {}
     get_include = lambda: __file__ + ".include"
 """
-# A wheel is the JSON of what it was built with.
+# The mock's wheel and its library are both a JSON object of the options of the build.
 HOROVOD = """
 import json, pathlib
 built = json.loads(pathlib.Path(__file__).with_name("mpi_lib.so").read_text())
@@ -46,6 +46,8 @@ elif words[-1].endswith(".whl"):
 
 
 class Machine:
+    """A folder with the mocks. It starts with a compiler and TensorFlow, and without a GPU."""
+
     def __init__(self, folder):
         self.folder = folder
         self.write("site/tensorflow.py", TENSORFLOW)
@@ -94,14 +96,18 @@ class Machine:
 
 @pytest.fixture
 def machine(tmp_path):
+    """A machine on which the script has already built Horovod once."""
     need_program("c++")
     machine = Machine(tmp_path)
     assert "Compiling" in machine.install() and machine.built == {"nccl": False}
     return machine
 
 
-def test_a_horovod_that_fits_is_kept_and_its_wheel_is_used_again(machine):
+def test_a_horovod_that_fits_is_kept(machine):
     assert "already installed" in machine.install()
+
+
+def test_the_cached_wheel_is_used_again(machine):
     shutil.rmtree(machine.folder / "site/horovod")
     assert "Compiling" not in machine.install() and machine.built == {"nccl": False}
 
@@ -113,10 +119,14 @@ def test_a_cached_wheel_that_does_not_load_is_built_again(machine):
     assert "Compiling" in machine.install() and machine.built == {"nccl": False}
 
 
-def test_a_gpu_gets_nccl_and_tensorflows_cuda(machine):
+def test_a_gpu_gets_a_build_with_nccl(machine):
     machine.add_gpu()
     assert "was built without NCCL" in machine.install() and machine.built == {"nccl": True}
     assert "already installed" in machine.install()
+
+
+def test_a_build_for_another_cuda_than_tensorflows_is_replaced(machine):
+    machine.add_gpu()
     machine.write("site/horovod/mpi_lib.so", '{"nccl": true, "needs": "libcudart.so.13"}')
     assert "was built with CUDA 13" in machine.install() and machine.built == {"nccl": True}
 

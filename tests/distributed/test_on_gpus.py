@@ -1,17 +1,14 @@
-"""Ranks and installation on a machine with GPUs, which a stand-in plays."""
+"""Two ranks on two mock GPUs. The mock computes nothing, but logs its contexts and NCCL's calls."""
 
-import sys
+import re
 
 import pytest
-from running import HOROVODRUN, TRAIN, need_horovod, on_stand_in, tiny_run
-from support import ROOT
+from running import HOROVODRUN_TWO_RANKS, TRAIN, need_horovod, on_mock_gpu, tiny_run_flags
 
-from transformer_xl.config.training_options import ClusterConfig
-from transformer_xl.distributed import launch
-from transformer_xl.system.console import start_logging
+pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def horovod_without_nccl():
     need_horovod()
     from transformer_xl.distributed.horovod_backend import hvd
@@ -20,47 +17,30 @@ def horovod_without_nccl():
         pytest.skip("needs a Horovod that was built without NCCL")
 
 
-@pytest.mark.slow
-def test_gpus_get_tf_distribute_rather_than_a_horovod_without_nccl(
-    horovod_without_nccl, monkeypatch, capsys
-):
-    started = {}
-    monkeypatch.setattr(launch, "count_gpus", lambda: 2)
-    monkeypatch.setattr(launch, "run_ranks", lambda _, environments: started.update(environments))
-    start_logging()
-    launch.launch_if_asked(ClusterConfig(ranks=2), [], train_batch_size=8, batch_chunk=1)
-    assert ["TF_CONFIG" in environment for environment in started.values()] == [True, True]
-    assert "built without NCCL" in capsys.readouterr().err
+@pytest.fixture(scope="module")
+def output(horovod_without_nccl, tmp_path_factory):
+    """The output of `train --ranks=2 --amp`, for a model with n-gram embeddings. It is rank 0's."""
+    flags = [*tiny_run_flags(tmp_path_factory.mktemp("gpus")), "--ngram_rows=101"]
+    return on_mock_gpu(*TRAIN, *flags, "--ranks=2", "--amp", gpus=2, FAKE_LOG="1")
 
 
-def test_a_horovod_without_gloo_is_not_run_through_mpirun(tmp_path, monkeypatch, capsys):
-    (tmp_path / "horovod").mkdir()
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(launch, "_ASK_HOROVOD", ["echo", "NCCL"])
-    monkeypatch.setattr(launch, "run_ranks", lambda command, ranks: (command[0], list(ranks[1])))
-    start_logging()
-    started = launch.launch_if_asked(ClusterConfig(ranks=2), [], train_batch_size=8, batch_chunk=1)
-    assert started == (sys.executable, ["TF_CONFIG"])
-    assert "built without Gloo, so this run uses tf.distribute" in capsys.readouterr().err
+def test_gpus_get_tf_distribute_rather_than_a_horovod_without_nccl(output):
+    assert "Horovod was built without NCCL" in output
+    assert "Backend: tf.distribute, 2 x Mock A100, float16" in output
+
+
+def test_the_first_rank_uses_only_the_first_gpu(output):
+    assert re.findall(r"context on GPU (\d)", output) == ["0"]
+
+
+def test_nccl_all_reduces_each_dense_gradient_once_a_step_and_no_ngram_rows(output):
+    parameters = int(re.search(r"#params: (\d+)", output)[1])
+    ngram_parameters = 2 * 101 * 16  # Pairs and triples, their rows, and the model's width.
+    sent = [int(count) for count in re.findall(r"ncclAllReduce (\d+)", output)]
+    assert sum(sent) == 2 * (parameters - ngram_parameters)  # The run has two steps.
 
 
 @pytest.mark.soak
-def test_under_horovodrun_it_is_used_with_a_warning(horovod_without_nccl, tmp_path):
-    start = [*HOROVODRUN, "--gloo", "--network-interface", "lo", "-np", "2"]
-    output = on_stand_in(*start, *TRAIN, *tiny_run(tmp_path), "--train_steps=2", gpus=2)
+def test_under_horovodrun_a_horovod_without_nccl_gives_a_warning(horovod_without_nccl, tmp_path):
+    output = on_mock_gpu(*HOROVODRUN_TWO_RANKS, *TRAIN, *tiny_run_flags(tmp_path), gpus=2)
     assert output.count("built without NCCL") == 1 and "Backend: Horovod, 2 x " in output
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("gpus", "capability", "words"),
-    [
-        (0, "8", ""),
-        (2, "8", "'tensorflow[and-cuda]'"),
-        (1, "7", "'tensorflow[and-cuda]' 'nvidia-cudnn-cu12<9.11'"),
-    ],
-)
-def test_setup_installs_what_the_gpu_needs(gpus, capability, words):
-    script = ROOT / "tf" / "system" / "gpus.py"
-    output = on_stand_in(sys.executable, "-S", script, gpus=gpus, FAKE_CC=capability)
-    assert output.splitlines()[-1] == words

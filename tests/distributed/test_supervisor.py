@@ -14,8 +14,8 @@ supervisor._GRACE_SECONDS = 3
 ranks = {rank: {"RANK": str(rank)} for rank in range(3)}
 sys.exit(supervisor.run_ranks([sys.executable, "-uc", sys.argv[1]], ranks))
 """
-# Reports each signal, and leaves once the file `go` is there, with any status that it holds.
-PATIENT = """
+# Prints each signal that it gets. Once the file `go` exists, it exits with the status in that file.
+WAITING_RANK = """
 import os, signal, sys, time
 for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
     signal.signal(number, lambda number, _: os.write(1, b"got %d\\n" % number))
@@ -27,24 +27,24 @@ sys.exit(int(open("go").read() or 143))
 
 
 @pytest.fixture
-def patient(tmp_path):
-    with Job(sys.executable, "-c", SUPERVISE, PATIENT, cwd=tmp_path) as job:
+def waiting_ranks(tmp_path):
+    with Job(sys.executable, "-c", SUPERVISE, WAITING_RANK, cwd=tmp_path) as job:
         job.wait_for("ready", 3)
         yield job
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_reaches_each_rank_once(patient, tmp_path, number):
-    os.killpg(patient.process.pid, number)  # As a terminal does.
-    patient.wait_for(f"got {number:d}", 3)
-    patient.process.terminate()
+def test_a_signal_reaches_each_rank_once(waiting_ranks, tmp_path, number):
+    os.killpg(waiting_ranks.process.pid, number)  # As a terminal does.
+    waiting_ranks.wait_for(f"got {number:d}", 3)
+    waiting_ranks.process.terminate()
     (tmp_path / "go").touch()
-    assert patient.finish(60) == 128 + number
-    assert patient.output.count("got") == 3
+    assert waiting_ranks.finish(60) == 128 + number
+    assert waiting_ranks.output.count("got") == 3
 
 
 def test_nohup_is_obeyed(tmp_path):
-    with Job("nohup", sys.executable, "-c", SUPERVISE, PATIENT, cwd=tmp_path) as job:
+    with Job("nohup", sys.executable, "-c", SUPERVISE, WAITING_RANK, cwd=tmp_path) as job:
         job.wait_for("ready", 3)
         job.process.send_signal(signal.SIGHUP)
         job.process.terminate()
@@ -54,30 +54,30 @@ def test_nohup_is_obeyed(tmp_path):
         assert job.output.count("got") == 3
 
 
-def test_an_error_after_a_signal_is_not_hidden(patient, tmp_path):
-    patient.process.terminate()
-    patient.wait_for("got", 3)
+def test_an_error_after_a_signal_is_not_hidden(waiting_ranks, tmp_path):
+    waiting_ranks.process.terminate()
+    waiting_ranks.wait_for("got", 3)
     (tmp_path / "status").write_text("1")
     (tmp_path / "status").rename(tmp_path / "go")
-    assert patient.finish(60) == 1
+    assert waiting_ranks.finish(60) == 1
 
 
-def test_a_second_ctrl_c_ends_the_ranks(patient):
-    patient.process.send_signal(signal.SIGINT)
-    patient.wait_for("got", 3)
-    patient.process.send_signal(signal.SIGINT)
-    assert patient.finish(60) == 130
+def test_a_second_ctrl_c_ends_the_ranks(waiting_ranks):
+    waiting_ranks.process.send_signal(signal.SIGINT)
+    waiting_ranks.wait_for("got", 3)
+    waiting_ranks.process.send_signal(signal.SIGINT)
+    assert waiting_ranks.finish(60) == 130
 
 
-def test_killing_the_launcher_leaves_no_rank(patient):
-    patient.process.kill()
-    assert patient.finish(60) == -signal.SIGKILL
+def test_killing_the_launcher_leaves_no_rank(waiting_ranks):
+    waiting_ranks.process.kill()
+    assert waiting_ranks.finish(60) == -signal.SIGKILL
 
 
-def test_ranks_that_do_not_notice_a_death_are_ended(patient):
-    patient.descendants()[1].kill()
-    assert patient.finish(60) == 137
-    assert "Error: rank 1 was ended by SIGKILL" in patient.output
+def test_ranks_that_do_not_notice_a_death_are_ended(waiting_ranks):
+    waiting_ranks.descendants()[1].kill()
+    assert waiting_ranks.finish(60) == 137
+    assert "Error: rank 1 was ended by SIGKILL" in waiting_ranks.output
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_ranks_that_do_not_notice_a_death_are_ended(patient):
         ((75, 75, 3), 3, ["from 0", "[rank 2] from 2"]),
     ],
 )
-def test_only_the_first_rank_and_the_one_at_fault_are_heard(statuses, status, shown):
+def test_only_the_first_rank_and_the_one_at_fault_are_shown(statuses, status, shown):
     rank = "import os, sys; r = int(os.environ['RANK']); print('from', r, file=sys.stderr)"
     with Job(sys.executable, "-c", SUPERVISE, f"{rank}; sys.exit({statuses}[r])") as job:
         assert job.finish(60) == status

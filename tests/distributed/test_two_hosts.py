@@ -10,14 +10,24 @@ from pathlib import Path
 
 import pytest
 from reference_cases import assert_trained_weights, train_flags
-from running import ENDLESS, TRAIN, Job, need_horovod, need_program, run, soak, tiny_run
+from running import (
+    ENDLESS,
+    TRAIN,
+    Job,
+    need_horovod,
+    need_program,
+    run,
+    soak,
+    tiny_run_flags,
+    write_program,
+)
 from support import ROOT
 
 ADDRESSES = ("10.77.0.9", "10.77.0.10")  # As text, they sort the other way.
 NAMESPACES = tuple(f"txl-{os.getpid()}-{host}" for host in (1, 2))
 CASE = ("base_like", 1)
 
-# Stands in for ssh: runs the command on the second host.
+# A mock of ssh, which runs the command on the second host.
 SSH = f"""#!/bin/bash
 while [[ $1 != {ADDRESSES[1]} ]]; do shift || exit 255; done
 shift
@@ -46,8 +56,7 @@ def environment(tmp_path):
             ip(f"-n {namespace} address add {address}/24 dev eth0")
             ip(f"-n {namespace} link set eth0 up")
             ip(f"-n {namespace} link set lo up")
-        (tmp_path / "ssh").write_text(SSH)
-        (tmp_path / "ssh").chmod(0o755)
+        write_program(tmp_path / "ssh", SSH)
         yield os.environ | {
             "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHON": sys.executable,
@@ -56,8 +65,8 @@ def environment(tmp_path):
         }
 
 
-def documented(start, flags, *, host=0, per_host=1):
-    """The manual's command that begins with `start`, for `per_host` ranks where it has 8."""
+def manual_command(start, flags, *, host=0, per_host=1):
+    """Returns the manual's command that begins with `start`, with `per_host` ranks for its 8."""
     manual = (ROOT / "docs" / "distributed.md").read_text()
     (script,) = re.findall(rf"```bash\n({start}.*?)\n```", manual, re.DOTALL)
     script = re.sub(r"\b(8|16)\b", lambda n: str(int(n[1]) // 8 * per_host), script)
@@ -67,19 +76,19 @@ def documented(start, flags, *, host=0, per_host=1):
 
 
 @pytest.mark.parametrize("launcher", [soak("horovodrun"), soak("mpirun")])
-def test_horovod(launcher, environment, tmp_path):
+def test_horovod_trains_on_two_hosts(launcher, environment, tmp_path):
     need_horovod()
     if launcher == "mpirun":
         need_program("mpirun")
-    output = run(*documented(launcher, train_flags(*CASE, tmp_path / "model")), env=environment)
+    output = run(*manual_command(launcher, train_flags(*CASE, tmp_path / "model")), env=environment)
     assert "Backend: Horovod, 2 x " in output
     assert_trained_weights(*CASE, tmp_path / "model")
 
 
 @pytest.mark.parametrize("per_host", [soak(1), soak(2)])
-def test_tf_distribute(per_host, environment, tmp_path):
+def test_tf_distribute_trains_on_two_hosts(per_host, environment, tmp_path):
     first, second = (
-        documented(
+        manual_command(
             "export", train_flags(*CASE, tmp_path / f"on-{host}"), host=host, per_host=per_host
         )
         for host in (0, 1)
@@ -92,7 +101,7 @@ def test_tf_distribute(per_host, environment, tmp_path):
 
 
 @pytest.mark.soak
-def test_slurms_tasks_dealt_in_turn_find_each_other(environment, tmp_path):
+def test_slurm_tasks_in_cyclic_distribution_find_each_other(environment, tmp_path):
     with contextlib.ExitStack() as stack:
         jobs = []
         for task in range(4):
@@ -111,10 +120,10 @@ def test_slurms_tasks_dealt_in_turn_find_each_other(environment, tmp_path):
 
 @pytest.mark.soak
 def test_tf_distribute_gives_up_on_a_silent_host(environment, tmp_path):
-    flags = [*tiny_run(tmp_path), *ENDLESS]
+    flags = [*tiny_run_flags(tmp_path), *ENDLESS]
     with (
-        Job(*documented("export", flags, host=0), env=environment) as first,
-        Job(*documented("export", flags, host=1), env=environment) as second,
+        Job(*manual_command("export", flags, host=0), env=environment) as first,
+        Job(*manual_command("export", flags, host=1), env=environment) as second,
     ):
         first.wait_for("step 3 |")
         ip(f"-n {NAMESPACES[1]} link set eth0 down")
@@ -125,7 +134,9 @@ def test_tf_distribute_gives_up_on_a_silent_host(environment, tmp_path):
 @pytest.mark.soak
 def test_horovod_gives_up_on_a_silent_host(environment, tmp_path):
     need_horovod()
-    with Job(*documented("horovodrun", [*tiny_run(tmp_path), *ENDLESS]), env=environment) as job:
+    with Job(
+        *manual_command("horovodrun", [*tiny_run_flags(tmp_path), *ENDLESS]), env=environment
+    ) as job:
         job.wait_for("step 3 |")
         ip(f"-n {NAMESPACES[1]} link set eth0 down")
         # horovodrun ends any failed job with a traceback of its own. The ranks must have none.

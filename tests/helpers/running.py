@@ -1,4 +1,4 @@
-"""Starts real ranks for the tests, watches them, and leaves none behind."""
+"""Starts real processes and ranks for the tests, watches them, and leaves none behind."""
 
 import contextlib
 import functools
@@ -18,19 +18,28 @@ import psutil
 import pytest
 from support import MAIN, as_flags, shared
 
-BACKENDS = HOROVOD, STRATEGY = "Horovod", "tf.distribute"
+# The backends, by the names that the log gives them.
+HOROVOD = "Horovod"
+STRATEGY = "tf.distribute"
+BACKENDS = (HOROVOD, STRATEGY)
+
 TRAIN = [sys.executable, str(MAIN), "train"]
 HOROVODRUN = [sys.executable, "-m", "horovod.runner.launch"]
+HOROVODRUN_TWO_RANKS = [*HOROVODRUN, "--gloo", "--network-interface", "lo", "-np", "2"]
 ENDLESS = ["--train_steps=1000000", "--learning_rate=0.0001"]
 FLOAT16 = ["--amp", "--amp_dtype=float16"]
-_USER_CACHE = os.environ.get("XDG_CACHE_HOME", "")  # Read before the tests get their own.
+
+# The mock GPU keeps its libraries in the user's cache. This is read before the tests get their own.
+_USER_CACHE = os.environ.get("XDG_CACHE_HOME", "")
 
 
 def slow(*values):
+    """Returns a case for `parametrize` that `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def soak(*values):
+    """Returns a case for `parametrize` that `make soak` runs."""
     return pytest.param(*values, marks=pytest.mark.soak)
 
 
@@ -44,50 +53,20 @@ def need_program(name):
         pytest.skip(f"needs {name}")
 
 
-def on(backend, ranks):
-    """The flags for `ranks` ranks of an backend."""
+def rank_flags(backend, ranks):
+    """Returns the flags that train on `ranks` ranks of a backend."""
     if backend == HOROVOD:
         need_horovod()
     return [f"--ranks={ranks}", f"--horovod={backend == HOROVOD}"]
 
 
-def with_gpus(count=1):
-    """The environment in which the stand-in shows `count` GPUs, although the tests hide all."""
-    kept = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    return kept | {"FAKE_GPUS": str(count), "PYTHON": sys.executable, "XDG_CACHE_HOME": _USER_CACHE}
-
-
-@functools.cache
-def _stand_in():
-    """The variables that the stand-in's script sets, once it has built its libraries."""
-    show = [sys.executable, "-Sc", "import json, os; print(json.dumps(dict(os.environ)))"]
-    lock = Path(tempfile.gettempdir(), f"txl-stand-in-{os.getuid()}.lock")
-    with filelock.FileLock(lock):  # Two workers must not build them at once.
-        output = run(shared("tools/gpu_stand_in/run"), *show, env=with_gpus())
-    return json.loads(output.splitlines()[-1])
-
-
-def on_stand_in(*command, gpus=1, status=0, pips_ptxas=True, driver_only=False, **variables):
-    """Runs a command on the stand-in GPU, whose kernels compute nothing. Returns its output.
-
-    The stand-in's script tells XLA where ptxas is. Here it lies where pip puts it, as for a user.
-    """
-    told, xla_flags = _stand_in()["XLA_FLAGS"].split(" ", 1)
-    site = str(Path(told.removeprefix("--xla_gpu_cuda_data_dir=")).parents[1])
-    environment = with_gpus(gpus) | {
-        "LD_LIBRARY_PATH": _stand_in()["LD_LIBRARY_PATH"] + "/driver-only" * driver_only,
-        "XLA_FLAGS": xla_flags,
-        "PYTHONPATH": site * pips_ptxas,
-    }
-    return run(*command, status=status, env=environment | variables)
-
-
-def tiny_run(folder):
-    """The flags of a run that starts quickly. Its corpus has no records yet."""
-    words, corpus = random.Random(0), folder / "corpus"
+def tiny_run_flags(folder):
+    """Writes a corpus into `folder`, and returns the flags of a run on it that starts quickly."""
+    generator = random.Random(0)
+    corpus = folder / "corpus"
     corpus.mkdir(exist_ok=True)
     for split in ("train", "valid", "test"):
-        lines = (" ".join(f"w{words.randrange(40)}" for _ in range(12)) for _ in range(300))
+        lines = (" ".join(f"w{generator.randrange(40)}" for _ in range(12)) for _ in range(300))
         (corpus / f"{split}.txt").write_text("\n".join(lines) + "\n")
     sizes = as_flags(n_layer=1, d_model=16, d_embed=16, n_head=2, d_head=8, d_inner=16)
     return sizes + as_flags(
@@ -98,18 +77,65 @@ def tiny_run(folder):
         tgt_len=16,
         mem_len=16,
         train_batch_size=8,
+        train_steps=2,
         warmup_steps=0,
         log_interval=1,
         jit_optimizer=False,
     )
 
 
+def write_program(path, text):
+    """Writes an executable file, such as a mock of one of the system's programs."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+    return path
+
+
+def with_gpus(count=1):
+    """Returns the environment in which the mock shows `count` GPUs, although the tests hide all."""
+    environment = dict(os.environ)
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    environment.update(FAKE_GPUS=str(count), PYTHON=sys.executable, XDG_CACHE_HOME=_USER_CACHE)
+    return environment
+
+
+@functools.cache
+def mock_gpu_variables():
+    """Builds the mock of NVIDIA's libraries, and returns the environment that its script sets."""
+    show = [sys.executable, "-Sc", "import json, os; print(json.dumps(dict(os.environ)))"]
+    lock = Path(tempfile.gettempdir(), f"txl-mock-gpu-{os.getuid()}.lock")
+    with filelock.FileLock(lock):  # Two workers must not build it at once.
+        output = run(shared("tools/gpu_stand_in/run"), *show, env=with_gpus())
+    return json.loads(output.splitlines()[-1])
+
+
+def on_mock_gpu(*command, gpus=1, status=0, pips_ptxas=True, driver_only=False, **variables):
+    """Runs a command on mock GPUs, whose kernels compute nothing, and returns its output.
+
+    With `pips_ptxas`, the assembler lies where pip would put it. `driver_only` leaves out CUDA's
+    libraries. `variables` are added to the environment.
+    """
+    mock = mock_gpu_variables()
+    # The script's first flag tells XLA where ptxas is. The product should find it without that.
+    ptxas_flag, other_xla_flags = mock["XLA_FLAGS"].split(" ", 1)
+    site_packages = Path(ptxas_flag.removeprefix("--xla_gpu_cuda_data_dir=")).parents[1]
+    libraries = Path(mock["LD_LIBRARY_PATH"])
+    environment = with_gpus(gpus) | {
+        "LD_LIBRARY_PATH": str(libraries / "driver-only" if driver_only else libraries),
+        "XLA_FLAGS": other_xla_flags,
+        "PYTHONPATH": str(site_packages) if pips_ptxas else "",
+    }
+    return run(*command, status=status, env=environment | variables)
+
+
 def wait_until(condition, seconds):
+    """Returns whether `condition()` became true in time."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.25)
+        time.sleep(0.1)
     return True
 
 
@@ -125,11 +151,15 @@ class Job(contextlib.AbstractContextManager):
 
     def __init__(self, *command, **options):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
-        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
         self.process = psutil.Popen(
-            list(map(str, command)), preexec_fn=os.setpgrp, **streams, **options
+            [str(word) for word in command],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            preexec_fn=os.setpgrp,
+            **options,
         )
-        self._seen = set()
+        self._seen_descendants = set()
 
     def __exit__(self, *error):
         for process in [*self.descendants(), self.process]:
@@ -140,29 +170,31 @@ class Job(contextlib.AbstractContextManager):
 
     @property
     def output(self):
-        with open(self._log.name, errors="replace") as log:  # noqa: PTH123
-            return log.read()
+        """Standard output and standard error so far, together."""
+        return Path(self._log.name).read_text(errors="replace")
 
     def descendants(self):
-        """Those still alive, including any that were seen before and have lost their parent."""
+        """Returns the living descendants, with any seen earlier that have lost their parent."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            self._seen.update(self.process.children(recursive=True))
-        return sorted(filter(is_alive, self._seen), key=lambda process: process.pid)
+            self._seen_descendants.update(self.process.children(recursive=True))
+        return sorted(filter(is_alive, self._seen_descendants), key=lambda process: process.pid)
 
     def wait_for(self, text, count=1):
+        """Waits until the output has `text`, `count` times."""
         wait_until(lambda: self.output.count(text) >= count or not is_alive(self.process), 600)
         assert self.output.count(text) >= count, self.output
-        self.descendants()
+        self.descendants()  # They may outlive the command, so they are noted now.
 
     def finish(self, seconds=600, forbidden="Traceback"):
         """Returns the exit status, once neither the command nor anything it started is left."""
         ended = wait_until(lambda: not (self.descendants() or is_alive(self.process)), seconds)
-        assert ended, f"Left: {self.descendants()}\n{self.output}"
+        assert ended, f"Still running: {self.descendants()}\n{self.output}"
         assert forbidden not in self.output, self.output
         return self.process.wait()
 
 
 def run(*command, status=0, **options):
+    """Runs a command to its end, checks its exit status, and returns its output."""
     with Job(*command, **options) as job:
         assert job.finish() == status, job.output
         return job.output

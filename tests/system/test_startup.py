@@ -6,21 +6,27 @@ import sys
 
 import pytest
 from running import slow, soak
-from support import ROOT
 
-from transformer_xl.config.model_options import DeviceConfig
-from transformer_xl.nn.execution import choose_execution
-from transformer_xl.system import compile_cache, startup
-from transformer_xl.system.console import start_logging
+MOCK_TENSORFLOW = """
+from unittest.mock import Mock
+__version__ = "2.22.1"
+config = Mock(**{"get_visible_devices.return_value": [], "list_physical_devices.return_value": []})
+get_logger = test = Mock()
+"""
 
 
-def printed_by(script):
-    command = [sys.executable, "-c", f"from transformer_xl.system import host, startup\n{script}"]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()
+def run_script(script, **options):
+    imports = "from transformer_xl.system import exit_status, host, startup"
+    command = [sys.executable, "-c", f"{imports}\n{script}"]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def printed_by(script, **options):
+    return run_script(script, check=True, **options).stdout.split()
 
 
 @pytest.mark.parametrize("as_library", [slow(False), soak(True)])
-def test_keras_and_the_collector_work_after_the_start(as_library):
+def test_keras_and_the_garbage_collector_work_after_the_start(as_library):
     script = f"""
 startup.start_tensorflow(as_library={as_library})
 import gc, tensorflow as tf
@@ -30,7 +36,7 @@ print(gc.isenabled(), gc.get_freeze_count() > 0, tf.keras.optimizers.SGD.__name_
 
 
 @pytest.mark.slow
-def test_reserved_memory_is_addresses_only_and_too_much_is_no_error():
+def test_reserving_host_memory_takes_addresses_only_and_never_fails():
     script = """
 startup.start_tensorflow()
 import psutil
@@ -44,87 +50,46 @@ host.reserve_host_memory(1e13)
     assert addresses >= 1e9 and resident < 2e8
 
 
-@pytest.mark.parametrize(
-    ("features", "wanted"),
-    [("avx2 fma", "float32"), ("avx512_bf16", "bfloat16"), ("amx_bf16", "bfloat16")],
-)
-def test_amp_on_a_cpu_picks_what_is_fast_there(features, wanted, monkeypatch, capsys):
-    start_logging()
-    monkeypatch.setattr(startup.Path, "read_text", lambda _: f"flags : sse {features}")
-    assert choose_execution(DeviceConfig(amp=True)).dtype == wanted
-    assert f"--amp uses {wanted}" in capsys.readouterr().err
-    assert choose_execution(DeviceConfig(amp=True, amp_dtype="float16")).dtype == "float16"
+def test_tensorflow_gets_a_thread_for_each_core_of_a_containers_quota(tmp_path):
+    (tmp_path / "tensorflow.py").write_text(MOCK_TENSORFLOW)
+    script = """
+import os
+os.environ.pop("TF_NUM_INTRAOP_THREADS", None)
+os.cpu_count = lambda: 64
+os.sched_getaffinity = lambda pid: range(64)
+host._cpu_quotas = lambda: [3]
+startup.start_tensorflow()
+import tensorflow as tf
+print(*tf.config.threading.set_intra_op_parallelism_threads.call_args.args)
+"""
+    assert printed_by(script, cwd=tmp_path) == ["3"]
 
 
-@pytest.mark.slow
-def test_compiled_programs_are_kept_and_one_cut_short_is_made_again(
-    tiny_run, tmp_path, monkeypatch
-):
-    monkeypatch.delenv("TF_XLA_FLAGS")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    flags = ["generate", f"--model_dir={tiny_run.folder}", "--max_tokens=5", "--seed=1"]
-
-    def generate():
-        command = [sys.executable, ROOT / "tf" / "main.py", *flags]
-        return subprocess.run(command, capture_output=True, text=True)
-
-    def programs():
-        return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.pb")}
-
-    first, kept = generate(), programs()
-    truncated, *others = sorted(kept)
-    os.truncate(truncated, truncated.stat().st_size // 2)
-    cut = programs()
-    second = generate()
-    assert first.returncode == second.returncode == 0 and first.stdout == second.stdout
-    assert others and programs().keys() == kept.keys()
-    assert {file for file, _ in programs().items() - cut.items()} == {truncated}
-
-    for file in kept:  # Whole, but rubbish within.
-        data = file.read_bytes()
-        file.write_bytes(data[:2] + b"\xff" * 20 + data[22:])
-    third = generate()
-    assert third.returncode == 1 and "was damaged, and is now gone" in third.stderr
-    assert not programs()
+def start_a_mock_that_ends_with(statement, folder):
+    """Starts a mock TensorFlow that prints as native code does, and then runs `statement`."""
+    prints = "import os\nos.write(2, b'a native message')"
+    (folder / "tensorflow.py").write_text(f"{prints}\n{statement}\n{MOCK_TENSORFLOW}")
+    script = "raise SystemExit(exit_status.run_command(startup.start_tensorflow))"
+    return run_script(script, cwd=folder)
 
 
-def test_a_program_cut_anywhere_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("TF_XLA_FLAGS")
-    compile_cache.enable("2.22")
-    (folder,) = tmp_path.glob("transformer-xl/compiled/*")
-    whole = b"\x0a\x01k" + b"\x12\x81\x01" + bytes(129) + b"\x1a\x02ok"
-    for length in range(len(whole) + 1):
-        (folder / f"{length}.pb").write_bytes(whole[:length])
-    (folder / "zeros.pb").write_bytes(bytes(len(whole)))
-    monkeypatch.delenv("TF_XLA_FLAGS")
-    compile_cache.enable("2.22")
-    assert [file.read_bytes() for file in folder.iterdir()] == [whole]
+def test_tensorflows_native_messages_are_hidden_when_it_starts_well(tmp_path):
+    result = start_a_mock_that_ends_with("pass", tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.parametrize(
-    ("ending", "shown"),
-    [("pass", False), ("os.abort()", True), ("os._exit(1)", True), ("1/0", True)],
-)
-def test_what_tensorflow_says_as_it_starts_is_shown_only_if_it_fails(ending, shown, tmp_path):
-    (tmp_path / "tensorflow.py").write_text(
-        f"import os; os.write(2, b'its last words'); {ending}\n"
-        "from unittest.mock import Mock; config = get_logger = Mock()"
-    )
-    script = "from transformer_xl.system import startup; startup.start_tensorflow(as_library=True)"
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert ("its last words" in done.stderr, bool(done.returncode)) == (shown, shown)
+@pytest.mark.parametrize("failure", ["os.abort()", "os._exit(1)", "1/0"])
+def test_tensorflows_native_messages_are_shown_when_it_fails_to_start(failure, tmp_path):
+    result = start_a_mock_that_ends_with(failure, tmp_path)
+    assert result.returncode != 0 and "a native message" in result.stderr
 
 
-def test_the_oldest_programs_make_room(tmp_path, monkeypatch):
-    monkeypatch.delenv("TF_XLA_FLAGS")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(compile_cache, "MAX_BYTES", 25)
-    folder = tmp_path / "transformer-xl" / "compiled" / "another-machine"
-    folder.mkdir(parents=True)
-    for age in range(4):
-        (folder / f"{age}.pb").write_bytes(bytes(10))
-        os.utime(folder / f"{age}.pb", (0, 1000 - age))
-    compile_cache.enable("2.22")
-    assert sorted(file.stem for file in folder.iterdir()) == ["0", "1"]
+def test_log_level_0_shows_tensorflows_native_messages(tmp_path, monkeypatch):
+    monkeypatch.setitem(os.environ, "TF_CPP_MIN_LOG_LEVEL", "0")
+    assert start_a_mock_that_ends_with("pass", tmp_path).stderr == "a native message"
+
+
+def test_a_tensorflow_metal_that_does_not_load_is_named_with_the_fix(tmp_path):
+    failure = "raise OSError('dlopen(libmetal_plugin.dylib, 0x0006): Symbol not found')"
+    [line] = start_a_mock_that_ends_with(failure, tmp_path).stderr.splitlines()
+    assert line.startswith("Error: ") and "pip uninstall tensorflow-metal" in line

@@ -1,121 +1,184 @@
-"""The backend on tf.distribute: a MultiWorkerMirroredStrategy with one device per worker."""
+"""The collective operations on tf.distribute: a MultiWorkerMirroredStrategy, a device per rank."""
 
 import contextlib
 import os
 import socket
 import threading
 import time
+from typing import Any
 
 import psutil
 import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager.context import context
 
+from ..system import exit_status
 from ..system.console import log
 from ..system.errors import UserError
 from ..system.startup import has_gpu
 from .backend import DistributedBackend
 from .cluster import Placement, tf_config
-from .supervisor import LOST_PEER
 
-_FIRST_KEY = 1 << 30  # The strategy numbers its own groups and instances upward from near zero.
-_JOIN_SECONDS, _SILENCE_SECONDS = 600, 30
+# TensorFlow identifies a set of devices by a group key, and an operation on it by an instance key.
+# The strategy counts its own keys upward from near zero, so the keys here are far above them.
+_HOST_GROUP = 2**30
+_DEVICE_GROUP = _HOST_GROUP + 1
+_FIRST_INSTANCE = 2**30
+
+_BYTES_PER_PACK = 32 * 2**20  # Small gradients are packed together, to need fewer all-reduces.
+_JOIN_SECONDS = 600  # How long a rank waits for the others to start.
+_SILENCE_SECONDS = 30  # A rank that does not answer for this long is taken for dead.
+_CHECK_INTERVAL_SECONDS = 2
+_EXIT_DELAY_SECONDS = 5
 
 
 class StrategyBackend(DistributedBackend):
+    """The strategy starts TensorFlow's server and sums the gradients, over NCCL on GPUs.
+
+    The other operations are TensorFlow's collective ops, called directly. The strategy's wrappers
+    would send host arrays through the GPU, and would exchange shapes before each all-gather.
+    """
+
     name = "tf.distribute"
 
     def __init__(self, place: Placement, *, fp16_allreduce: bool, open_ports: bool) -> None:
         super().__init__(place.rank, place.size, fp16_allreduce=fp16_allreduce)
-        self._strategy = _start_worker(place, open_ports=open_ports)
-        self._keys: dict[object, int] = {}
-        self._closed, deadline = threading.Event(), time.monotonic() + _JOIN_SECONDS
-        for rank, (host, port) in enumerate(place.addresses):
-            while not _answers(rank, 2):
-                if time.monotonic() > deadline:
-                    fix = "Start the run on every host, and let their firewalls pass its ports."
-                    raise UserError(f"Rank {rank} does not answer at {host}:{port}. {fix}")
-                time.sleep(0.2)
-        self._watcher = threading.Thread(target=self._watch_peers, daemon=True)
-        self._watcher.start()
+        self._strategy = _start_strategy(place, open_ports=open_ports)
+        self._instance_keys: dict[tuple[Any, ...], int] = {}
+        _wait_for_all_ranks(place)
+        self._disconnected = threading.Event()
+        self._watchdog = threading.Thread(target=self._exit_if_contact_is_lost, daemon=True)
+        self._watchdog.start()
+
+    def is_lost_contact(self, error: tf.errors.OpError) -> bool:
+        return isinstance(error, tf.errors.UnavailableError) or not self._has_contact()
+
+    def disconnect(self) -> None:
+        self._disconnected.set()
+        self._watchdog.join()
 
     def _all_reduce(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         def on_replica() -> list[tf.Tensor]:
-            placed = [tf.identity(tensor) for tensor in tensors]  # Inputs must name a device.
+            # The strategy needs inputs that name its device, which these copies do.
+            placed = [tf.identity(tensor) for tensor in tensors]
             return tf.distribute.get_replica_context().all_reduce("SUM", placed)
 
         return self._strategy.run(on_replica)
 
-    def _host_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The strategy's own would go through the GPU."""
-        # TensorFlow remembers each instance for good, and an instance has one shape.
-        key = self._keys.setdefault((*tensor.shape, tensor.dtype), _FIRST_KEY + len(self._keys))
-        group = {"group_size": self.size, "group_key": _FIRST_KEY, "instance_key": key}
-        add = {"merge_op": "Add", "final_op": "Id", "ordering_token": []}
-        return tf.raw_ops.CollectiveReduceV2(input=tensor, **group, **add)
+    def _all_gather(self, tensor: tf.Tensor, index: int) -> tf.Tensor:
+        [device] = self._strategy.extended.worker_devices
+        with tf.device(device):
+            return tf.raw_ops.CollectiveGatherV2(
+                **self._arguments(tensor, _DEVICE_GROUP, f"gather {index}"),
+                communication_hint=_transport().lower(),
+            )
 
-    def is_lost_peer(self, error: tf.errors.OpError) -> bool:
-        return isinstance(error, tf.errors.UnavailableError) or not self._peers_answer()
+    def _all_reduce_on_host(self, tensor: tf.Tensor) -> tf.Tensor:
+        arguments = self._arguments(tensor, _HOST_GROUP, "sum")
+        return tf.raw_ops.CollectiveReduceV2(**arguments, merge_op="Add", final_op="Id")
 
-    def disconnect(self) -> None:
-        self._closed.set()
-        self._watcher.join()
+    def _all_gather_on_host(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.CollectiveGatherV2(**self._arguments(tensor, _HOST_GROUP, "gather"))
 
-    def _watch_peers(self) -> None:
-        """A collective would wait for ever on a host that has gone silent."""
-        while not self._closed.wait(2):
-            # The peer may have finished a moment before us, or the main thread may yet notice.
-            if not self._peers_answer() and not self._closed.wait(5):
-                self.report_lost_peer()
-                os._exit(LOST_PEER)
+    def _arguments(self, tensor: tf.Tensor, group_key: int, operation: str) -> dict[str, Any]:
+        """Returns the arguments that all collective ops take."""
+        # An instance has one shape and type, and TensorFlow never forgets it. So keys are reused.
+        instance = (group_key, operation, tuple(tensor.shape), tensor.dtype)
+        unused_key = _FIRST_INSTANCE + len(self._instance_keys)
+        return {
+            "input": tensor,
+            "group_size": self.size,
+            "group_key": group_key,
+            "instance_key": self._instance_keys.setdefault(instance, unused_key),
+            "ordering_token": [],
+        }
 
-    def _peers_answer(self) -> bool:
-        peers = range(1, self.size) if self.rank == 0 else [0]
-        return all(_answers(peer, _SILENCE_SECONDS) for peer in peers)
+    def _exit_if_contact_is_lost(self) -> None:
+        """Ends the process when another rank falls silent, as a collective would wait for ever."""
+        while not self._disconnected.wait(_CHECK_INTERVAL_SECONDS):
+            if self._has_contact():
+                continue
+            # The other rank may just have finished first, or the main thread may get an error.
+            if not self._disconnected.wait(_EXIT_DELAY_SECONDS):
+                self.report_lost_contact()
+                os._exit(exit_status.LOST_CONTACT)
+
+    def _has_contact(self) -> bool:
+        """Rank 0 checks on all other ranks, and each of those checks on rank 0."""
+        watched = range(1, self.size) if self.rank == 0 else [0]
+        return all(_answers(rank, _SILENCE_SECONDS) for rank in watched)
 
 
-def _start_worker(place: Placement, *, open_ports: bool) -> tf.distribute.Strategy:
-    hosts, (_, port) = {host for host, _ in place.addresses}, place.addresses[place.rank]
-    if one_host := hosts <= {"localhost", "127.0.0.1"}:
-        os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # Or it listens on the outside address.
+def _transport() -> str:
+    return "NCCL" if has_gpu() else "RING"
+
+
+def _start_strategy(place: Placement, *, open_ports: bool) -> tf.distribute.Strategy:
+    """Starts this rank's server. In a run on one host, other machines cannot reach it."""
+    hosts = {host for host, _ in place.addresses}
+    is_one_host = hosts <= {"localhost", "127.0.0.1"}
+    _, port = place.addresses[place.rank]
+    if is_one_host:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # NCCL would listen on the outside address.
     else:
         log.info(f"Waiting up to {_JOIN_SECONDS} s for the ranks on {', '.join(sorted(hosts))}")
-    os.environ |= tf_config(place.addresses, place.rank)
+    os.environ.update(tf_config(place.addresses, place.rank))
     os.environ.setdefault("no_grpc_proxy", ",".join(hosts))  # gRPC would obey http_proxy.
-    # Either of TensorFlow's ways to watch the peers makes the constructor wait for them, with its
-    # port open and deaf to signals. Neither has a public switch.
+
+    # TensorFlow has two ways to watch the other ranks, and neither has a public switch. Both make
+    # the constructor wait for all ranks, while its port is open and it ignores signals.
     context().configure_coordination_service(service_type="")
     CollectiveAllReduceExtended._enable_check_health = False
 
-    kind = tf.distribute.experimental.CommunicationImplementation("NCCL" if has_gpu() else "RING")
-    options = tf.distribute.experimental.CommunicationOptions(32 << 20, implementation=kind)
+    options = tf.distribute.experimental.CommunicationOptions(
+        bytes_per_pack=_BYTES_PER_PACK,
+        implementation=tf.distribute.experimental.CommunicationImplementation(_transport()),
+    )
     try:
         strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     except tf.errors.UnknownError:
         raise UserError(f"Cannot listen on port {port}. Name a free one in TF_CONFIG.") from None
-    if one_host and not (_confine_to_loopback(port) or open_ports):
+
+    if is_one_host and not _confine_to_loopback(port) and not open_ports:
         raise UserError(
-            "This system does not let us close tf.distribute's ports, which anyone could use. Run"
+            "This system cannot close tf.distribute's ports, which anyone could use. Run"
             " tf/scripts/install_horovod.sh, or on a network that you trust add --open_ports."
         )
     return strategy
 
 
 def _confine_to_loopback(port: int) -> bool:
+    """Binds the server's socket to the loopback interface, and returns whether that worked.
+
+    TensorFlow always listens on every interface. Changing that needs Linux 5.7, or root.
+    """
     confined = False
-    with contextlib.suppress(AttributeError, OSError, psutil.Error):  # It takes Linux 5.7, or root.
-        for found in psutil.Process().net_connections("tcp"):
-            if found.status == psutil.CONN_LISTEN and found.laddr.port == port:
-                with socket.fromfd(found.fd, found.family, found.type) as listener:
+    with contextlib.suppress(AttributeError, OSError, psutil.Error):
+        for connection in psutil.Process().net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
+                with socket.fromfd(connection.fd, connection.family, connection.type) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
                 confined = True
     return confined
 
 
+def _wait_for_all_ranks(place: Placement) -> None:
+    deadline = time.monotonic() + _JOIN_SECONDS
+    for rank, (host, port) in enumerate(place.addresses):
+        while not _answers(rank, _CHECK_INTERVAL_SECONDS):
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"Rank {rank} does not answer at {host}:{port}. Start the run on every host,"
+                    " and let their firewalls pass its ports."
+                )
+            time.sleep(0.2)
+
+
 def _answers(rank: int, seconds: int) -> bool:
-    """TensorFlow's server replies from threads of its own, however busy the rank is."""
-    with contextlib.suppress(tf.errors.OpError):
-        task = f"/job:worker/replica:0/task:{rank}"
+    """Returns whether a rank's server replies in time. It does so however busy the rank is."""
+    task = f"/job:worker/replica:0/task:{rank}"
+    try:
         context().check_collective_ops_peer_health(task, timeout_in_ms=seconds * 1000)
-        return True
-    return False
+    except tf.errors.OpError:
+        return False
+    return True

@@ -1,93 +1,122 @@
-"""Hears the signals to stop, and runs the ranks of one machine as processes that stop together."""
+"""Runs the ranks of one machine as child processes that stop together. This needs Linux."""
 
 import contextlib
 import ctypes
-import functools
+import math
 import os
 import signal
 import subprocess
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import IO
 
+from ..system import exit_status
 from ..system.console import log
+from ..system.signals import on_stop_signal
 
-LOST_PEER = 75  # The exit status of a rank that stopped only because another did.
-_GRACE_SECONDS = 10
-_LINES_SHOWN = 100  # A native abort gives its cause first, and then a long stack.
-_prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)  # Linux only.
-
-
-@contextlib.contextmanager
-def on_stop_signal(handle: Callable[[int], None]) -> Iterator[None]:
-    """Calls `handle` for Ctrl-C, SIGTERM and SIGHUP. Only the main thread can hear them."""
-    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (not nohup)
-    with contextlib.ExitStack() as stack:
-        for number in numbers if threading.current_thread() is threading.main_thread() else ():
-            before = signal.signal(number, lambda heard, _: handle(heard))
-            stack.callback(signal.signal, number, before or signal.SIG_DFL)
-        yield
-
-
-def _detach() -> None:
-    os.setpgrp()  # Out of the terminal's reach, so that Ctrl-C arrives once, through us.
-    _prctl(1, signal.SIGKILL.value)  # PR_SET_PDEATHSIG: a rank dies with us.
+_GRACE_SECONDS = 10  # After one rank has failed, the others get this long to notice and exit.
+_LINES_SHOWN = 100  # A native abort prints its cause first, and then a long stack.
+_PR_SET_PDEATHSIG = 1  # Linux's request for a signal when the parent process dies.
 
 
 def run_ranks(command: Sequence[str], environments: Mapping[int, Mapping[str, str]]) -> int:
-    """Runs `command` once per rank and returns the run's exit status.
+    """Runs `command` once for each rank, and returns the run's exit status.
 
-    The first rank keeps the terminal. Another's messages are shown only if it ended the run.
+    `environments` has the variables to add for each rank. The first rank writes to the terminal.
+    The messages of another rank are shown only if its failure ended the run.
     """
-    ranks: dict[int, subprocess.Popen[Any]] = {}
-    messages: dict[int, IO[bytes]] = {}
-    received: list[int] = []
-
-    def forward(number: int) -> None:
-        """A second Ctrl-C kills. Schedulers and `timeout` repeat SIGTERM, which means nothing."""
-        if not received or number == signal.SIGINT:
-            for process in ranks.values():
-                process.send_signal(signal.SIGKILL if received else number)
-        received.append(number)
-
-    with contextlib.ExitStack() as stack:
-        start = functools.partial(subprocess.Popen, stdin=subprocess.DEVNULL, preexec_fn=_detach)
-        for rank, own in environments.items():
-            if ranks:
-                messages[rank] = stack.enter_context(tempfile.TemporaryFile())
-            ranks[rank] = start(command, env={**os.environ, **own}, stderr=messages.get(rank))
-            stack.callback(stack.enter_context(ranks[rank]).kill)
-        with on_stop_signal(forward):
-            failed = _wait(ranks)
-        if failed and received and 1 not in failed.values():  # After a signal, a save can fail.
-            return 128 + received[0]
-        return _explain(failed, messages) if failed else 0
+    with _Ranks() as ranks:
+        for rank, variables in environments.items():
+            ranks.start(rank, command, variables)
+        with on_stop_signal(ranks.forward_signal):
+            failures = ranks.wait()
+        if not failures:
+            return exit_status.SUCCESS
+        # Ranks that stop on a signal exit with its status, unless they then fail to save.
+        if ranks.first_signal and exit_status.FAILURE not in failures.values():
+            return exit_status.after_signal(ranks.first_signal)
+        return ranks.report_failure(failures)
 
 
-def _wait(ranks: Mapping[int, subprocess.Popen[Any]]) -> dict[int, int]:
-    """The statuses of the ranks that failed, in that order. After a failure, time is short."""
-    failed: dict[int, int] = {}
-    deadline = float("inf")
-    while True:
-        statuses = {rank: process.poll() for rank, process in ranks.items()}
-        failed |= {rank: status for rank, status in statuses.items() if status}
-        if None not in statuses.values() or time.monotonic() > deadline:
-            return failed
-        deadline = min(deadline, time.monotonic() + _GRACE_SECONDS) if failed else deadline
-        time.sleep(0.1)
+class _Ranks(contextlib.ExitStack):
+    """The child processes. Any that still run at the end of the `with` block are killed."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_signal = 0
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._stderr_files: dict[int, IO[bytes]] = {}  # For all ranks but the first.
+        self._prctl = ctypes.CDLL(None).prctl
 
-def _explain(failed: Mapping[int, int], messages: Mapping[int, IO[bytes]]) -> int:
-    """Names the rank that ended the run, unless the terminal already shows why."""
-    rank = min(failed, key=lambda rank: (failed[rank] == LOST_PEER, rank in messages))
-    if file := messages.get(rank):
-        file.seek(0)
-        for line in file.read().decode(errors="replace").splitlines()[-_LINES_SHOWN:]:
-            log.error(f"[rank {rank}] {line}")
-    if (status := failed[rank]) < 0:
-        hint = " The machine may have run out of memory." if -status == signal.SIGKILL else ""
-        log.error(f"Error: rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
-    return 128 - status if status < 0 else status
+    def start(self, rank: int, command: Sequence[str], variables: Mapping[str, str]) -> None:
+        """Starts one rank, with `variables` added to this process's environment."""
+        if self._processes:
+            self._stderr_files[rank] = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stderr=self._stderr_files.get(rank),
+            preexec_fn=self._set_up_child,
+        )
+        self._processes[rank] = self.enter_context(process)
+        self.callback(process.kill)
+
+    def forward_signal(self, number: int) -> None:
+        """Passes the first signal on to every rank. A later Ctrl-C kills them.
+
+        Other repeated signals are ignored, because schedulers and `timeout` send SIGTERM twice.
+        """
+        if not self.first_signal:
+            self.first_signal = number
+            self._signal_all(number)
+        elif number == signal.SIGINT:
+            self._signal_all(signal.SIGKILL)
+
+    def wait(self) -> dict[int, int]:
+        """Waits for the ranks to exit. Returns the status of each failed one, earliest first."""
+        failures: dict[int, int] = {}
+        deadline = math.inf
+        while True:
+            statuses = {rank: process.poll() for rank, process in self._processes.items()}
+            failures |= {rank: status for rank, status in statuses.items() if status}
+            if None not in statuses.values() or time.monotonic() > deadline:
+                return failures
+            if failures:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            time.sleep(0.1)
+
+    def report_failure(self, failures: Mapping[int, int]) -> int:
+        """Shows why the rank at fault has failed, and returns its exit status."""
+        rank = self._rank_at_fault(failures)
+        if rank in self._stderr_files:
+            file = self._stderr_files[rank]
+            file.seek(0)
+            for line in file.read().decode(errors="replace").splitlines()[-_LINES_SHOWN:]:
+                log.error(f"[rank {rank}] {line}")
+        status = failures[rank]
+        if status > 0:
+            return status
+        fatal_signal = signal.Signals(-status)  # That is how Popen reports a death by a signal.
+        hint = " The machine may have run out of memory." if fatal_signal == signal.SIGKILL else ""
+        log.error(f"Error: rank {rank} was ended by {fatal_signal.name}.{hint}")
+        return exit_status.after_signal(fatal_signal)
+
+    def _rank_at_fault(self, failures: Mapping[int, int]) -> int:
+        # A rank that only lost contact with another is not to blame.
+        suspects = [rank for rank in failures if failures[rank] != exit_status.LOST_CONTACT]
+        suspects = suspects or list(failures)
+        # If the first rank is among them, its message is already on the terminal.
+        first_rank = next(iter(self._processes))
+        return first_rank if first_rank in suspects else suspects[0]
+
+    def _signal_all(self, number: int) -> None:
+        for process in self._processes.values():
+            process.send_signal(number)
+
+    def _set_up_child(self) -> None:
+        """Runs in a child process, just before its command."""
+        # In a process group of its own, a rank gets Ctrl-C only once: from `forward_signal`.
+        os.setpgrp()
+        self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)

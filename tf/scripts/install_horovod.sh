@@ -31,7 +31,7 @@ need_compiler() {
 pip() { "$PYTHON" -m pip --quiet --disable-pip-version-check "$@"; }
 
 # Prints what is wrong with the installed Horovod, if anything.
-misfit() {
+horovod_fault() {
   "$PYTHON" - "$cuda" 2>/dev/null <<'PYTHON' || echo "does not load"
 import os, pathlib, re, sys
 import horovod.tensorflow as hvd
@@ -54,7 +54,7 @@ import pathlib, re
 import tensorflow as tf
 
 cuda = tf.sysconfig.get_build_info().get("cuda_version", "")
-# Later releases tell it only in their headers.
+# Recent versions name CUDA's version only in their headers.
 header = pathlib.Path(tf.sysconfig.get_include(), "third_party/gpus/cuda/cuda_config.h")
 if not cuda and header.exists():
     cuda = "".join(re.findall(r'TF_CUDA_VERSION "(.*)"', header.read_text()))
@@ -62,6 +62,7 @@ print(tf.__version__, cuda.partition(".")[0])
 PYTHON
 }
 
+# Sets Horovod's build options for this machine's MPI and GPUs, unless the user has set them.
 choose_options() {
   export HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1
   export HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_MXNET=1
@@ -76,7 +77,8 @@ choose_options() {
   fi
 }
 
-# Horovod takes minutes to notice what is missing, and never notices the wrong CUDA.
+# Fails unless nvcc and NCCL suit TensorFlow, and sets $nvcc. Horovod's own build takes minutes to
+# notice what is missing, and never notices the wrong CUDA.
 check_gpu_tools() {
   local without="Training also works without Horovod." release toolkit
   [[ -n $cuda ]] || fail "This TensorFlow was built without CUDA, so it cannot use a GPU."
@@ -100,7 +102,7 @@ check_gpu_tools() {
       "CUDA $cuda, or set HOROVOD_NCCL_HOME to its folder. $without"
 }
 
-# Everything that a wheel depends on, this script's patches included.
+# Prints a hash of everything that a wheel depends on, including this script's patches.
 build_key() {
   {
     "$PYTHON" -c 'import platform, sys; print(sys.version, platform.machine(), platform.libc_ver())'
@@ -111,8 +113,9 @@ build_key() {
   } | sha256sum | cut -c1-12
 }
 
+# Makes Horovod's source, in the current folder, compile with today's TensorFlow and compilers.
 patch_source() {
-  # This file no longer compiles. It serves only all-reduces inside XLA, and ours is outside.
+  # This file no longer compiles. It is for all-reduces inside XLA, which training does not use.
   : >horovod/tensorflow/xla_mpi_ops.cc
   # TensorFlow 2.21 stopped exporting AsGpuStreamValue.
   sed -i -e '/^GpuStreamHandle AsGpuStreamValue/d' \
@@ -125,7 +128,7 @@ patch_source() {
     horovod/common/gloo/gloo_context.cc
   # CUDA 13 has dropped C++11.
   sed -i 's/CMAKE_CUDA_STANDARD 11/CMAKE_CUDA_STANDARD 17/' horovod/common/ops/cuda/CMakeLists.txt
-  # GCC 13 no longer includes these by the way. Debug information and a second, unused copy of
+  # GCC 13's headers no longer include these three. Debug information and a second, unused copy of
   # Gloo only lengthen the build.
   sed -i -e 's/-Wall -ftree-vectorize/-ftree-vectorize -include cstdint -include stdexcept -include string/' \
     -e 's/"-O2" "-O3"/"-O2 -g" "-O3"/' \
@@ -133,6 +136,7 @@ patch_source() {
     CMakeLists.txt
 }
 
+# Downloads, patches and compiles Horovod, and moves the wheel into the given folder.
 build_wheel() {
   local cache=$1 cores
   need_compiler
@@ -160,7 +164,7 @@ build_wheel() {
 # Installs the cached wheel. Fails, with the reason in $fault, if it does not fit.
 install_wheel() {
   pip install --no-deps --force-reinstall "$cache"/horovod-*.whl || true
-  fault=$(misfit)
+  fault=$(horovod_fault)
   [[ -z $fault ]]
 }
 
@@ -168,7 +172,7 @@ has "$PYTHON" || fail "PYTHON=$PYTHON is not a program."
 read -r tensorflow cuda < <(describe_tensorflow) ||
   fail "$PYTHON has no TensorFlow. Run \`pip install -r requirements.txt\` first."
 choose_options
-fault=$(misfit)
+fault=$(horovod_fault)
 if [[ -z $fault ]]; then
   echo "Horovod is already installed."
   exit

@@ -14,18 +14,94 @@ from .errors import UserError, printable
 log = logging.getLogger("transformer_xl")
 nvidia_log = log.getChild("nvidia")  # The lines of NVIDIA's release, which users' programs parse.
 
+_STDERR_DESCRIPTOR = 2
 
-class _AboveProgressBar(logging.Handler):
+
+def start_logging(*, quiet: bool = False) -> None:
+    """Shows `log` on standard error. `quiet` shows only errors, as on ranks other than 0."""
+    log.handlers = [_StderrHandler()]
+    log.propagate = False
+    log.setLevel(logging.ERROR if quiet else logging.INFO)
+
+
+def progress_bar(description: str, total: int | None, **options: Any) -> "tqdm[Any]":
+    """Returns a bar that shows the time left on a terminal, and nothing in a file or a pipe."""
+    is_shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    return tqdm(
+        desc=description,
+        total=total,
+        disable=not is_shown,
+        leave=False,
+        dynamic_ncols=True,
+        **options,
+    )
+
+
+def counted(number: float, noun: str) -> str:
+    """Returns the number with its noun, as in "1 layer" and "2 layers"."""
+    ending = "" if number == 1 else "s"
+    return f"{number:.10g} {noun}{ending}"
+
+
+def prepare_streams() -> None:
+    """Makes the standard streams safe to use, however the process was started."""
+    replace_closed_streams()
+    for stream in (sys.stdout, sys.stderr):
+        # A file or a pipe gets the same bytes on every system. Windows would change the line ends,
+        # and choose a code page that lacks most characters.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
+
+
+def replace_closed_streams() -> None:
+    """Fills in for streams that the shell has closed, as with `2>&-`.
+
+    Messages for a closed standard error are dropped. A closed input or output raises a UserError
+    when it is used.
+    """
+    # If descriptors 0 to 2 stayed free, the next files to be opened would get them, and messages
+    # would be written into those files.
+    descriptor = os.open(os.devnull, os.O_RDWR)
+    while descriptor <= _STDERR_DESCRIPTOR:
+        os.set_inheritable(descriptor, True)
+        descriptor = os.open(os.devnull, os.O_RDWR)
+    os.close(descriptor)
+
+    sys.stdin = sys.stdin or _ClosedStream("input")
+    sys.stdout = sys.stdout or _ClosedStream("output")
+    sys.stderr = sys.stderr or os.fdopen(
+        _STDERR_DESCRIPTOR, "w", encoding="utf-8", errors="backslashreplace", closefd=False
+    )
+
+
+def flush_streams() -> None:
+    """Writes what is still buffered, and drops what cannot be written."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            # Otherwise Python would try again as it exits, and print an error of its own.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _StderrHandler(logging.Handler):
+    """Writes log lines above the progress bar, if there is one."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        # A log that has died, as `tee` does on Ctrl-C, is no reason to lose a run.
+        if record.name == nvidia_log.name:
+            prefix = "INFO:tensorflow:"  # As TensorFlow 1 wrote it.
+        elif record.levelno == logging.WARNING:
+            prefix = "Warning: "
+        else:
+            prefix = ""
+        # The log's reader may have gone, as `tee` does on Ctrl-C. The run must still be saved.
         with contextlib.suppress(OSError, RuntimeError):
-            prefix = "Warning: " if record.levelno == logging.WARNING else ""
-            if record.name == nvidia_log.name:
-                prefix = "INFO:tensorflow:"  # As TensorFlow 1 wrote it.
             tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
-class _Closed(io.TextIOBase):
+class _ClosedStream(io.TextIOBase):
+    """Raises a UserError on any attempt to read or write."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -34,31 +110,3 @@ class _Closed(io.TextIOBase):
 
     read = readline = write = _refuse
     buffer = property(_refuse)
-
-
-def replace_closed_streams() -> None:
-    """After `2>&-` messages are dropped. A closed input or output is refused once it is used."""
-    # Left free, descriptors 0 to 2 would go to the next files opened, and messages into those.
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(descriptor, True)
-    os.close(descriptor)
-    sys.stdin, sys.stdout = sys.stdin or _Closed("input"), sys.stdout or _Closed("output")
-    sys.stderr = sys.stderr or os.fdopen(2, "w", errors="backslashreplace", closefd=False)
-
-
-def start_logging(*, quiet: bool = False) -> None:
-    """Shows `log` on standard error. `quiet` is for the ranks other than 0."""
-    log.handlers, log.propagate = [_AboveProgressBar()], False
-    log.setLevel(logging.ERROR if quiet else logging.INFO)
-
-
-def counted(number: float, thing: str) -> str:
-    return f"{number:.10g} {thing}{'s' * (number != 1)}"
-
-
-def progress_bar(description: str, total: int | None, **options: Any) -> "tqdm[Any]":
-    """A bar with the time left on a terminal; nothing in a file or a pipe."""
-    hidden = not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO))
-    return tqdm(
-        desc=description, total=total, disable=hidden, leave=False, dynamic_ncols=True, **options
-    )
