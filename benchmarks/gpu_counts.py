@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gpu_model import EVALUATION, base_recipe, random_batch
+from gpu_model import EVALUATION, base_recipe, new_trainer, random_batch
 from measure import GB, ROOT, print_table, run, write_json
 
 from transformer_xl import load
@@ -71,19 +71,17 @@ def waits_for_the_device(update: Callable[[], object], launches: float) -> bool:
 def count_training(repeats: int) -> dict[str, float]:
     import tensorflow as tf
 
-    from transformer_xl.distributed.backend import DistributedBackend
     from transformer_xl.model import TransformerXL
-    from transformer_xl.nn.weights import zeros
+    from transformer_xl.nn.initialization import zeros
     from transformer_xl.training.resource_check import Room
-    from transformer_xl.training.step import Trainer
 
     settings, config = base_recipe()
     model = TransformerXL(config, zeros, choose_execution(settings.device))
-    trainer = Trainer(model, settings, DistributedBackend())
+    trainer = new_trainer(model, settings)
 
     def update(number: int) -> None:
         chunk, upcoming = (random_batch(config, 32, 192, n) for n in (number, number + 1))
-        trainer.update([chunk], upcoming)
+        trainer.train_step([chunk], upcoming)
 
     cost = cost_of(update, repeats)
     peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]
@@ -100,16 +98,16 @@ def count_training(repeats: int) -> dict[str, float]:
 
 
 def count_inference(repeats: int, batch_sizes: tuple[int, ...]) -> dict[str, float]:
-    from transformer_xl.inference.runner import Layout
-    from transformer_xl.inference.tensorflow_backend import TensorFlowRuntime
+    from transformer_xl.inference.runner import RunnerConfig
+    from transformer_xl.inference.tensorflow_backend import TensorFlowBackend
     from transformer_xl.model import TransformerXL
-    from transformer_xl.nn.weights import zeros
+    from transformer_xl.nn.initialization import zeros
 
     settings, config = base_recipe()
-    model = TransformerXL(config, zeros, choose_execution(settings.device, frozen=True))
+    model = TransformerXL(config, zeros, choose_execution(settings.device, inference_only=True))
 
     def evaluation(streams: int) -> dict[str, float]:
-        runner = TensorFlowRuntime(model).runner(Layout(streams, EVALUATION))
+        runner = TensorFlowBackend(model).runner(RunnerConfig(streams, EVALUATION))
         batch = functools.partial(random_batch, config, streams, EVALUATION.tgt_len)
         cost = cost_of(lambda number: runner.read(*batch(number)), repeats)
         return {
@@ -118,8 +116,8 @@ def count_inference(repeats: int, batch_sizes: tuple[int, ...]) -> dict[str, flo
         }
 
     counts = {name: value for size in batch_sizes for name, value in evaluation(size).items()}
-    runner = TensorFlowRuntime(model).runner(Layout(1, EVALUATION))
-    cost = cost_of(lambda n: runner.step(np.array([n]))(0), repeats)
+    runner = TensorFlowBackend(model).runner(RunnerConfig(1, EVALUATION))
+    cost = cost_of(lambda n: runner.decode(np.array([n]))(0), repeats)
     return counts | {
         "Launches, a decoded token": cost["launches"],
         "Copies either way, a decoded token": cost["copies"],
@@ -130,7 +128,8 @@ def write_tiny_model(folder: Path) -> None:
     from transformer_xl.checkpoints import bundle
     from transformer_xl.checkpoints.model_folder import ModelFolder
     from transformer_xl.config.model_options import ModelConfig
-    from transformer_xl.nn.weights import Weights, zeros
+    from transformer_xl.nn.initialization import zeros
+    from transformer_xl.nn.weights import Weights
     from transformer_xl.vocabulary import Vocabulary
 
     weights = Weights(ModelConfig(1, 32, 32, 2, 16, 32, vocab_size=2), zeros)

@@ -33,8 +33,24 @@ def auto_recipe(**flags: Any) -> tuple[RunSettings, ModelConfig]:
 
 
 def random_batch(model: ModelConfig, streams: int, length: int, seed: int = 0) -> Batch:
-    random, edges = np.random.default_rng(seed), np.array(model.edges)
+    random, edges = np.random.default_rng(seed), np.array(model.cluster_edges)
     shares = SHARES if model.cutoffs else [1]
     clusters = random.choice(len(shares), (streams, length + 1), p=shares)
     ids = random.integers(edges[clusters], edges[clusters + 1]).astype(np.int32)
     return Batch(ids[:, :-1].copy(), ids[:, 1:].copy())
+
+
+def new_trainer(model: Any, settings: RunSettings) -> Any:
+    """Returns the product's `Trainer` for one process. Call it once TensorFlow has started."""
+    from transformer_xl.distributed.backend import DistributedBackend
+    from transformer_xl.training.step import Trainer
+
+    return Trainer(
+        model,
+        DistributedBackend(),
+        train=settings.train,
+        optimizer=settings.optimizer,
+        context=settings.context,
+        dropout=settings.dropout,
+        seed=settings.init.seed,
+    )

@@ -47,14 +47,14 @@ def state_value(name: str, shape: tuple[int, ...], kind: str) -> np.ndarray:
 def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, ...]:
     """The model, a step made of the product's own parts, its inputs, and the job's sizes."""
     import tensorflow as tf
-    from gpu_model import EVALUATION, auto_recipe, base_recipe, random_batch
+    from gpu_model import EVALUATION, auto_recipe, base_recipe, new_trainer, random_batch
 
-    from transformer_xl.distributed.backend import DistributedBackend
-    from transformer_xl.inference.kv_cache import CachedModel
-    from transformer_xl.model import Segment, TransformerXL
+    from transformer_xl.inference.kv_cache import KVCache
+    from transformer_xl.inference.runner import RunnerConfig
+    from transformer_xl.model import TransformerXL
     from transformer_xl.nn.execution import choose_execution
-    from transformer_xl.nn.weights import zeros
-    from transformer_xl.training.step import Trainer
+    from transformer_xl.nn.initialization import zeros
+    from transformer_xl.training.gradients import MicroBatch
 
     flags: dict[str, Any] = {"execution": "xla", "tf32": precision != "float32", "amp": False}
     flags |= {"amp": True, "amp_dtype": precision} if precision.endswith("16") else {}
@@ -62,35 +62,37 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
     settings, config = (auto_recipe if job == "auto" else base_recipe)(**flags)
     trains = not job.startswith("eval")
     context = settings.context if trains else EVALUATION
-    streams = settings.train.streams if trains else int(job.removeprefix("eval_"))
+    streams = settings.train.micro_batch_size if trains else int(job.removeprefix("eval_"))
     streams = min(streams, own.max_streams or streams)
-    execution = choose_execution(settings.device, frozen=not trains)
+    execution = choose_execution(settings.device, inference_only=not trains)
     model = TransformerXL(config, zeros, execution)
     ids, labels = random_batch(config, streams, context.tgt_len)
     sizes = vars(config) | vars(context) | vars(settings.dropout)
     sizes |= {"streams": streams, "trains": trains}
     if not trains:
-        cache = CachedModel(model, streams, context)
+        cache = KVCache(model, RunnerConfig(streams, context))
 
         def evaluate(ids: Any, *routes: Any) -> list[Any]:
-            return [model.softmax.routed_losses(cache(ids), routes)]
+            return [model.softmax.losses(cache(ids), routes)]
 
-        return model, evaluate, [ids, *model.softmax.route(labels)], sizes
+        return model, evaluate, [ids, *model.softmax.blocks.route(labels)], sizes
 
     train = dataclasses.replace(settings.train, train_batch_size=streams, batch_chunk=1)
-    trainer = Trainer(model, dataclasses.replace(settings, train=train), DistributedBackend())
+    trainer = new_trainer(model, dataclasses.replace(settings, train=train))
 
     def update(ids: Any, labels: Any, seeds: Any, *routes: Any) -> list[Any]:
         scale = tf.constant(_LOSS_SCALE)
-        outcome = trainer.backward(Segment(ids, labels, seeds, routes), scale)
+        outcome = trainer.accumulator.accumulate(MicroBatch(ids, labels, seeds, routes), scale)
         rate = tf.constant(settings.optimizer.learning_rate / 100)  # As early in the warm-up.
         norm = trainer.optimizer.apply(rate, 1 / scale)
-        if trainer.row_optimizer:
-            trainer.row_optimizer.apply(outcome.rows, rate, 1 / scale, norm)
+        if trainer.ngram_optimizer:
+            trainer.ngram_optimizer.apply(
+                outcome.ngram_gradients, rate, 1 / scale, tf.math.is_finite(norm)
+            )
         return [outcome.losses, tf.math.log(norm)]
 
-    seeds = np.random.default_rng(0).integers(2**63, size=trainer.backward.seeds_shape)
-    return model, update, [ids, labels, seeds, *model.softmax.route(labels)], sizes
+    seeds = np.random.default_rng(0).integers(2**63, size=trainer.accumulator.seeds_shape)
+    return model, update, [ids, labels, seeds, *model.softmax.blocks.route(labels)], sizes
 
 
 def export(job: str, precision: str, own: argparse.Namespace) -> None:
@@ -109,8 +111,8 @@ def export(job: str, precision: str, own: argparse.Namespace) -> None:
     # A weight and its 16-bit copy are drawn alike. So are evaluation's past and positions.
     drawn = {
         id(part): (f"{name}/{number}", "ones" if "gamma" in name else "random")
-        for weights in (model.weights, model.working)
-        for name, parts in weights.held.items()
+        for weights in (model.weights, model.compute_weights)
+        for name, parts in weights.variables.items()
         for number, part in enumerate(parts)
     }
     state = []

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import ROOT, run_here
 from tiny_models import WIKITEXT, subwords, write_model
-from toy_runtime import toy
+from toy_backend import toy
 
 import transformer_xl
 from transformer_xl import UserError

@@ -201,7 +201,7 @@ def _as_user_errors() -> Iterator[None]:
 
 def _start_as_library(device: DeviceConfig) -> Execution:
     startup.start_tensorflow(as_library=True)
-    return choose_execution(device, frozen=True)
+    return choose_execution(device, inference_only=True)
 
 
 def _path(value: Any, name: str) -> str:

@@ -11,9 +11,10 @@ import numpy as np
 from . import api
 from .config.inference_options import GenerateConfig, ScoreConfig
 from .inference.generation import generate
-from .inference.runner import PADDING, Scorer
+from .inference.runner import Scorer
 from .inference.scoring import Text, read_apart, score_groups, tokenize
 from .inference.text_model import Prefix
+from .nn.padding import PADDING
 from .system.console import progress_bar
 from .system.errors import UserError
 
@@ -98,7 +99,7 @@ class HarnessModel(LM):
         doubtful = (labels != PADDING) & ~(losses < math.log(2))
         while len(streams := np.flatnonzero(doubtful.any(1) & greedy.all(1))):
             first, likeliest = (streams, doubtful[streams].argmax(1)), []
-            for block in self._model.runtime.distributions(hidden[first]):
+            for block in self._model.backend.distributions(hidden[first]):
                 block[:, [] if unknown is None else unknown] = -np.inf
                 likeliest += block.argmax(1).tolist()
             greedy[first], doubtful[first] = labels[first] == likeliest, False

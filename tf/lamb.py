@@ -1,182 +1,202 @@
-"""Clipping and the update: LAMB (You et al. 2019) as the original defines it, or Adam."""
+"""The optimizers: Adam, and LAMB (You et al. 2019, arXiv 1904.00962) as NVIDIA's release has it.
 
+One step of LAMB, for each weight w with the gradient g (the paper's algorithm 2):
+
+    g = g · clip / max(‖all gradients‖, clip)
+    m = β₁ m + (1 - β₁) g
+    v = β₂ v + (1 - β₂) g²
+    update = m / (√v + ε) + weight_decay · w
+    w = w - learning_rate · min(‖w‖, 10) / ‖update‖ · update
+
+Adam corrects m and v for their start at zero, and has no trust ratio ‖w‖ / ‖update‖.
+
+To add an optimizer, subclass `Algorithm`, and name it in `ALGORITHMS` below and among the choices
+of --optimizer in config/training_options.py. Checkpoints, resuming and ranks need no change.
+"""
+
+import abc
 import functools
-import math
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from .config.training_options import OptimizerConfig
-from .nn.kernels import compiled
-from .nn.ngrams import Rows
-from .nn.weights import Weights, zeros
+from .nn.weights import Weights
 
-BETA_1, BETA_2 = 0.9, 0.999
+BETA_1 = 0.9
+BETA_2 = 0.999
 MAX_WEIGHT_NORM = 10.0
-_PRIOR_READS = 30
 
 
-class Adam:
-    """A rule: what it remembers of each weight's gradients, and the direction that gives."""
+class Algorithm(abc.ABC):
+    """The maths of an optimizer, for one tensor of weights. `Optimizer` applies it to a model."""
 
-    slots = ("/Adam", "/Adam_1")  # In a checkpoint, these follow the weight's name.
+    # One name for each moment that it keeps. A checkpoint stores a moment as WEIGHT/SLOT_NAME.
+    slot_names: tuple[str, ...]
+    default_weight_decay = 0.0
     uses_trust_ratio = False
 
-    def remember(self, gradient: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> list[tf.Tensor]:
-        return [
-            BETA_1 * m + (1 - BETA_1) * gradient,
-            BETA_2 * v + (1 - BETA_2) * tf.square(gradient),
-        ]
+    @abc.abstractmethod
+    def update_moments(self, gradient: tf.Tensor, moments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns the moments after this gradient. They start as zeros."""
 
-    def direction(self, updates: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
-        mean, square = m * (1 / (1 - BETA_1**updates)), v * (1 / (1 - BETA_2**updates))
-        return mean / (tf.sqrt(square) + 1e-8)
+    @abc.abstractmethod
+    def direction(self, moments: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
+        """Returns the update without its weight decay. `step` counts from 1."""
+
+
+class Adam(Algorithm):
+    """Adam (Kingma and Ba 2015), with decoupled weight decay."""
+
+    slot_names = ("Adam", "Adam_1")
+
+    def update_moments(self, gradient: tf.Tensor, moments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        m, v = moments
+        m = BETA_1 * m + (1 - BETA_1) * gradient
+        v = BETA_2 * v + (1 - BETA_2) * tf.square(gradient)
+        return [m, v]
+
+    def direction(self, moments: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
+        m, v = moments
+        m_corrected = m * (1 / (1 - BETA_1**step))
+        v_corrected = v * (1 / (1 - BETA_2**step))
+        return m_corrected / (tf.sqrt(v_corrected) + 1e-8)
 
 
 class Lamb(Adam):
-    slots = ("/LAMB", "/LAMB_1")
+    """LAMB has Adam's moments. Unlike the paper, NVIDIA's release does not correct their bias."""
+
+    slot_names = ("LAMB", "LAMB_1")
+    default_weight_decay = 0.01
     uses_trust_ratio = True
 
-    def direction(self, updates: tf.Tensor, m: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
+    def direction(self, moments: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
+        m, v = moments
         return m / (tf.sqrt(v) + 1e-6)
 
 
-RULES = {"lamb": Lamb(), "adam": Adam()}
+ALGORITHMS: dict[str, Algorithm] = {"lamb": Lamb(), "adam": Adam()}  # The values of --optimizer.
 
 
-def learning_rate(config: OptimizerConfig, step: int, train_steps: int) -> float:
-    """The rate of update `step`, counted from 0: a linear warm-up, then a cosine or a cooldown."""
-    if step < config.warmup_steps:
-        return config.learning_rate * step / config.warmup_steps
-    progress = min(1.0, (step - config.warmup_steps) / max(1, train_steps - config.warmup_steps))
-    left = (1 + math.cos(math.pi * progress)) / 2
-    if config.cooldown:
-        left = min(1.0, max(0, train_steps - step) / (config.cooldown * train_steps))
-    return config.learning_rate * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
+def trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:
+    """Returns LAMB's factor, which makes a weight move in proportion to its own size."""
+    ratio = tf.minimum(weight_norm, MAX_WEIGHT_NORM) / update_norm
+    return tf.where((weight_norm > 0) & (update_norm > 0), ratio, 1.0)
 
 
 class Optimizer:
-    """The rule's `slots`, and the `gradients` into which an update's chunks are added.
+    """Applies the algorithm that `config` names to a model's weights, fused by XLA.
 
-    `working` is a copy of the weights in 16 bits, to keep up to date.
+    Training adds each micro-batch's gradients to `gradients`, and then calls `apply`. Under --amp,
+    `compute_weights` is the 16-bit copy of the weights, which each step refreshes. The n-gram
+    embeddings are left out: training/ngram_optimizer.py moves those.
     """
 
     def __init__(
-        self, weights: Weights, config: OptimizerConfig, working: Weights | None = None
+        self, weights: Weights, config: OptimizerConfig, compute_weights: Weights | None = None
     ) -> None:
-        self.config, self.rule = config, RULES[config.optimizer]
-        self.weights, self._working = (
-            weights.without_ngrams(),
-            (working or weights).without_ngrams(),
-        )
-        self.gradients = Weights(self.weights.config, zeros)
-        self.slots = {name: Weights(self.weights.config, zeros) for name in self.rule.slots}
-        self.updates = tf.Variable(0.0)  # How many the slots have seen.
-        # Three programs, since XLA copies what one program both reads and overwrites.
+        self.config = config
+        self.algorithm = ALGORITHMS[config.optimizer]
+        self.weights = weights.without_ngrams()
+        self._compute_weights = (compute_weights or weights).without_ngrams()
+        self.gradients = self.weights.zeros_like()
+        self.moments = {name: self.weights.zeros_like() for name in self.algorithm.slot_names}
+        self.steps = tf.Variable(0.0)  # The number of gradients that the moments have seen.
+
+        # A step is three programs, because XLA copies whatever one program both reads and
+        # overwrites.
         fuse = functools.partial(tf.function, jit_compile=config.jit_optimizer, autograph=False)
-        self._aim, self._move = fuse(self._update_slots), fuse(self._move_weights)
-        self._clear = fuse(self._clear_gradients)
+        self._fused_prepare_step = fuse(self._prepare_step)
+        self._fused_move_weights = fuse(self._move_weights)
+        self._fused_clear_gradients = fuse(self._clear_gradients)
 
-    def apply(self, rate: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        """Updates the weights with `scale` times the gradients, and clears the gradients.
+    def apply(self, learning_rate: tf.Tensor, gradient_scale: tf.Tensor) -> tf.Tensor:
+        """Takes one step with `gradient_scale` times the gradients, and then clears them.
 
-        Returns their norm before clipping. If that is not finite, nothing else changes.
+        Returns the scaled gradients' norm before clipping. If that is not finite, the step is
+        skipped: neither the moments nor the weights change.
         """
-        norm, lengths = self._aim(rate, scale)
-        self._move(lengths)
-        self._clear()
+        norm, step_sizes = self._fused_prepare_step(learning_rate, gradient_scale)
+        self._fused_move_weights(step_sizes)
+        self._fused_clear_gradients()
         return norm
 
-    def _update_slots(
-        self, rate: tf.Tensor, scale: tf.Tensor
+    def _prepare_step(
+        self, learning_rate: tf.Tensor, gradient_scale: tf.Tensor
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        """Returns the gradients' norm, and how far each variable is to move in its direction."""
-        norm = _norm(self.gradients.parts) * scale
-        finite = tf.math.is_finite(norm)
-        scale *= self.config.clip / tf.maximum(norm, self.config.clip)
-        self.updates.assign_add(tf.cast(finite, tf.float32))
-        groups = (self.gradients, *self.slots.values())
-        for gradient, *slots in zip(*(group.parts for group in groups), strict=True):
-            for slot, new in zip(slots, self.rule.remember(gradient * scale, *slots), strict=True):
-                slot.assign(tf.where(finite, new, slot))
+        """Updates the moments. Returns the gradients' norm, and each weight's step size."""
+        norm = _norm(self.gradients.flat()) * gradient_scale
+        is_finite = tf.math.is_finite(norm)
+        clipping_scale = self.config.clip / tf.maximum(norm, self.config.clip)
+        self._update_moments(gradient_scale * clipping_scale, is_finite)
 
-        rate, ratio = tf.where(finite, rate, 0.0), self.config.table_lr_ratio
-        roles = {name: spec.role for name, spec in self.weights.held_specs.items()}
-        lengths = {name: rate * ratio if role == "table" else rate for name, role in roles.items()}
-        for name in lengths if self.rule.uses_trust_ratio else ():
-            # For its norm, a direction takes its gradient's place, and so needs no memory.
-            for part, step in zip(self.gradients.held[name], self._directions(name), strict=True):
-                part.assign(step)
-            norms = (_norm(g.held[name], name in g.stacked) for g in (self.weights, self.gradients))
-            lengths[name] *= _trust_ratio(*norms)
-        return norm, lengths
+        learning_rate = tf.where(is_finite, learning_rate, 0.0)
+        return norm, {name: self._step_size(name, learning_rate) for name in self.weights.variables}
 
-    def _directions(self, name: str) -> Iterator[tf.Tensor]:
-        decays = self.config.decay_vectors or self.weights.held_specs[name].role != "vector"
-        groups, updates = (self.weights, *self.slots.values()), tf.maximum(self.updates, 1.0)
-        for weight, *slots in zip(*(group.held[name] for group in groups), strict=True):
-            yield self.rule.direction(updates, *slots) + self.config.decay * decays * weight
+    def _update_moments(self, gradient_scale: tf.Tensor, is_finite: tf.Tensor) -> None:
+        self.steps.assign_add(tf.cast(is_finite, tf.float32))
+        all_moments = [moment.flat() for moment in self.moments.values()]
+        for gradient, *moments in zip(self.gradients.flat(), *all_moments, strict=True):
+            new_values = self.algorithm.update_moments(gradient * gradient_scale, moments)
+            for moment, new_value in zip(moments, new_values, strict=True):
+                moment.assign(tf.where(is_finite, new_value, moment))
 
-    def _move_weights(self, lengths: dict[str, tf.Tensor]) -> None:
-        for name, weights in self.weights.held.items():
-            stored = self.rule.uses_trust_ratio
-            directions = self.gradients.held[name] if stored else self._directions(name)
-            for weight, direction in zip(weights, directions, strict=True):
-                weight.assign_sub(lengths[name] * direction)
-        self._working.follow(self.weights)
+    def _updates(self, name: str) -> Iterator[tf.Tensor]:
+        """Yields the update of each shard of the weight `name`: its direction and its decay."""
+        step = tf.maximum(self.steps, 1.0)
+        weight_decay = self._weight_decay(name)
+        all_moments = [moment.variables[name] for moment in self.moments.values()]
+        for weight, *moments in zip(self.weights.variables[name], *all_moments, strict=True):
+            yield self.algorithm.direction(moments, step) + weight_decay * weight
+
+    def _weight_decay(self, name: str) -> float:
+        if self.weights.variable_specs[name].role == "vector" and not self.config.decay_vectors:
+            return 0.0
+        if self.config.weight_decay is None:
+            return self.algorithm.default_weight_decay
+        return self.config.weight_decay
+
+    def _step_size(self, name: str, learning_rate: tf.Tensor) -> tf.Tensor:
+        """Returns how far the weight `name` moves along its update."""
+        step_size = learning_rate
+        if self.weights.variable_specs[name].role == "embedding":
+            step_size *= self.config.table_lr_ratio
+        if self.algorithm.uses_trust_ratio:
+            step_size *= self._trust_ratio(name)
+        return step_size
+
+    def _trust_ratio(self, name: str) -> tf.Tensor:
+        """Returns the trust ratio of the weight `name`. A stacked weight has one for each layer."""
+        # The gradient is no longer needed, so its buffer now holds the update, for the norm here
+        # and for `_move_weights`. That saves the memory of one more copy of the model.
+        buffers = self.gradients.variables[name]
+        for buffer, update in zip(buffers, self._updates(name), strict=True):
+            buffer.assign(update)
+        per_layer = self.weights.is_stacked(name)
+        return trust_ratio(
+            _norm(self.weights.variables[name], per_layer), _norm(buffers, per_layer)
+        )
+
+    def _move_weights(self, step_sizes: dict[str, tf.Tensor]) -> None:
+        for name, shards in self.weights.variables.items():
+            if self.algorithm.uses_trust_ratio:
+                updates = iter(
+                    self.gradients.variables[name]
+                )  # `_trust_ratio` has left them there.
+            else:
+                updates = self._updates(name)
+            for weight, update in zip(shards, updates, strict=True):
+                weight.assign_sub(step_sizes[name] * update)
+        self._compute_weights.copy_from(self.weights)
 
     def _clear_gradients(self) -> None:
-        for part in self.gradients.parts:  # In place, whereas new zeros would get new memory.
-            part.assign(tf.where(tf.math.is_finite(part), part * 0, 0.0))
+        for gradient in self.gradients.flat():
+            # XLA computes this in place, whereas new zeros would get new memory.
+            gradient.assign(tf.where(tf.math.is_finite(gradient), gradient * 0, 0.0))
 
 
-class RowOptimizer:
-    """Adagrad for the tables of pairs, with one number for each row. Only rows that were read move.
-
-    A row starts as if it had been read `_PRIOR_READS` times, or it would learn one place of the
-    text by heart. For the same reason all rows shrink, now and then, under --ngram_decay.
-    """
-
-    def __init__(self, table: tf.Variable, config: OptimizerConfig) -> None:
-        self._table, self._config = table, config
-        self.squares = tf.Variable(tf.zeros(table.shape[0]))
-
-    @compiled
-    def apply(self, rows: Rows, rate: tf.Tensor, scale: tf.Tensor, norm: tf.Tensor) -> None:
-        """`norm` is that of the other gradients. If it is not finite, nothing changes."""
-        places, count = tf.reshape(rows.numbers, [-1, 1]), rows.numbers.shape.num_elements()
-        gradients = tf.reshape(rows.gradients, [count, -1])
-        gradients = tf.where(tf.math.is_finite(norm), gradients * scale, 0.0)
-        prior = _PRIOR_READS * tf.reduce_mean(gradients**2)
-        # The last mention of a row gets the sum of all, and the others get zeros.
-        last = tf.zeros(self.squares.shape, tf.int32)
-        last = tf.gather_nd(tf.tensor_scatter_nd_max(last, places, tf.range(count)), places)
-        gradients = tf.math.unsorted_segment_sum(gradients, last, count)
-        squares = tf.tensor_scatter_nd_add(self.squares, places, tf.reduce_mean(gradients**2, 1))
-        self.squares.assign(squares)
-        size = tf.sqrt(tf.gather_nd(squares, places) + prior)[:, None] + 1e-12
-        change = rate * self._config.ngram_lr_ratio * gradients / size
-        self._table.assign(tf.tensor_scatter_nd_sub(self._table, places, change))
-
-    def decay(self, step: int, rate: float) -> None:
-        """This reads the whole table, so it waits until that has a twentieth to lose."""
-        config = self._config
-        if most := config.learning_rate * config.ngram_decay:
-            period = math.ceil(min(0.05 / most, 2**31))
-            if step % period == 0:
-                self._shrink(tf.constant(math.exp(-rate * config.ngram_decay * period)))
-
-    @compiled
-    def _shrink(self, factor: tf.Tensor) -> None:
-        self._table.assign(self._table * factor)
-
-
-def _trust_ratio(weight_norm: tf.Tensor, update_norm: tf.Tensor) -> tf.Tensor:
-    usable = (weight_norm > 0) & (update_norm > 0)
-    return tf.where(usable, tf.minimum(weight_norm, MAX_WEIGHT_NORM) / update_norm, 1.0)
-
-
-def _norm(parts: Sequence[tf.Variable], by_layer: bool = False) -> tf.Tensor:
-    """LAMB's norms span one checkpoint variable: all of its parts, and one layer of a stack."""
-    axes = list(range(1, parts[0].shape.rank)) if by_layer else None
-    return tf.sqrt(sum(tf.reduce_sum(tf.square(p), axes, keepdims=by_layer) for p in parts))
+def _norm(tensors: Sequence[tf.Variable], per_layer: bool = False) -> tf.Tensor:
+    """Returns the L2 norm of all `tensors` together, or with `per_layer` of each stacked layer."""
+    axes = list(range(1, tensors[0].shape.rank)) if per_layer else None
+    squares = [tf.reduce_sum(tf.square(tensor), axes, keepdims=per_layer) for tensor in tensors]
+    return tf.sqrt(sum(squares))

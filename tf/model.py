@@ -1,307 +1,431 @@
-"""Transformer-XL (Dai et al. 2019), from ids to loss.
+"""Transformer-XL (Dai et al. 2019, arXiv 1901.02860), in the order of the paper.
 
-Shapes are written with B streams of text, T tokens in a segment, M in the memory, K = M + T keys,
-D = d_model, and N heads of width H. Hidden states are kept as matrices, [B·T, D].
+    1. The embedding                 `Embedding`
+    2. Relative attention            `positional_encoding`, `relative_shift`, `relative_attention`
+    3. The feed-forward block        `Layer.feed_forward`
+    4. The layer                     `Layer`
+    5. The memory                    `SegmentMemory`, `update_memory`
+    6. The whole model and its loss  `TransformerXL`, `SegmentForward`
 
-Training, inference and export all run `Layer`. They differ only in the `Past` that they give it.
+Section 3.3 of the paper ends with the whole computation. It numbers no equations, so the comments
+here use these numbers for its lines. For layer n, with h the segment and m the memory:
+
+    (1)  h̃ = [stop_gradient(m), h]
+    (2)  q, k, v = h W_q, h̃ W_k,E, h̃ W_v
+    (3)  A_ij = q_i·k_j + q_i·(R_i-j W_k,R) + u·k_j + v·(R_i-j W_k,R)
+                  (a)            (b)           (c)          (d)
+    (4)  a = masked_softmax(A / √H) v
+    (5)  o = LayerNorm(Linear(a) + h)
+    (6)  h = FeedForward(o)
+
+Shapes use these letters:
+
+    B  batch size            T  tokens in a segment (tgt_len)     D  d_model
+    N  attention heads       M  tokens in the memory (mem_len)    H  d_head
+    V  vocabulary size       K  keys that a layer attends to      R  rows of the positional encoding
+
+Hidden states are matrices, [B·T, D], because a matrix product is the fastest that way.
+
+Training, inference and the SavedModel all run `Layer`. They differ only in its `Memory`. The ONNX
+export states the model a second time, in convert/onnx_graphs.py, so a change to the maths here must
+be made there too. The tests compare both with tests/helpers/numpy_model.py.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from .config.model_options import ContextConfig, DropoutConfig, ModelConfig
-from .nn import kernels
-from .nn.adaptive import PADDING, AdaptiveEmbedding, AdaptiveSoftmax
-from .nn.autodiff import differentiable
+from .config.model_options import ContextConfig, ModelConfig
+from .nn import fused_ops
+from .nn.adaptive_embedding import AdaptiveEmbedding, TokenVectors
+from .nn.adaptive_softmax import AdaptiveSoftmax
+from .nn.dropout import Dropout, EmbeddingDropout, LayerDropout, ModelDropout
 from .nn.execution import Execution
-from .nn.kernels import Dropout
-from .nn.ngrams import Ngrams, Rows
-from .nn.weights import LayerWeights, Source, Weights
+from .nn.fused_ops import apply_dropout
+from .nn.initialization import WeightSource
+from .nn.ngram_embedding import NgramEmbedding
+from .nn.softmax_blocks import SoftmaxBlocks
+from .nn.weights import LayerWeights, Weights
 
-# What training remembers of its texts. Each tensor is [B, tokens, ...], with the oldest first.
-State = dict[str, tf.Tensor]
-LAST_IDS = "last_ids"  # Less PADDING, so that an empty state is all zeros.
+# 1. The embedding
+
+
+class EmbeddingInputs(NamedTuple):
+    """What the embedding has looked up for one segment. Training takes gradients for these.
+
+    A part that the model lacks is an empty tuple, because a gradient tape cannot watch None.
+    """
+
+    tokens: TokenVectors
+    ngram_rows: tf.Tensor | tuple[()]  # [B·T, ngram_order - 1, D]
+
+
+class Embedding:
+    """Turns token ids into the first layer's input. No position is added: see section 2."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.tokens = AdaptiveEmbedding(weights)
+        # The paper has no n-gram embeddings. Small models learn much sooner with them.
+        self.ngrams = NgramEmbedding(weights) if weights.config.ngram_rows else None
+
+    def look_up(self, ids: tf.Tensor, recent_ids: tf.Tensor) -> EmbeddingInputs:
+        """Reads the vectors for ids [B, T], which follow `recent_ids` [B, config.ids_before]."""
+        ngram_rows = self.ngrams.look_up(ids, recent_ids) if self.ngrams else ()
+        return EmbeddingInputs(self.tokens.look_up(ids), ngram_rows)
+
+    def combine(self, inputs: EmbeddingInputs, dropout: EmbeddingDropout) -> tf.Tensor:
+        """Returns the embeddings, [B·T, D]."""
+        embedded = self.tokens.project(inputs.tokens)
+        if self.ngrams:
+            from_ngrams = self.ngrams.combine(inputs.ngram_rows, dropout.ngram_rows)
+            embedded += tf.cast(from_ngrams, embedded.dtype)
+        return apply_dropout(embedded, dropout.output)
+
+
+# 2. Relative attention. The model knows only how far a key lies before its query.
+
+
+def positional_encoding(max_distance: int, d_model: int, clamp_len: int) -> np.ndarray:
+    """Returns the paper's R, [R, D]: sines and cosines of each distance, the greatest first.
+
+    Row r is for the distance `max_distance - r`. A few negative distances at the end, which the
+    mask always hides, make the number of rows a multiple of 8 for tensor cores.
+    """
+    rows = (max_distance + 8) // 8 * 8
+    distances = max_distance - np.arange(rows)
+    if clamp_len > 0:
+        distances = np.minimum(distances, clamp_len)
+    frequencies = 10000.0 ** (-np.arange(0, d_model, 2) / d_model)
+    angles = np.outer(distances, frequencies)
+    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
+
+
+def key_distances(mem_len: int, tgt_len: int) -> tf.Tensor:
+    """Returns [T, K]: how far each key lies before each query. The memory's keys come first."""
+    query_positions = mem_len + np.arange(tgt_len)
+    key_positions = np.arange(mem_len + tgt_len)
+    return tf.constant(query_positions[:, None] - key_positions)
+
+
+def attention_mask(
+    distances: tf.Tensor, context: ContextConfig, tokens_read: tf.Tensor | None = None
+) -> tf.Tensor:
+    """Returns [T, K]: whether each query may see each key, given the keys' `distances`.
+
+    A text starts on a memory of zeros, which is attended to like any other. To hide those zeros,
+    pass the number of tokens before this segment as `tokens_read`.
+    """
+    query_index = np.arange(distances.shape[0])[:, None]
+    # With same_length, every query sees equally far back. Otherwise each sees the whole memory.
+    farthest = context.mem_len if context.same_length else context.mem_len + query_index
+    if tokens_read is not None:
+        farthest = tf.minimum(tokens_read + query_index, farthest)
+    return (distances >= 0) & (distances <= farthest)
+
+
+def relative_shift(by_distance: tf.Tensor, keys: int) -> tf.Tensor:
+    """Turns scores for each distance, [..., T, R], into scores for each key, [..., T, K].
+
+    This is the paper's appendix B. Each query needs a different window of its row, one column to
+    the left of the query before it. With M = 1 and T = 2, and each score shown as its distance:
+
+        by distance:  query 0:  3  2 [1  0  -1]       by key:  query 0:  1  0  -1
+                      query 1:  3 [2  1  0] -1                 query 1:  2  1   0
+
+    Reading the same numbers back in rows that are one element shorter lines all the windows up,
+    without a gather.
+    """
+    *batch_shape, tgt_len, _ = by_distance.shape
+    flat = tf.reshape(by_distance, [*batch_shape, -1])
+    shorter_rows = tf.reshape(flat[..., tgt_len:], [*batch_shape, tgt_len, -1])
+    return shorter_rows[..., :keys]
+
+
+@dataclasses.dataclass
+class Attended:
+    """What a layer attends to, and the three matrix products with it.
+
+    The KV cache of inference overrides these products with faster ones.
+    """
+
+    keys: tf.Tensor  # [N, B, K, H]
+    values: tf.Tensor  # [N, B, K, H]
+    positions: tf.Tensor  # [N, R, H]: the positional encoding times W_k,R
+    visible: tf.Tensor  # [T, K]
+
+    def dot_keys(self, queries: tf.Tensor) -> tf.Tensor:
+        """[N, B, T, H] to [N, B, T, K]"""
+        return tf.matmul(queries, self.keys, transpose_b=True)
+
+    def dot_positions(self, queries: tf.Tensor) -> tf.Tensor:
+        """[N, B, T, H] to [N, B, T, R]. All sequences of the batch share the positions."""
+        n_head, batch_size, tgt_len, d_head = queries.shape
+        all_queries = tf.reshape(queries, [n_head, batch_size * tgt_len, d_head])
+        scores = tf.matmul(all_queries, self.positions, transpose_b=True)
+        return tf.reshape(scores, [n_head, batch_size, tgt_len, -1])
+
+    def sum_values(self, weights: tf.Tensor) -> tf.Tensor:
+        """[N, B, T, K] to [N, B, T, H]"""
+        return tf.matmul(weights, self.values)
+
+
+def relative_attention(
+    queries: tf.Tensor, attended: Attended, u: tf.Tensor, v: tf.Tensor, dropout: Dropout
+) -> tf.Tensor:
+    """Computes lines (3) and (4). Queries and result are [N, B, T, H]; u and v are [N, H]."""
+    scale = queries.shape[-1] ** -0.5  # 1/√H. Scaling the queries is less work than the scores.
+
+    # Terms (a) and (c): (q + u)·k says how well each key's content suits the query.
+    content_queries = (queries + u[:, None, None]) * scale
+    content_scores = attended.dot_keys(content_queries)
+
+    # Terms (b) and (d): (q + v)·r says how well each distance suits the query.
+    position_queries = (queries + v[:, None, None]) * scale
+    position_scores = attended.dot_positions(position_queries)
+
+    # One kernel computes softmax(content_scores + relative_shift(position_scores)), masked.
+    weights = fused_ops.attention_softmax(
+        content_scores, position_scores, shift=relative_shift, visible=attended.visible
+    )
+    return attended.sum_values(apply_dropout(weights, dropout))
+
+
+# 3 and 4. The feed-forward block, and the layer
+
+
+class Memory(Protocol):
+    """What one layer has read before this segment. Section 5 has the memory of training."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def extend(self, layer: "Layer", keys: tf.Tensor, values: tf.Tensor) -> Attended:
+        """Returns what to attend to: the memory, and the segment's keys and values [N, B, T, H]."""
+
+
+@dataclasses.dataclass
+class Layer:
+    """One layer: attention, then the feed-forward block, each with a residual connection.
+
+    The paper normalizes each residual sum. With --pre_lnorm, each block's input is normalized
+    instead.
+    """
+
+    config: ModelConfig
+    weights: LayerWeights
+    dropout: LayerDropout = dataclasses.field(default_factory=LayerDropout)
+
+    def __call__(self, hidden: tf.Tensor, memory: Memory) -> tf.Tensor:
+        """[B·T, D] to [B·T, D]"""
+        return self.feed_forward(self.attention(hidden, memory))
+
+    def attention(self, hidden: tf.Tensor, memory: Memory) -> tf.Tensor:
+        """Computes lines (1) to (5)."""
+        w = self.weights
+        # (1) and (2): the queries come from the segment; the keys and values also from the memory.
+        queries, keys, values = self.project_to_heads(hidden, w.qkv_kernel, memory.batch_size)
+        attended = memory.extend(self, keys, values)
+
+        # (3) and (4)
+        by_head = relative_attention(
+            queries, attended, w.content_bias, w.position_bias, self.dropout.attention_weights
+        )
+
+        # (5): join the heads, [N, B, T, H] to [B·T, N·H], and project them back to D.
+        by_head = tf.reshape(by_head, [self.config.n_head, -1, self.config.d_head])
+        joined = tf.reshape(tf.transpose(by_head, [1, 0, 2]), [hidden.shape[0], -1])
+        output = self.dense(joined, w.output_kernel)
+        return self._add_residual(
+            hidden, output, w.attention_gamma, w.attention_beta, self.dropout.attention_output
+        )
+
+    def feed_forward(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Computes line (6): two dense layers, applied to each position by itself."""
+        w = self.weights
+        x = self._block_input(hidden, w.feed_forward_gamma, w.feed_forward_beta)
+
+        # One kernel computes dropout(activation(x + bias)). Its result is [B·T, d_inner].
+        activation = fused_ops.ACTIVATIONS[self.config.activation]
+        x = activation(self.dense(x, w.inner_kernel), w.inner_bias, dropout=self.dropout.activation)
+
+        output = self.dense(x, w.outer_kernel) + w.outer_bias
+        dropout = self.dropout.feed_forward_output
+        return self._add_residual(
+            hidden, output, w.feed_forward_gamma, w.feed_forward_beta, dropout
+        )
+
+    def project_to_heads(
+        self, hidden: tf.Tensor, kernel: tf.Tensor, batch_size: int
+    ) -> list[tf.Tensor]:
+        """Projects [B·T, D] with a `kernel` [D, n·N·H], and returns n tensors [N, B, T, H]."""
+        x = self._block_input(hidden, self.weights.attention_gamma, self.weights.attention_beta)
+        length = hidden.shape[0] // batch_size
+        shape = [batch_size, length, -1, self.config.n_head, self.config.d_head]
+        projected = tf.reshape(self.dense(x, kernel), shape)
+        return list(tf.unstack(tf.transpose(projected, [2, 3, 0, 1, 4])))
+
+    def memory_keys_and_values(self, inputs: tf.Tensor, batch_size: int) -> list[tf.Tensor]:
+        """Projects earlier inputs of this layer, [B·M, D], which need no queries."""
+        query_columns = self.config.n_head * self.config.d_head
+        kernel = tf.slice(self.weights.qkv_kernel, [0, query_columns], [-1, -1])
+        return self.project_to_heads(inputs, kernel, batch_size)
+
+    def project_positions(self, encoding: tf.Tensor) -> tf.Tensor:
+        """Multiplies the positional encoding [R, D] by W_k,R, and returns [N, R, H]."""
+        projected = self.dense(encoding, self.weights.position_kernel)
+        by_head = tf.reshape(projected, [-1, self.config.n_head, self.config.d_head])
+        return tf.transpose(by_head, [1, 0, 2])
+
+    def dense(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        """Multiplies by a weight matrix. Decoding on a CPU overrides this with a faster form."""
+        return tf.matmul(x, kernel)
+
+    def _block_input(self, hidden: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
+        if not self.config.pre_lnorm:
+            return hidden
+        return fused_ops.layer_norm(hidden, gamma, beta, epsilon=self.config.layer_norm_epsilon)
+
+    def _add_residual(
+        self,
+        hidden: tf.Tensor,
+        output: tf.Tensor,
+        gamma: tf.Tensor,
+        beta: tf.Tensor,
+        dropout: Dropout,
+    ) -> tf.Tensor:
+        if self.config.pre_lnorm:
+            return hidden + apply_dropout(output, dropout)
+        # One kernel computes LayerNorm(hidden + dropout(output)).
+        return fused_ops.residual_layer_norm(
+            hidden, output, gamma, beta, dropout=dropout, epsilon=self.config.layer_norm_epsilon
+        )
+
+
+# 5. The memory (the paper's section 3.2)
+
+
+class SegmentMemory(NamedTuple):
+    """The paper's memory: a layer's inputs for the M tokens before the segment.
+
+    Training changes the weights at every step, so it projects these to keys and values each time.
+    Inference keeps the keys and values instead: see inference/kv_cache.py.
+    """
+
+    inputs: tf.Tensor  # [B, M, D]
+    positional_encoding: tf.Tensor  # [R, D]
+    visible: tf.Tensor  # [T, K]
+
+    @property
+    def batch_size(self) -> int:
+        return int(self.inputs.shape[0])
+
+    def extend(self, layer: Layer, keys: tf.Tensor, values: tf.Tensor) -> Attended:
+        """Puts the memory's keys and values before the segment's, as in lines (1) and (2)."""
+        batch_size, mem_len, d_model = self.inputs.shape
+        if mem_len:
+            inputs = tf.reshape(self.inputs, [-1, d_model])
+            memory_keys, memory_values = layer.memory_keys_and_values(inputs, batch_size)
+            keys = tf.concat([memory_keys, keys], axis=2)
+            values = tf.concat([memory_values, values], axis=2)
+        positions = layer.project_positions(self.positional_encoding)
+        return Attended(keys, values, positions, self.visible)
+
+
+def update_memory(memory: tf.Tensor, segment: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Appends a segment [B, T, ...] to a memory [B, M, ...], and keeps the last M tokens.
+
+    Only the segment's first `length` tokens count. The rest are padding.
+    """
+    joined = tf.concat([memory, segment], axis=1)
+    return tf.gather(joined, length + np.arange(memory.shape[1]), axis=1)
+
+
+# 6. The whole model and its loss
 
 
 class TransformerXL:
-    """`weights` are what checkpoints hold. `working` are those in the type that is multiplied."""
+    """A model's weights, with its embedding and its softmax.
 
-    def __init__(self, config: ModelConfig, source: Source, execution: Execution) -> None:
-        self.config, self.execution = config, execution
-        self.weights = Weights(config, source, execution.dtype if execution.frozen else "float32")
-        self.working = self.weights.as_type(execution.dtype)
-        self.words = AdaptiveEmbedding(self.working)
-        self.ngrams = Ngrams(self.working) if config.ngram_rows else None
-        self.softmax = AdaptiveSoftmax(self.working, execution)
+    `weights` are what a checkpoint holds. `compute_weights` are what the model multiplies with:
+    under
+    --amp they are a 16-bit copy, and otherwise they are the same variables.
+    """
 
-    def embedding(self, ids: tf.Tensor, before: tf.Tensor | None = None) -> tf.Tensor:
-        """[B, T] to [B·T, D], in inference. `before` has the last `config.ids_before` ids."""
-        embedded = self.words(ids)
-        if self.ngrams:
-            embedded = self.ngrams.add(embedded, self.ngrams.look_up(ids, before)[1], Dropout())
-        return embedded
+    def __init__(self, config: ModelConfig, source: WeightSource, execution: Execution) -> None:
+        self.config = config
+        self.execution = execution
+        # A model that will never be trained needs no float32 weights beside its 16-bit ones.
+        stored_dtype = execution.dtype if execution.inference_only else "float32"
+        self.weights = Weights(config, source, stored_dtype)
+        self.compute_weights = self.weights.cast(execution.dtype)
+        self.embedding = Embedding(self.compute_weights)
+        self.softmax = AdaptiveSoftmax(self.compute_weights, SoftmaxBlocks(config, execution))
 
+    def losses(self, hidden: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Returns -log P(label) for each row of the last layer's output, [B·T].
 
-class Segment(NamedTuple):
-    ids: tf.Tensor  # [B, T]
-    labels: tf.Tensor  # [B, T]
-    seeds: tf.Tensor  # Of the dropout masks: a row for each layer, and one for the rest.
-    routes: Sequence[tf.Tensor]  # The labels, sorted into the softmax's clusters.
-
-
-class Gradients(NamedTuple):
-    words: Sequence[Sequence[tf.Tensor]]  # Of the vectors that were looked up, and the projections.
-    ngrams: Rows | None
-    layers: Sequence[LayerWeights]
+        Training minimizes the mean of these. training/softmax_gradient.py computes them together
+        with their gradient, so that the logits need not be kept.
+        """
+        return self.softmax.losses(hidden, self.softmax.blocks.route(labels))
 
 
-class Forward:
-    """The model as training runs it: on one segment, after the texts' state."""
+Compiler = Callable[[Callable[..., tf.Tensor]], Callable[..., tf.Tensor]]
+
+
+class SegmentForward:
+    """The forward pass over one segment: the embedding, then each layer with its memory.
+
+    Training passes `compile_embedding` and `compile_layer`, which compile those two functions with
+    their gradients. All layers run the same function, so it is compiled only once.
+    """
 
     def __init__(
         self,
         model: TransformerXL,
         context: ContextConfig,
-        rates: DropoutConfig,
-        *,
-        recompute: bool = False,
+        compile_embedding: Compiler = lambda function: function,
+        compile_layer: Compiler = lambda function: function,
     ) -> None:
-        self.model, self.context, self.rates = model, context, rates
-        self.seeds_shape = (model.config.n_layer + 1, len(LayerDropout._fields))
-        self._memories = [f"memory/layer_{i}" for i in range(model.config.n_layer)]
-        # All layers call one function, so it is traced and compiled once.
-        self._embed = differentiable(self.embed, xla=model.execution.xla)
-        self._layer = differentiable(self.layer, xla=model.execution.xla, recompute=recompute)
-
-    def empty_state(self, streams: int) -> State:
-        config, dtype = self.model.config, self.model.execution.dtype
-        shape = (streams, self.context.mem_len, config.d_model)
-        state = {name: tf.zeros(shape, dtype) for name in self._memories}
-        return state | (
-            {LAST_IDS: tf.zeros((streams, config.ids_before))} if config.ngram_rows else {}
-        )
+        self._model = model
+        self._context = context
+        self._embed = compile_embedding(model.embedding.combine)
+        self._layer = compile_layer(self._run_layer)
 
     def __call__(
-        self, segment: Segment, state: State, weight: tf.Tensor, gradients: Weights
-    ) -> tuple[tf.Tensor, tf.Tensor, State, Gradients]:
-        """Each label's loss, the last hidden states, what to add to `state`, and the gradients of
-        `weight` times the losses' sum. The softmax adds its own straight to `gradients`."""
-        model, context = self.model, self.context
-        wide = tf.concat([segment.seeds] * 2, 1)  # Rows of 64 bytes come apart without a copy.
-        *by_layer, outer = (tf.bitcast(wide[i], tf.uint32) for i in range(wide.shape[0]))
-        table = position_table(
-            context.mem_len + context.tgt_len, model.config.d_model, context.clamp_len
-        )
-        table = kernels.dropout(tf.cast(table, model.execution.dtype), self._dropout(outer, 1))
-        words = model.words.look_up(segment.ids), model.words.projections()
-        layers, added, ngrams = model.working.layers(), {}, []
-        if model.ngrams:
-            numbers, *ngrams = model.ngrams.look_up(segment.ids, state[LAST_IDS] + PADDING)
-            added[LAST_IDS] = tf.cast(segment.ids - PADDING, tf.float32)
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch([words, ngrams, layers])
-            hidden = self._embed((words, ngrams), outer)
-            for name, w, seeds in zip(self._memories, layers, by_layer, strict=True):
-                added[name] = hidden
-                hidden = self._layer((w, hidden), state[name], table, seeds)
-            hidden = kernels.dropout(hidden, self._dropout(outer, 2, self.rates.dropfinal))
-        losses, d_hidden = model.softmax.backward(hidden, segment.routes, weight, gradients)
-        d_words, d_ngrams, d_layers = tape.gradient(hidden, [words, ngrams, layers], d_hidden)
-        rows = Rows(numbers, *d_ngrams) if ngrams else None
-        return losses, hidden, added, Gradients(d_words, rows, d_layers)
+        self,
+        embedding_inputs: EmbeddingInputs,
+        layers: Sequence[LayerWeights],
+        memories: Sequence[tf.Tensor],
+        dropout: ModelDropout,
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Returns the last layer's output [B·T, D], and each layer's input, for its memory."""
+        context = self._context
+        keys = context.mem_len + context.tgt_len
+        encoding = positional_encoding(keys, self._model.config.d_model, context.clamp_len)
+        encoding = tf.cast(encoding, self._model.execution.dtype)
+        encoding = apply_dropout(encoding, dropout.positional_encoding)
 
-    def embed(self, looked_up: tuple[Any, Sequence[tf.Tensor]], seeds: tf.Tensor) -> tf.Tensor:
-        (words, ngrams), model = looked_up, self.model
-        embedded = model.words.project(*words)
-        if model.ngrams:
-            drop = self._dropout(seeds, 3, self.rates.ngram_dropout)
-            embedded = model.ngrams.add(embedded, ngrams[0], drop)
-        return kernels.dropout(embedded, self._dropout(seeds, 0, self.rates.dropin))
+        hidden = self._embed(embedding_inputs, dropout.embedding)
+        layer_inputs = []
+        for weights, memory, layer_dropout in zip(layers, memories, dropout.layers, strict=True):
+            layer_inputs.append(hidden)
+            hidden = self._layer((weights, hidden), memory, encoding, layer_dropout)
+        return apply_dropout(hidden, dropout.final), layer_inputs
 
-    def layer(
-        self, learnt: tuple[Any, tf.Tensor], memory: tf.Tensor, table: tf.Tensor, seeds: tf.Tensor
+    def _run_layer(
+        self,
+        differentiated: tuple[LayerWeights, tf.Tensor],
+        memory: tf.Tensor,
+        encoding: tf.Tensor,
+        dropout: LayerDropout,
     ) -> tf.Tensor:
-        (w, hidden), rates = learnt, (self.rates.dropatt, None, None, None)
-        drop = LayerDropout(*(self._dropout(seeds, i, rate) for i, rate in enumerate(rates)))
-        visible = is_visible(distances(self.context.mem_len, self.context.tgt_len), self.context)
-        return Layer(self.model.config, w, drop)(hidden, Memory(memory, table, visible))
-
-    def _dropout(self, seeds: tf.Tensor, number: int, rate: float | None = None) -> Dropout:
-        return Dropout(self.rates.dropout if rate is None else rate, seeds, number)
-
-
-# The layer.
-
-
-class Attended(NamedTuple):
-    """What a layer attends to. Keys and values that are zeros may be left off the end."""
-
-    keys: tf.Tensor  # [N, B, K, H]
-    values: tf.Tensor  # [N, B, K, H]
-    positions: tf.Tensor  # [N, W, H]
-    visible: tf.Tensor  # [T, K]
-    order: tf.Tensor | None = None  # [W]; if given, `positions` is read as `positions[:, order]`
-
-
-class Past(Protocol):
-    """What one layer has read before this segment. An empty past has keys and values of zeros."""
-
-    @property
-    def streams(self) -> int: ...
-
-    def extend(self, layer: "Layer", keys: tf.Tensor, values: tf.Tensor) -> Attended:
-        """Adds the segment's keys and values, each [N, B, T, H]."""
-
-
-class LayerDropout(NamedTuple):
-    attention: Dropout = Dropout()
-    attention_output: Dropout = Dropout()
-    inner: Dropout = Dropout()
-    feed_forward_output: Dropout = Dropout()
-
-
-class Layer(NamedTuple):
-    config: ModelConfig
-    w: LayerWeights
-    drop: LayerDropout = LayerDropout()
-
-    def __call__(self, hidden: tf.Tensor, past: Past) -> tf.Tensor:
-        w, drop = self.w, self.drop
-        query, keys, values = self.project(hidden, past.streams, w.qkv)
-        x = dense(self.attend(query, past.extend(self, keys, values)), w.output)
-        hidden = self._add(hidden, x, w.attention_gamma, w.attention_beta, drop.attention_output)
-
-        x = self._before(hidden, w.output_gamma, w.output_beta)
-        activate = kernels.ACTIVATIONS[self.config.activation]
-        x = activate(dense(x, w.expand), w.expand_bias, drop=drop.inner)
-        x = dense(x, w.contract) + w.contract_bias
-        return self._add(hidden, x, w.output_gamma, w.output_beta, drop.feed_forward_output)
-
-    def project(self, inputs: tf.Tensor, streams: int, kernel: tf.Tensor) -> list[tf.Tensor]:
-        """[B·T, D] to queries, keys and values, or to the last two: each is [N, B, T, H].
-
-        The norm's beta waits for `attend`, so that a memory of zeros has keys and values of zeros.
-        """
-        x = self._before(inputs, self.w.attention_gamma, tf.zeros(()))
-        return self._by_head(dense(x, kernel), streams)
-
-    def positions(self, table: tf.Tensor) -> tf.Tensor:
-        """`position_table` [W, D] to [N, W, H]"""
-        projected = tf.reshape(dense(table, self.w.position), [-1, *self.w.content_bias.shape])
-        return tf.transpose(projected, [1, 0, 2])
-
-    def attend(self, query: tf.Tensor, attended: Attended) -> tf.Tensor:
-        """A key's score is the sum of one for its content and one for its distance."""
-        w, (heads, _, _, width) = self.w, query.shape
-        if self.config.pre_lnorm:  # Beta's part in the keys would raise all scores alike.
-            beta = tf.cast(w.attention_beta[None], query.dtype)
-            in_query, _, in_values = self._by_head(dense(beta, w.qkv), 1)
-            query += in_query
-        to_content, to_position = (
-            (query + u[:, None, None]) * width**-0.5 for u in (w.content_bias, w.position_bias)
-        )
-        content = tf.matmul(to_content, attended.keys, transpose_b=True)  # [N, B, T, K]
-        if left_off := attended.visible.shape[1] - content.shape[3]:
-            content = tf.pad(content, [[0, 0], [0, 0], [0, 0], [0, left_off]])
-        to_position = tf.reshape(to_position, [heads, -1, width])  # Streams share the positions.
-        position = tf.matmul(to_position, attended.positions, transpose_b=True)
-        if attended.order is not None:
-            position = tf.gather(position, attended.order, axis=2)
-        position = tf.reshape(position, [*content.shape[:3], -1])  # [N, B, T, W]
-        weights = kernels.attend(content, position, visible=attended.visible, shift=relative_shift)
-        weights = kernels.dropout(weights, self.drop.attention)
-        mixed = tf.matmul(weights[..., :-left_off] if left_off else weights, attended.values)
-        if self.config.pre_lnorm:
-            mixed += in_values * tf.reduce_sum(weights, -1, keepdims=True)
-        mixed = tf.transpose(tf.reshape(mixed, [heads, -1, width]), [1, 0, 2])
-        return tf.reshape(mixed, [-1, heads * width])
-
-    def _before(self, x: tf.Tensor, *norm: tf.Tensor) -> tf.Tensor:
-        """What a sublayer reads."""
-        epsilon = self.config.layer_norm_epsilon
-        return kernels.norm(x, *norm, epsilon=epsilon) if self.config.pre_lnorm else x
-
-    def _add(
-        self, hidden: tf.Tensor, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, drop: Dropout
-    ) -> tf.Tensor:
-        """Adds what a sublayer has computed."""
-        if self.config.pre_lnorm:
-            return hidden + kernels.dropout(x, drop)
-        epsilon = self.config.layer_norm_epsilon
-        return kernels.add_and_norm(hidden, x, gamma, beta, drop=drop, epsilon=epsilon)
-
-    def _by_head(self, x: tf.Tensor, streams: int) -> list[tf.Tensor]:
-        x = tf.reshape(x, [streams, x.shape[0] // streams, -1, *self.w.content_bias.shape])
-        return list(tf.unstack(tf.transpose(x, [2, 3, 0, 1, 4])))
-
-
-def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """`kernel` is a matrix or, for a single row of `x`, a stack of its bands of rows."""
-    if kernel.shape.rank == 2:
-        return tf.matmul(x, kernel)
-    return tf.reduce_sum(tf.matmul(tf.reshape(x, [kernel.shape[0], 1, -1]), kernel), 0)
-
-
-class Memory(NamedTuple):
-    """Training's past. The weights move, so it holds the layer's inputs and projects them anew."""
-
-    inputs: tf.Tensor  # [B, M, D]
-    table: tf.Tensor
-    visible: tf.Tensor
-
-    @property
-    def streams(self) -> int:
-        return int(self.inputs.shape[0])
-
-    def extend(self, layer: Layer, keys: tf.Tensor, values: tf.Tensor) -> Attended:
-        _, mem_len, width = self.inputs.shape
-        if mem_len:  # The memory needs no queries, and gets no gradient.
-            kernel = tf.slice(layer.w.qkv, [0, layer.w.qkv.shape[1] // 3], [-1, -1])
-            old = layer.project(tf.reshape(self.inputs, [-1, width]), self.streams, kernel)
-            keys, values = tf.concat([old[0], keys], 2), tf.concat([old[1], values], 2)
-        return Attended(keys, values, layer.positions(self.table), self.visible)
-
-
-# Positions and the mask. The model knows only how far a key lies before its query.
-
-
-def position_table(farthest: int, d_model: int, clamp_len: int) -> np.ndarray:
-    """[W, D]: sines and cosines of the distances from `farthest` down to 0.
-
-    A few rows more, which are always masked, make W a multiple of 8 for tensor cores.
-    """
-    distance = farthest - np.arange((farthest + 8) // 8 * 8)
-    if clamp_len > 0:
-        distance = np.minimum(distance, clamp_len)
-    angles = np.outer(distance, 10000.0 ** (-np.arange(0, d_model, 2) / d_model))
-    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
-
-
-def relative_shift(by_distance: tf.Tensor, keys: int) -> tf.Tensor:
-    """Scores [..., T, W] for the rows of `position_table(K)` to scores [..., T, K] for the keys.
-
-    Query i finds key j in column T - i + j. Read back in rows that are one element shorter than
-    they were written, each row moves one place further right, which lines those columns up.
-    """
-    *outer, length, _ = by_distance.shape
-    flat = tf.reshape(by_distance, [*outer, -1])[..., length:]
-    return tf.reshape(flat, [*outer, length, -1])[..., :keys]
-
-
-def distances(mem_len: int, length: int) -> tf.Tensor:
-    """[T, K]: how far each key lies before each query, with the memory's keys first."""
-    return tf.constant(mem_len + np.arange(length)[:, None] - np.arange(mem_len + length))
-
-
-def is_visible(
-    distance: tf.Tensor, context: ContextConfig, seen: tf.Tensor | None = None
-) -> tf.Tensor:
-    """[T, K]. Given `seen`, the tokens before this segment, the memory's zeros are hidden too."""
-    query = np.arange(distance.shape[0])[:, None]
-    reach = context.mem_len + (0 if context.same_length else query)
-    if seen is not None:
-        reach = tf.minimum(seen + query, reach)
-    return (distance >= 0) & (distance <= reach)
+        """Only the first argument gets a gradient. That is the stop_gradient of line (1)."""
+        weights, hidden = differentiated
+        distances = key_distances(self._context.mem_len, self._context.tgt_len)
+        visible = attention_mask(distances, self._context)
+        layer = Layer(self._model.config, weights, dropout)
+        return layer(hidden, SegmentMemory(memory, encoding, visible))

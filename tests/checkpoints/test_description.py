@@ -12,7 +12,7 @@ from transformer_xl.checkpoints.model_folder import ModelFolder
 from transformer_xl.config.command_settings import RunSettings
 from transformer_xl.config.resolve import resolve
 from transformer_xl.exp_utils import Report
-from transformer_xl.nn.specs import count_parameters
+from transformer_xl.nn.weight_specs import count_parameters
 from transformer_xl.system.errors import UserError
 from transformer_xl.training.curves import Curves
 

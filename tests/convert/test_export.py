@@ -105,7 +105,7 @@ def test_it_holds_its_vocabulary_and_needs_no_compiler(folder):
     assert (assets / "vocabulary.txt").read_text(encoding="utf-8").split() == WIKITEXT.tokens
     facts = json.loads((assets / "export.json").read_text())
     assert (facts["format_version"], facts["start_ids"], facts["unk_id"]) == (1, [0], 4)
-    assert facts["memory_shape"] == [2, 2, 2, CONTEXT.mem_len + 3, 8]
+    assert facts["memory_shape"] == [2, 2, 2, CONTEXT.mem_len + 1, 8]  # One slot has the ids.
     assert b"_XlaMustCompile" not in (folder / "served/1/saved_model.pb").read_bytes()
     assert [path.name for path in (folder / "served").iterdir()] == ["1"]
 

@@ -15,7 +15,7 @@ from tiny_models import json_lines, subwords, write_model
 
 import transformer_xl
 from transformer_xl.convert import onnx_graphs
-from transformer_xl.inference.runner import Layout
+from transformer_xl.inference.runner import RunnerConfig
 
 TEXT = "the cat sat on the mat, and a dog ran to the shop.\nthe dog sat.\n\ncafé 東京\n"
 
@@ -194,7 +194,9 @@ def test_the_manuals_programs_sample_from_the_model(language, name, work, tmp_pa
     model = transformer_xl.load(work / name)._model
     ids, start = np.int32([sample["ids"]]), [*model.opening, *model.cut(prompt).ids]
     assert sample["ids"][: len(start)] == start and len(start) > model.stepping.mem_len
-    losses = model.runtime.runner(Layout(1, model.stepping)).read(ids[:, :-1], ids[:, 1:]).losses
+    losses = (
+        model.backend.runner(RunnerConfig(1, model.stepping)).read(ids[:, :-1], ids[:, 1:]).losses
+    )
     # In 8 bits, a number that is rounded the other way moves all that follows a little.
     tolerance = 0.2 if name == "int8" else 1e-3
     assert sample["log_prob"] == pytest.approx(-losses[0, len(start) - 1 :].sum(), abs=tolerance)

@@ -11,9 +11,9 @@ from onnx.reference import ReferenceEvaluator
 from transformer_xl.checkpoints import onnx_folder
 from transformer_xl.config.model_options import ContextConfig, ModelConfig
 from transformer_xl.convert.onnx_graphs import write_graphs
-from transformer_xl.inference.onnx_backend import OnnxRuntime
-from transformer_xl.inference.runner import Layout, whole_distribution
-from transformer_xl.nn.specs import specs
+from transformer_xl.inference.onnx_backend import OnnxBackend
+from transformer_xl.inference.runner import RunnerConfig, whole_distribution
+from transformer_xl.nn.weight_specs import weight_specs
 
 CONFIG = ModelConfig(2, 16, 16, 2, 6, 24, vocab_size=30, cutoffs=(0, 8, 16, 30))
 TABLES = {
@@ -41,25 +41,29 @@ IDS = np.random.default_rng(1).integers(30, size=(3, 23), dtype=np.int32)
 def exported(folder, *, int8=False, draw=None, **changes):
     config, random = dataclasses.replace(CONFIG, **changes), np.random.default_rng(0)
     draw = draw or (lambda spec: random.normal(spec.init == "ones", 0.25, spec.shape))
-    weights = {name: np.float32(draw(spec)) for name, spec in specs(config).items()}
+    weights = {name: np.float32(draw(spec)) for name, spec in weight_specs(config).items()}
     write_graphs(config, weights.__getitem__, folder, int8=int8)
     onnx_folder.describe(folder, config, {}, int8=int8)
-    return OnnxRuntime(folder, config), weights
+    return OnnxBackend(folder, config), weights
 
 
-def expected_losses(runtime, weights, context, ids=IDS):
+def expected_losses(backend, weights, context, ids=IDS):
     cuts = range(context.tgt_len, ids.shape[1] - 1, context.tgt_len)
     found = []
     for row in ids:
-        model = NumpyModel(runtime.config, context, weights)
+        model = NumpyModel(backend.config, context, weights)
         found.append(
             np.hstack(list(map(model.losses, np.split(row[:-1], cuts), np.split(row[1:], cuts))))
         )
     return np.array(found)
 
 
-def losses(runtime, context, ids=IDS, **layout):
-    return runtime.runner(Layout(len(ids), context, **layout)).read(ids[:, :-1], ids[:, 1:]).losses
+def losses(backend, context, ids=IDS, **layout):
+    return (
+        backend.runner(RunnerConfig(len(ids), context, **layout))
+        .read(ids[:, :-1], ids[:, 1:])
+        .losses
+    )
 
 
 @pytest.fixture(scope="module")
@@ -69,22 +73,22 @@ def plain(tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_is_the_numpy_model_in_segments_and_in_steps(name, tmp_path):
-    runtime, weights = exported(tmp_path, **MODELS[name])
+    backend, weights = exported(tmp_path, **MODELS[name])
     context = CONTEXTS["same_length"]
-    expected = expected_losses(runtime, weights, context)
-    np.testing.assert_allclose(losses(runtime, context), expected, atol=2e-5)
-    runner = runtime.runner(Layout(3, context))
+    expected = expected_losses(backend, weights, context)
+    np.testing.assert_allclose(losses(backend, context), expected, atol=2e-5)
+    runner = backend.runner(RunnerConfig(3, context))
     for place in range(IDS.shape[1] - 1):
-        log_probs = whole_distribution(runner.step(IDS[:, place]), runtime.config)
+        log_probs = whole_distribution(runner.decode(IDS[:, place]), backend.config)
         found = -log_probs[np.arange(3), IDS[:, place + 1]]
         np.testing.assert_allclose(found, expected[:, place], atol=2e-5)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_stays_close_in_8_bits_and_uses_standard_operators(name, tmp_path):
-    runtime, weights = exported(tmp_path, int8=True, **MODELS[name])
+    backend, weights = exported(tmp_path, int8=True, **MODELS[name])
     context = CONTEXTS["as_in_training"]
-    errors = np.abs(losses(runtime, context) - expected_losses(runtime, weights, context))
+    errors = np.abs(losses(backend, context) - expected_losses(backend, weights, context))
     assert 1e-4 < errors.mean() < 0.06
     for graph in tmp_path.glob("*.onnx"):
         onnx.checker.check_model(graph, full_check=True)
@@ -109,20 +113,20 @@ def test_one_streams_snapshot_serves_many_and_more_than_once(read, plain):
     context = CONTEXTS["same_length"]
     ids = np.hstack([np.tile(IDS[0, :read], (3, 1)), IDS[:, read:]])
     expected = expected_losses(*plain, context, ids)[:, read:]
-    one = plain[0].runner(Layout(1, dataclasses.replace(context, tgt_len=9)))
+    one = plain[0].runner(RunnerConfig(1, dataclasses.replace(context, tgt_len=9)))
     one.read(ids[:1, :read])
     state = one.snapshot()
-    for runner in (one, one, plain[0].runner(Layout(3, context))):
+    for runner in (one, one, plain[0].runner(RunnerConfig(3, context))):
         runner.restore(state)
-        rows = ids[: runner.layout.streams, read:]
+        rows = ids[: runner.config.batch_size, read:]
         found = runner.read(rows[:, :-1], rows[:, 1:]).losses
         np.testing.assert_allclose(found, expected[: len(rows)], atol=2e-5)
 
 
 def test_in_8_bits_a_text_scores_the_same_beside_any_other(tmp_path):
-    runtime, _ = exported(tmp_path, int8=True)
+    backend, _ = exported(tmp_path, int8=True)
     context = CONTEXTS["same_length"]
-    together, alone = losses(runtime, context), losses(runtime, context, IDS[:1])
+    together, alone = losses(backend, context), losses(backend, context, IDS[:1])
     np.testing.assert_allclose(together[:1], alone, atol=1e-5)
 
 
@@ -133,11 +137,11 @@ def test_the_largest_8_bit_products_do_not_saturate(tmp_path):
     def draw(spec):
         return np.full(spec.shape, 0.01) * (signs if spec.shape == (30, 16) else 1)
 
-    runtime, _ = exported(tmp_path, int8=True, draw=draw, cutoffs=())
+    backend, _ = exported(tmp_path, int8=True, draw=draw, cutoffs=())
     hidden, graph = np.ones((5, 16), np.float32), onnx.load(tmp_path / "cluster_0.onnx")
     [exact] = ReferenceEvaluator(graph).run(None, {"hidden": hidden})
     np.testing.assert_allclose(exact[:, 1] - exact[:, 0], 2 * 16 * 0.01, rtol=1e-4)
-    np.testing.assert_allclose(runtime.cluster(0, hidden), exact, atol=1e-5)
+    np.testing.assert_allclose(backend.cluster_log_probs(0, hidden), exact, atol=1e-5)
     # This holds on a processor with VNNI too, where the line above cannot fail.
     [table] = (t for t in graph.graph.initializer if t.data_type == onnx.TensorProto.INT8)
     assert 2 * 255 * int(np.abs(onnx.numpy_helper.to_array(table)).max()) < 2**15
@@ -156,6 +160,6 @@ def test_the_hashed_tables_take_a_byte_a_number_in_8_bits(tmp_path):
 
 
 def test_a_tail_is_loaded_only_for_a_word_in_it(tmp_path):
-    runtime, _ = exported(tmp_path)
+    backend, _ = exported(tmp_path)
     (tmp_path / "cluster_2.onnx").unlink()
-    assert losses(runtime, CONTEXTS["same_length"], IDS % 16).min() > 0
+    assert losses(backend, CONTEXTS["same_length"], IDS % 16).min() > 0

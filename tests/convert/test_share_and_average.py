@@ -17,7 +17,8 @@ from tiny_models import WIKITEXT, Uncached, subwords, write_model, write_trained
 import transformer_xl
 from transformer_xl.checkpoints import bundle
 from transformer_xl.checkpoints.model_folder import ModelFolder
-from transformer_xl.nn.weights import Weights, zeros
+from transformer_xl.nn.initialization import zeros
+from transformer_xl.nn.weights import Weights
 from transformer_xl.vocabulary import Vocabulary
 
 LINE = "Ann hid both keys under Bert's green kettle before leaving Oslo last winter"

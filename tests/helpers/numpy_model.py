@@ -27,7 +27,7 @@ class NumpyModel:
     def __init__(self, config, context, weights):
         self.c, self.context = config, context
         self.w = {name: np.asarray(value, np.float64) for name, value in weights.items()}
-        self.edges = config.cutoffs or (0, config.vocab_size)
+        self.cluster_edges = config.cutoffs or (0, config.vocab_size)
         self.read = [-1] * config.ngram_order
         self.memory = [np.zeros((context.mem_len, config.d_model)) for _ in range(config.n_layer)]
 
@@ -45,11 +45,13 @@ class NumpyModel:
         return hidden
 
     def cluster_of(self, token):
-        return max(i for i, start in enumerate(self.edges) if start <= token)
+        return max(i for i, start in enumerate(self.cluster_edges) if start <= token)
 
     def table(self, scope, i):
         if self.c.div_val == 1:
-            return self.w[f"{scope}/lookup_table"][self.edges[i] : self.edges[i + 1]]
+            return self.w[f"{scope}/lookup_table"][
+                self.cluster_edges[i] : self.cluster_edges[i + 1]
+            ]
         return self.w[f"{scope}/cutoff_{i}/lookup_table"]
 
     def embedding_projection(self, i):
@@ -70,7 +72,7 @@ class NumpyModel:
 
     def embed(self, token):
         i = self.cluster_of(token)
-        row = self.table("adaptive_embed", i)[token - self.edges[i]]
+        row = self.table("adaptive_embed", i)[token - self.cluster_edges[i]]
         row, size, code = row @ self.embedding_projection(i), self.c.ngram_rows, int(token) + 1
         for k in range(self.c.ngram_order - 1 if size else 0):
             code = (code * 1_597_334_677 + self.read[-1 - k] + 1) % (2**31 - 1)
@@ -83,7 +85,7 @@ class NumpyModel:
         table = self.table("adaptive_embed" if self.c.tie_weight else "adaptive_softmax", i)
         bias = f"adaptive_softmax/cutoff_{i}/b" if self.c.cutoffs else "adaptive_softmax/bias"
         logits = table @ x + self.w[bias]
-        if i == 0 and len(self.edges) > 2:
+        if i == 0 and len(self.cluster_edges) > 2:
             head = "adaptive_softmax/cutoff_0/cluster_"
             logits = np.concatenate([logits, self.w[head + "W"] @ x + self.w[head + "b"]])
         return logits
@@ -92,7 +94,10 @@ class NumpyModel:
         head, i = log_softmax(self.logits(h, 0)), self.cluster_of(token)
         if i == 0:
             return head[token]
-        return head[self.edges[1] + i - 1] + log_softmax(self.logits(h, i))[token - self.edges[i]]
+        return (
+            head[self.cluster_edges[1] + i - 1]
+            + log_softmax(self.logits(h, i))[token - self.cluster_edges[i]]
+        )
 
     def position(self, distance):
         if self.context.clamp_len > 0:

@@ -10,8 +10,9 @@ from transformer_xl.checkpoints import bundle
 from transformer_xl.checkpoints.description import Description
 from transformer_xl.checkpoints.model_folder import ModelFolder
 from transformer_xl.checkpoints.saved_checkpoint import open_checkpoint
-from transformer_xl.config.model_options import ContextConfig, ModelConfig
-from transformer_xl.model import Layer, Memory, distances, is_visible, position_table
+from transformer_xl.config.model_options import ContextConfig, DropoutConfig, ModelConfig
+from transformer_xl.model import SegmentForward
+from transformer_xl.nn.dropout import dropout_seeds_shape, model_dropout
 from transformer_xl.nn.execution import Execution
 from transformer_xl.nn.weights import Weights
 from transformer_xl.tokenization.bpe import Subwords
@@ -79,15 +80,13 @@ class Uncached:
 
     def _hidden_and_log_probs(self, ids):
         model, context = self.model, self.context
-        config, size = model.config, context.mem_len + context.tgt_len
-        past = Memory(
-            tf.zeros((1, context.mem_len, config.d_model)),
-            tf.constant(position_table(size, config.d_model, context.clamp_len)),
-            is_visible(distances(context.mem_len, context.tgt_len), context),
-        )
-        hidden = model.embedding(ids, tf.fill((1, config.ids_before), -1))
-        for w in model.working.layers():
-            hidden = Layer(config, w)(hidden, past)
+        config = model.config
+        inputs = model.embedding.look_up(ids, tf.fill((1, config.ids_before), -1))
+        memories = [tf.zeros((1, context.mem_len, config.d_model))] * config.n_layer
+        seeds = tf.zeros(dropout_seeds_shape(config.n_layer), tf.int64)
+        no_dropout = model_dropout(DropoutConfig(0.0), seeds)
+        forward = SegmentForward(model, context)
+        hidden, _ = forward(inputs, model.weights.layers(), memories, no_dropout)
         return hidden, model.softmax.log_probs(hidden)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from tiny_models import WIKITEXT, subwords
-from toy_runtime import toy
+from toy_backend import toy
 
 from transformer_xl.vocabulary import Vocabulary
 

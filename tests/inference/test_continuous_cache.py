@@ -10,7 +10,7 @@ from tiny_models import json_lines
 
 from transformer_xl.config.inference_options import CacheConfig
 from transformer_xl.inference.continuous_cache import ContinuousCache
-from transformer_xl.inference.runner import Reading
+from transformer_xl.inference.runner import ReadResult
 
 STATES = np.random.default_rng(0).normal(size=(300, 5)).astype(np.float32)
 WORDS = 7
@@ -22,7 +22,7 @@ class Uniform:
     segments_at_once = 1
 
     def read(self, ids, labels, hidden):
-        return Reading(np.full(labels.shape, np.log(WORDS), np.float32), STATES[ids])
+        return ReadResult(np.full(labels.shape, np.log(WORDS), np.float32), STATES[ids])
 
 
 def scored(labels, pieces):

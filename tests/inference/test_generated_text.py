@@ -1,4 +1,4 @@
-"""What `generate` writes, on a runtime whose right answers are in a table."""
+"""What `generate` writes, on a backend whose right answers are in a table."""
 
 import collections
 import contextlib
@@ -11,8 +11,8 @@ import unicodedata
 import numpy as np
 import pytest
 from tiny_models import WIKITEXT, json_lines
+from toy_backend import dictated, toy
 from toy_models import BYTES, LETTERS, MODELS, VOCABULARIES
-from toy_runtime import dictated, toy
 
 
 @pytest.mark.parametrize("prompt", ["the", "the ", "the\n", ""])

@@ -1,4 +1,4 @@
-"""Generation on TensorFlow's runtime, against the same model without a cache."""
+"""Generation on TensorFlow's backend, against the same model without a cache."""
 
 import re
 import subprocess

@@ -18,7 +18,7 @@ def log_softmax(logits):
 class Distribution:
     def __init__(self, *logits):
         self.clusters = [log_softmax(np.float64(part)) for part in logits]
-        self.edges = np.cumsum(
+        self.cluster_edges = np.cumsum(
             [0, len(logits[0]) - len(logits[1:]), *map(len, logits[1:])]
         ).tolist()
         self.opened = 0
@@ -37,7 +37,7 @@ class Distribution:
     def draw(self, count, config, banned=()):
         random, banned = np.random.default_rng(0), np.array(sorted(banned), int)
         return [
-            NextToken(self.cluster, 0, self.edges, banned).choose(config, random)
+            NextToken(self.cluster, 0, self.cluster_edges, banned).choose(config, random)
             for _ in range(count)
         ]
 
@@ -46,7 +46,7 @@ class Distribution:
 
     def expected(self, config, banned=()):
         head, *tails = self.clusters
-        words, ways = np.split(head, [self.edges[1]])
+        words, ways = np.split(head, [self.cluster_edges[1]])
         log_probs = np.concatenate([words, *(w + t for w, t in zip(ways, tails, strict=True))])
         log_probs[list(banned)] = -np.inf
         order = np.argsort(-log_probs)[: (config.top_k or None) if config.temperature else 1]

@@ -1,4 +1,4 @@
-"""Scores from TensorFlow's runtime, against the same model without a cache."""
+"""Scores from TensorFlow's backend, against the same model without a cache."""
 
 import io
 import json

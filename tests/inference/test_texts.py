@@ -1,4 +1,4 @@
-"""What a text means to `score`, on a runtime whose right answers are in a table."""
+"""What a text means to `score`, on a backend whose right answers are in a table."""
 
 import itertools
 import json
@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import WIKITEXT, json_lines
+from toy_backend import counted, toy
 from toy_models import BYTES, LETTERS, MODELS, NAMES, POEMS
-from toy_runtime import counted, toy
 
 import transformer_xl
 from transformer_xl.config.inference_options import ScoreConfig
@@ -165,7 +165,7 @@ def corpus_ids(vocabulary, documents):
 
 
 def test_a_record_is_a_document_and_a_plain_line_is_a_line(command):
-    model, runtime = toy(POEMS)
+    model, backend = toy(POEMS)
     texts = ["ab\ncd", "ab\ncd\n", "ab"]
     table = "".join(json.dumps({"text": text}) + "\n" for text in texts)
     for mode in ("--document", "--nodocument"):
@@ -173,10 +173,10 @@ def test_a_record_is_a_document_and_a_plain_line_is_a_line(command):
         for row, text in zip(json_lines(result.stdout), texts, strict=True):
             ids = corpus_ids(POEMS, [text.removesuffix("\n") + "\n"])
             assert [token for token, _ in row["per_token"]][-2:] == ["\n", DOCUMENT_END]
-            assert row["log_prob"] == pytest.approx(runtime.table[ids[:-1], ids[1:]].sum())
+            assert row["log_prob"] == pytest.approx(backend.table[ids[:-1], ids[1:]].sum())
     [row] = json_lines(command(model, "score", text="ab\n").stdout)
     ids = POEMS.lookup("\nab\n")
-    assert row["log_prob"] == pytest.approx(runtime.table[ids[:-1], ids[1:]].sum())
+    assert row["log_prob"] == pytest.approx(backend.table[ids[:-1], ids[1:]].sum())
     assert model.score("ab").log_prob == pytest.approx(row["log_prob"])
     assert tokens(model.score("ab\ncd"))[-1] == DOCUMENT_END
     assert tokens(model.score("ab\ncd", end_of_line=False))[-1] == "d"
@@ -186,10 +186,10 @@ def test_a_record_is_a_document_and_a_plain_line_is_a_line(command):
     ("vocabulary", "documents"), [(POEMS, ["ab\ncd\n"]), (NAMES, ["ab\n", "cd\n"])]
 )
 def test_a_file_of_lines_starts_a_document(command, vocabulary, documents):
-    model, runtime = toy(vocabulary)
+    model, backend = toy(vocabulary)
     ids = corpus_ids(vocabulary, documents)[: None if vocabulary is NAMES else -1]
     rows = json_lines(command(model, "score", "--document", text="ab\ncd\n").stdout)
-    total = runtime.table[ids[:-1], ids[1:]].sum()
+    total = backend.table[ids[:-1], ids[1:]].sum()
     assert sum(row["log_prob"] for row in rows) == pytest.approx(total)
     if vocabulary is NAMES:
         assert sum(s.log_prob for s in model.score(["ab", "cd"])) == pytest.approx(total)
@@ -222,37 +222,37 @@ def test_a_document_is_read_no_further_than_the_next_segment():
 
 
 def test_a_long_context_is_read_once():
-    model, runtime = toy(WIKITEXT)
+    model, backend = toy(WIKITEXT)
     model.score(["ran"] * 20, context="the cat " * 200, batch_size=4)
-    assert 400 < runtime.read < 600
-    runtime.read, reader = 0, model.reader()
+    assert 400 < backend.read < 600
+    backend.read, reader = 0, model.reader()
     for _ in range(4):
         reader.read("the cat " * 200)
         reader.score("ran")
         reader.generate(max_tokens=1)
-    assert 1600 < runtime.read < 1800
+    assert 1600 < backend.read < 1800
 
 
 def test_short_lines_get_a_short_cache_and_no_batch_is_too_wide():
-    model, runtime = toy(WIKITEXT, context=ContextConfig(16, 100, same_length=True))
+    model, backend = toy(WIKITEXT, context=ContextConfig(16, 100, same_length=True))
     model.score(["the cat"] * 3000, batch_size=100_000)
-    assert [(layout.streams, layout.longest) for layout in runtime.layouts] == [(256, 48)]
-    runtime.read = 0
+    assert [(layout.batch_size, layout.max_length) for layout in backend.layouts] == [(256, 48)]
+    backend.read = 0
     model.score(["the cat " * 500, "the", "cat"])  # Side by side, they would be mostly padding.
-    assert runtime.read < 1100
+    assert backend.read < 1100
 
 
 def test_a_huge_batch_size_costs_no_more_than_the_lines_need(command):
-    model, runtime = toy(WIKITEXT, context=ContextConfig(16, 100, same_length=True))
+    model, backend = toy(WIKITEXT, context=ContextConfig(16, 100, same_length=True))
     result = command(model, "score", "--batch_size=100000", text="the cat\n" * 3000)
     assert len(json_lines(result.stdout)) == 3000
-    assert 3 * 3000 <= runtime.read < 1.2 * 3 * 3000
+    assert 3 * 3000 <= backend.read < 1.2 * 3 * 3000
 
 
 def test_one_sample_has_one_stream(command):
-    model, runtime = toy(WIKITEXT)
+    model, backend = toy(WIKITEXT)
     command(model, "generate", "--max_tokens=20000000", "--stop_at_line_end")
-    assert [layout.streams for layout in runtime.layouts] == [1]
+    assert [layout.batch_size for layout in backend.layouts] == [1]
 
 
 def test_word_rows_add_up_to_the_total_in_the_log(command):

@@ -47,7 +47,7 @@ def test_every_plan_is_a_valid_run_that_keeps_the_given_flags(count, machine, mi
     flags = planned(count, machine, minutes, **chosen)
     assert all(flags.get(name, value) == value for name, value in chosen.items())
     settings = RunSettings.build(flags | chosen, given=chosen)
-    assert settings.train.streams % machine.ranks == 0
+    assert settings.train.micro_batch_size % machine.ranks == 0
     assert settings.optimizer.warmup_steps <= settings.train.train_steps // 4
 
 
@@ -78,7 +78,7 @@ def test_a_narrow_model_reads_many_short_streams():
 
 def on_the_clock(*flags):
     """Trains on a clock by which the start takes ten seconds, and each update half of one."""
-    clock, update = types.SimpleNamespace(now=time.time() + 10), Trainer.update
+    clock, update = types.SimpleNamespace(now=time.time() + 10), Trainer.train_step
     clock.time = lambda: clock.now
 
     def taking_its_time(*arguments):
@@ -87,7 +87,7 @@ def on_the_clock(*flags):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pacing, "time", clock)
-        patch.setattr(Trainer, "update", taking_its_time)
+        patch.setattr(Trainer, "train_step", taking_its_time)
         return run_here("train", *flags).stderr
 
 

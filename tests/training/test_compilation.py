@@ -12,10 +12,10 @@ from running import soak
 from support import MAIN, run_here
 
 from transformer_xl.config.model_options import ContextConfig, DropoutConfig, ModelConfig
-from transformer_xl.model import Forward, TransformerXL
+from transformer_xl.model import TransformerXL
 from transformer_xl.nn.execution import Execution
-from transformer_xl.nn.weights import zeros
-from transformer_xl.training.gradients import Backward
+from transformer_xl.nn.initialization import zeros
+from transformer_xl.training.gradients import GradientAccumulator
 from transformer_xl.training.loop import Loop
 
 
@@ -68,7 +68,7 @@ def test_one_trace_and_no_fetch_between_log_lines(tiny_corpus, tmp_path, monkeyp
     options = tiny.BUSY | {"log_interval": 6, "save_steps": 0, "execution": "xla"}
     run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m", **options))
     assert set(fetches) - {0} == {6, 12}  # Step 0 traces.
-    for function in (trainers[0].run_chunk, trainers[0].run_update):
+    for function in (trainers[0].run_micro_batch, trainers[0].run_optimizer):
         assert function.experimental_get_tracing_count() == 1
 
 
@@ -76,14 +76,11 @@ def test_the_base_models_products_suit_tensor_cores():
     """Rows in memory are multiples of 8 long, but for what is left at the end of the vocabulary."""
     config = ModelConfig(n_layer=1, vocab_size=267_735, cutoffs=(0, 19997, 39997, 199997, 267_735))
     model = TransformerXL(config, zeros, Execution(xla=True, dtype="float16"))
-    forward = Forward(model, ContextConfig(), DropoutConfig())
-    backward = Backward(forward, model.weights, 4)
-    ids, seeds = tf.zeros((4, 192), tf.int32), tf.zeros(forward.seeds_shape, tf.int64)
-    graph = (
-        tf.function(lambda *x: backward(backward.send(*x), 1.0))
-        .get_concrete_function(ids, ids, seeds)
-        .graph
-    )
+    accumulator = GradientAccumulator(model, ContextConfig(), DropoutConfig(), model.weights, 4)
+    ids = tf.zeros((4, 192), tf.int32)
+    seeds = tf.zeros(accumulator.seeds_shape, tf.int64)
+    step = tf.function(lambda *batch: accumulator.accumulate(accumulator.send(*batch), 1.0))
+    graph = step.get_concrete_function(ids, ids, seeds).graph
     widths = {
         shape.dim[-1].size
         for function in graph.as_graph_def(add_shapes=True).library.function

@@ -47,20 +47,21 @@ class Counting:
             Progress(self.settings.train.train_steps),
             backend or DistributedBackend(),
         )
+        self.train_config = self.settings.train
         self.seconds, self.signals, self.now = seconds, dict(signals), 0.0
         self.saved, self.logged, self.lengths = [], [], []
 
-    def update(self, chunks, upcoming):
+    def train_step(self, chunks, upcoming):
         self.progress.step += 1
-        self.progress.position += len(chunks)
+        self.progress.micro_batches_read += len(chunks)
         self.now += self.seconds(self.progress.step)
         if self.progress.step in self.signals:
             signal.raise_signal(self.signals[self.progress.step])
 
-    def read_metrics(self, reset=False):
+    def read_metrics(self, reset_loss=False):
         return SOUND._replace(**self.metrics.get(self.progress.step, {}))
 
-    def trial_loss(self):
+    def loss_with_current_weights(self):
         return self.trials.get(self.progress.step, 2.0)
 
     def run(self, valid_losses=None, pacer=None):

@@ -10,7 +10,7 @@ from support import ROOT, as_flags, report_rows, run_here, run_process, shared
 
 from transformer_xl.config.model_options import ModelConfig
 from transformer_xl.config.presets import PRESETS
-from transformer_xl.nn.specs import count_parameters
+from transformer_xl.nn.weight_specs import count_parameters
 
 LIKE_ANOTHER = ("ptb", "text8", "wt2", "wt103")  # Once they are prepared.
 WT103 = (0, 19997, 39997, 199997, 267735)

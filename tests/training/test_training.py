@@ -158,7 +158,7 @@ def test_a_run_that_cannot_fit_is_told_which_batch_chunk_does(tiny_corpus, tmp_p
     need = float(re.search(r"needs about (\d+\.\d) GB", log)[1])
     monkeypatch.setattr(resource_check, "available_host_memory", lambda: (need - 0.06) * 1e9)
     log = run_here(*flags, status=1).stderr
-    monkeypatch.setattr(Trainer, "__init__", lambda *_: sys.exit("It fits"))
+    monkeypatch.setattr(Trainer, "__init__", lambda *_, **__: sys.exit("It fits"))
     with pytest.raises(SystemExit, match="It fits"):
         run_here(*flags, *advised(log))
 
@@ -172,7 +172,7 @@ def test_a_device_out_of_memory_gets_the_same_advice(tiny_corpus, tmp_path, monk
             tf.fill([2**45], 1.0)
         update(trainer, chunks, upcoming)
 
-    monkeypatch.setattr(Trainer, "update", on_a_small_device)
+    monkeypatch.setattr(Trainer, "train_step", on_a_small_device)
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", **ROOMY)
     log = run_here(*flags, status=1).stderr
     assert "out of memory" in log

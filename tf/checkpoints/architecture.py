@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..config.model_options import ModelConfig
-from ..nn.specs import specs
+from ..nn.weight_specs import weight_specs
 from ..system.errors import UserError
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -17,7 +17,7 @@ def from_shapes(shapes: Shapes) -> ModelConfig | None:
         sizes = _sizes(shapes)
         for share, same_dim in itertools.product((False, True), (True, False)):
             config = ModelConfig(**sizes, proj_share_all_but_first=share, proj_same_dim=same_dim)
-            if shapes == {name: spec.shape for name, spec in specs(config).items()}:
+            if shapes == {name: spec.shape for name, spec in weight_specs(config).items()}:
                 return config
     except (KeyError, ValueError, IndexError, StopIteration, UserError):
         pass

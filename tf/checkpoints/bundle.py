@@ -13,9 +13,10 @@ import tensorflow as tf
 
 from ..compat.model_formats import CHECKPOINT_FORMAT
 from ..config.model_options import ModelConfig
-from ..lamb import RULES
-from ..nn.specs import SCOPE, Spec
-from ..nn.weights import Source, Weights
+from ..lamb import ALGORITHMS
+from ..nn.initialization import WeightSource
+from ..nn.weight_specs import SCOPE, WeightSpec
+from ..nn.weights import Weights
 from ..system.errors import UserError
 from . import architecture
 
@@ -70,7 +71,7 @@ class Checkpoint:
     def architecture(self) -> ModelConfig:
         if MODEL_KEY in self.shapes:
             return ModelConfig(**json.loads(self[MODEL_KEY].item()))
-        slots = tuple(slot for rule in RULES.values() for slot in rule.slots)
+        slots = tuple(f"/{slot}" for rule in ALGORITHMS.values() for slot in rule.slot_names)
         shapes = {
             key.removeprefix(SCOPE): shape
             for key, shape in self.shapes.items()
@@ -83,7 +84,7 @@ class Checkpoint:
             )
         return config
 
-    def source(self, slot: str = "") -> Source:
+    def source(self, slot: str = "") -> WeightSource:
         """The weights, or one of their optimizer slots."""
         return lambda name, spec: self[SCOPE + name + slot]
 
@@ -104,7 +105,7 @@ def write(prefix: Path, groups: Mapping[str, Weights], others: Mapping[str, Any]
     for slot, weights in groups.items():
         for name, spec in weights.specs.items():
             # As slices, which every reader joins, so that no table is copied to be saved.
-            slices = zip(_slices(spec), weights[name], strict=True)
+            slices = zip(_slices(spec), weights.shards(name), strict=True)
             rows += [(SCOPE + name + slot, where, part) for where, part in slices]
     keys, slice_specs, values = zip(*rows, strict=True)
     try:
@@ -119,9 +120,9 @@ def write(prefix: Path, groups: Mapping[str, Weights], others: Mapping[str, Any]
         raise OSError(code, os.strerror(code), str(prefix)) from None
 
 
-def _slices(spec: Spec) -> list[str]:
-    if len(spec.parts) < 2:
+def _slices(spec: WeightSpec) -> list[str]:
+    if len(spec.shard_rows) < 2:
         return [""]
-    shape, starts = " ".join(map(str, spec.shape)), np.cumsum([0, *spec.parts[:-1]])
-    extents = [f"{start},{size}" for start, size in zip(starts, spec.parts, strict=True)]
+    shape, starts = " ".join(map(str, spec.shape)), np.cumsum([0, *spec.shard_rows[:-1]])
+    extents = [f"{start},{size}" for start, size in zip(starts, spec.shard_rows, strict=True)]
     return [f"{shape} {extent}:-" for extent in extents]

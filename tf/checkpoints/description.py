@@ -13,9 +13,9 @@ from ..config.corpus_options import CorpusConfig
 from ..config.fields import from_json, is_path
 from ..config.inference_options import CacheConfig
 from ..config.model_options import ContextConfig, ModelConfig
-from ..config.training_options import Stretch
+from ..config.training_options import ScheduleExtension
 from ..data_utils import Corpus
-from ..nn.specs import specs
+from ..nn.weight_specs import weight_specs
 from ..system.errors import UserError
 
 INPUT_FLAGS = ("data_dir", "record_info_dir", "corpus_info_path", "vocabulary", "warm_start_path")
@@ -40,7 +40,7 @@ class Description:
     places: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     corpus: dict[str, Any] = dataclasses.field(default_factory=dict)
     fitted: dict[str, Any] = dataclasses.field(default_factory=dict)
-    stretch: Stretch | None = None
+    stretch: ScheduleExtension | None = None
     written_by: str = VERSION
 
     def to_json(self) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class Description:
             model=ModelConfig(**found.model),
             context=ContextConfig(**found.context),
             training=training,
-            stretch=Stretch(**found.stretch) if found.stretch else None,
+            stretch=ScheduleExtension(**found.stretch) if found.stretch else None,
         )
 
     def flags(self, folder: Path) -> dict[str, Any]:
@@ -132,7 +132,9 @@ def differences(model: ModelConfig, fields: Mapping[str, Any]) -> list[str]:
         if name not in _OF_SHAPES_ALONE:
             return bool(fields[name] != getattr(model, name))
         try:
-            return specs(dataclasses.replace(model, **{name: fields[name]})) != specs(model)
+            return weight_specs(dataclasses.replace(model, **{name: fields[name]})) != weight_specs(
+                model
+            )
         except UserError:
             return True
 

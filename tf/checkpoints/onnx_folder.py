@@ -55,7 +55,9 @@ def verify(folder: Path, config: ModelConfig) -> str:
 
 
 def _shapes(config: ModelConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in _SIZES} | {"cutoffs": list(config.edges)}
+    return {name: getattr(config, name) for name in _SIZES} | {
+        "cutoffs": list(config.cluster_edges)
+    }
 
 
 def _checksum(path: Path) -> int:

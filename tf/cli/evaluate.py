@@ -21,13 +21,15 @@ from ..config.model_options import ContextConfig
 from ..data_utils import Batch, Corpus
 from ..distributed.cluster import placement
 from ..exp_utils import Profiler, Report, SpeedMeter, exit_status, loss_columns, perplexity
+from ..inference.batch_scoring import score_batches
 from ..inference.continuous_cache import ContinuousCache
 from ..inference.fitting import cache_values, own_corpus
 from ..inference.loading import Opened, model_folder, open_model, require_room, start_device
-from ..inference.runner import PADDING, Layout, Runtime, Scorer, score_batches, spans
+from ..inference.runner import InferenceBackend, RunnerConfig, Scorer, column_slices
 from ..inference.text_model import opening_ids
 from ..nn import memory_estimate
-from ..nn.specs import count_parameters
+from ..nn.padding import PADDING
+from ..nn.weight_specs import count_parameters
 from ..system import startup
 from ..system.console import log, nvidia_log, progress_bar
 from ..system.errors import UserError
@@ -61,7 +63,7 @@ class _Text(NamedTuple):
         padding = (0, -(len(self.ids) - 1) % rows)
         inputs = np.pad(self.ids[:-1], padding).reshape(rows, -1)
         labels = np.pad(self.ids[1:], padding, constant_values=PADDING).reshape(rows, -1)
-        segments = spans(inputs.shape[1], tgt_len)
+        segments = column_slices(inputs.shape[1], tgt_len)
         return len(segments), (Batch(inputs[segment], labels[segment]) for segment in segments)
 
 
@@ -225,31 +227,31 @@ def _open(settings: EvalSettings, corpus: Corpus | None) -> Opened:
             described.require_corpus(corpus, settings.given, settings.paths.source)
         return model, described, source
     execution = start(settings.device)
-    from ..inference.tensorflow_backend import TensorFlowRuntime
+    from ..inference.tensorflow_backend import TensorFlowBackend
     from ..model import TransformerXL
-    from ..nn.weights import initial_values
+    from ..nn.initialization import initial_values
 
     config = settings.new_model(corpus.info.vocab_size, corpus.info.cutoffs)
     require_room(described := Description(config, ContextConfig()), execution)
     fresh = TransformerXL(config, initial_values(settings.init), execution)
-    return TensorFlowRuntime(fresh), described, Path("random")
+    return TensorFlowBackend(fresh), described, Path("random")
 
 
 def _runner(
-    settings: EvalSettings, model: Runtime, context: ContextConfig, rows: int, text: _Text
+    settings: EvalSettings, model: InferenceBackend, context: ContextConfig, rows: int, text: _Text
 ) -> Scorer:
-    need: float = memory_estimate.for_reading(model.config, context, rows)
+    need: float = memory_estimate.inference_bytes(model.config, context, rows)
     if learns := settings.dynamic.dynamic_eval:
-        need = memory_estimate.for_gradients(model.config, context, max(rows, STATISTICS_ROWS))
-        need += memory_estimate.for_weights(model.config, copies=3)
+        need = memory_estimate.training_bytes(model.config, context, max(rows, STATISTICS_ROWS))
+        need += memory_estimate.weight_bytes(model.config, copies=3)
     if onnx_folder.is_onnx(settings.paths.source) or not startup.has_gpu():
-        memory_estimate.require(need, "This evaluation", _LESS_MEMORY)
+        memory_estimate.require_memory(need, "This evaluation", _LESS_MEMORY)
 
     @functools.lru_cache(1)
     def runner(streams: int) -> Scorer:
         if not (text.corpus and learns):
-            return model.runner(Layout(streams, context))
-        from ..inference.dynamic import DynamicRunner
+            return model.runner(RunnerConfig(streams, context))
+        from ..inference.dynamic_evaluation import DynamicRunner
 
         training = text.corpus.records("train", STATISTICS_ROWS, context.tgt_len)
         return DynamicRunner(cast(Any, model).model, streams, context, settings.dynamic, training)

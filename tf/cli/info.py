@@ -21,7 +21,7 @@ from ..config.fields import Settings, setting
 from ..config.model_options import ModelConfig
 from ..config.presets import BUDGET_FLAGS
 from ..exp_utils import Row, perplexity
-from ..nn.specs import count_parameters
+from ..nn.weight_specs import count_parameters
 from ..system import startup
 from ..system.errors import UserError, printable
 from ..system.files import atomic_file

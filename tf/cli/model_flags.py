@@ -23,5 +23,5 @@ def load_model(settings: ModelSettings) -> TextModel:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may have no way to write its text.
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     model = load_text_model(settings.chosen)
-    log.info("Device: %s", model.runtime.description)
+    log.info("Device: %s", model.backend.description)
     return model

@@ -52,12 +52,6 @@ class OptimizerConfig(Settings):
     )
     jit_optimizer: bool = setting(True, "Fuse clipping and the update with XLA.")
 
-    @property
-    def decay(self) -> float:
-        if self.weight_decay is not None:
-            return self.weight_decay
-        return 0.01 if self.optimizer == "lamb" else 0.0
-
 
 class TrainConfig(Settings):
     """Training."""
@@ -117,12 +111,12 @@ class TrainConfig(Settings):
             )
 
     @property
-    def streams(self) -> int:
-        """Rows of text that are read side by side, over all ranks."""
+    def micro_batch_size(self) -> int:
+        """The number of sequences that are read side by side, over all ranks."""
         return self.train_batch_size // self.batch_chunk
 
 
-class Stretch(Settings):
+class ScheduleExtension(Settings):
     """The schedule of updates that --minutes added to a run. It is recorded, and has no flags."""
 
     start: int = setting(0, "The step that it starts at.", minimum=0, maximum=MAX_STEPS)

@@ -18,19 +18,20 @@ from ..checkpoints.saved_checkpoint import BEST_LOSS_KEY, BEST_STEP_KEY, SavedCh
 from ..compat.model_formats import SAVED_MODEL_FORMAT
 from ..config.corpus_options import DATASETS
 from ..exp_utils import perplexity
-from ..inference.onnx_backend import OnnxRuntime
-from ..inference.runner import Layout, whole_distribution
-from ..inference.tensorflow_backend import TensorFlowRuntime
+from ..inference.onnx_backend import OnnxBackend
+from ..inference.runner import RunnerConfig, whole_distribution
+from ..inference.tensorflow_backend import TensorFlowBackend
 from ..inference.text_model import TextModel
 from ..model import TransformerXL
 from ..nn.execution import Execution
-from ..nn.specs import Spec, cluster_names, count_parameters
-from ..nn.weights import Source, Weights
+from ..nn.initialization import WeightSource
+from ..nn.weight_specs import WeightSpec, cluster_names, count_parameters
+from ..nn.weights import Weights
 from ..system.console import log
 from ..system.errors import UserError
 from ..system.files import write_json, write_text
 from ..vocabulary import Vocabulary
-from .saved_model import Stateless
+from .saved_model import StatelessModel
 
 _TEXTS, _TOKENS = 16, 64
 _MOST_IN_FLOAT32, _MOST_IN_INT8 = 0.01, 0.02  # Of a token's log-probability; of the perplexity.
@@ -56,7 +57,7 @@ In Python, `transformer_xl.load(".")` gives a model with `generate` and `score`.
 class NewModel(NamedTuple):
     description: Description
     vocabulary: Vocabulary | None
-    source: Source
+    source: WeightSource
     step: int = 0
 
     def describe(self, path: Path) -> None:
@@ -76,7 +77,7 @@ class NewModel(NamedTuple):
         assert self.vocabulary
         model = TransformerXL(self.description.model, self.source, Execution())
         context = self.description.context
-        return model, TextModel(TensorFlowRuntime(model), self.vocabulary, context, hide_empty)
+        return model, TextModel(TensorFlowBackend(model), self.vocabulary, context, hide_empty)
 
 
 def average(every: Sequence[SavedCheckpoint], output: Path) -> NewModel:
@@ -91,7 +92,7 @@ def average(every: Sequence[SavedCheckpoint], output: Path) -> NewModel:
                 f" {', '.join(names)}. Only checkpoints of one model can be averaged."
             )
 
-    def mean(name: str, spec: Spec) -> np.ndarray:
+    def mean(name: str, spec: WeightSpec) -> np.ndarray:
         values = (saved.checkpoint.source()(name, spec) for saved in every)
         return sum(values, np.zeros(spec.shape)) / len(every)
 
@@ -116,11 +117,11 @@ def for_others(saved: SavedCheckpoint, vocabulary: Vocabulary | None, **fields: 
                 " hashed tables forbid another. Train with --ngram_rows=0, or a new vocabulary."
             )
         keys = [hashlib.sha256(token.encode()).digest() for token in vocabulary.tokens]
-        spans = list(pairwise(config.edges))
+        spans = list(pairwise(config.cluster_edges))
         order = np.hstack([sorted(range(*span), key=keys.__getitem__) for span in spans])
         for names, (start, end) in zip(cluster_names(config), spans, strict=True):
             rows[names.softmax_bias] = within = order[start:end] - start
-            for table in (names.embedding_table, names.softmax_table):
+            for table in (names.embedding_matrix, names.softmax_matrix):
                 rows[table] = within if config.div_val > 1 else order
         tokens = [vocabulary.tokens[i] for i in order]
         vocabulary = dataclasses.replace(vocabulary, tokens=tokens, renumbered=True)
@@ -156,7 +157,7 @@ def share(new: NewModel, saved: SavedCheckpoint, draft: Path) -> None:
 
 
 def as_saved_model(model: TransformerXL, text: TextModel, folder: Path) -> None:
-    graph = Stateless(model, text.context, text.hide_empty)
+    graph = StatelessModel(model, text.context, text.hide_empty)
     graph.save(folder)
     text.vocabulary.save(folder / "assets")
     facts = _special_ids(text) | {"memory_shape": graph.memory_shape, "context": vars(text.context)}
@@ -169,13 +170,13 @@ def as_saved_model(model: TransformerXL, text: TextModel, folder: Path) -> None:
 def as_onnx(model: TransformerXL, text: TextModel, folder: Path, *, int8: bool) -> None:
     from .onnx_graphs import write_graphs
 
-    write_graphs(model.config, model.weights.whole, folder, int8=int8)
+    write_graphs(model.config, model.weights.to_numpy, folder, int8=int8)
     slots, clamp_len = text.stepping.mem_len, text.stepping.clamp_len
     facts = {"slots": slots, "farthest": min(slots, clamp_len) if clamp_len > 0 else slots}
     onnx_folder.describe(folder, model.config, facts | _special_ids(text), int8=int8)
 
     ids, ours = _sample(text)
-    runner = OnnxRuntime(folder, model.config).runner(Layout(_TEXTS, text.stepping))
+    runner = OnnxBackend(folder, model.config).runner(RunnerConfig(_TEXTS, text.stepping))
     theirs = runner.read(ids[:, :-1], ids[:, 1:]).losses
     worst, change = np.abs(theirs - ours).max(), np.expm1(theirs.mean() - ours.mean())
     found = (
@@ -196,10 +197,10 @@ def _special_ids(text: TextModel) -> dict[str, Any]:
 
 def _sample(model: TextModel) -> tuple[np.ndarray, np.ndarray]:
     """Texts and their losses. A model's own suit it, and need no corpus."""
-    runner = model.runtime.runner(Layout(_TEXTS, model.stepping, longest=_TOKENS))
+    runner = model.backend.runner(RunnerConfig(_TEXTS, model.stepping, max_length=_TOKENS))
     ids, losses, random = [np.full(_TEXTS, model.opening[-1])], [], np.random.default_rng(0)
     for _ in range(_TOKENS):
-        log_probs = whole_distribution(runner.step(ids[-1]), model.runtime.config)
+        log_probs = whole_distribution(runner.decode(ids[-1]), model.backend.config)
         sums = np.exp(log_probs).cumsum(1, np.float64)
         ids.append(np.argmax(sums >= random.random((_TEXTS, 1)) * sums[:, -1:], 1))
         losses.append(-log_probs[np.arange(_TEXTS), ids[-1]])

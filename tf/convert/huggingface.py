@@ -13,7 +13,7 @@ import numpy as np
 from ..checkpoints.description import Description
 from ..config.model_options import ContextConfig, ModelConfig
 from ..nn import memory_estimate
-from ..nn.specs import HEAD_BIAS, HEAD_ROWS, cluster_names, layer_specs, specs
+from ..nn.weight_specs import TAIL_BIASES, TAIL_WEIGHTS, cluster_names, layer_specs, weight_specs
 from ..system.console import log
 from ..system.errors import UserError
 from ..system.files import read_json
@@ -61,8 +61,8 @@ def read_model(
             f"The vocabulary in {path} has {len(vocabulary)} words, and the model"
             f" {config.vocab_size}. Put the model's own vocabulary there."
         )
-    memory_estimate.require(
-        2 * memory_estimate.for_weights(config), f"Importing {path}", "Free some memory."
+    memory_estimate.require_memory(
+        2 * memory_estimate.weight_bytes(config), f"Importing {path}", "Free some memory."
     )
     weights, faults = _under_our_names(_read_weights(path), config, tied)
     if faults:
@@ -132,7 +132,7 @@ def _under_our_names(
     tensors: dict[str, np.ndarray], config: ModelConfig, tied: list[bool]
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """Our variables, and what is wrong with their tensors."""
-    shapes = {name: spec.shape for name, spec in specs(config).items()}
+    shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
     ours: dict[str, np.ndarray] = {}
     faults, unused = [], set(tensors) - {"transformer.pos_emb.inv_freq"}
 
@@ -167,14 +167,14 @@ def _under_our_names(
             ours[name] = np.zeros(0) if faults else np.stack(own)
         take(name, f"transformer.{name}", *keys)
 
-    take(HEAD_ROWS, "crit.cluster_weight")
-    take(HEAD_BIAS, "crit.cluster_bias")
+    take(TAIL_WEIGHTS, "crit.cluster_weight")
+    take(TAIL_BIASES, "crit.cluster_bias")
     one_table = config.div_val == 1
     for i, names in enumerate(cluster_names(config)):
         n = 0 if one_table else i
         tables = [f"transformer.word_emb.emb_layers.{n}.weight", f"crit.out_layers.{n}.weight"]
-        take(names.embedding_table, *tables[: 2 if config.tie_weight else 1])
-        take(names.softmax_table, tables[1])
+        take(names.embedding_matrix, *tables[: 2 if config.tie_weight else 1])
+        take(names.softmax_matrix, tables[1])
         shared = [f"transformer.word_emb.emb_projs.{n}"]
         shared += [f"crit.out_projs.{j}" for j, t in enumerate(tied) if t and (one_table or j == i)]
         take(names.embedding_projection, *shared, transposed=True)
@@ -182,7 +182,7 @@ def _under_our_names(
         take(names.softmax_projection, *own_keys, transposed=True)
         if one_table:
             bias = find((config.vocab_size,), "crit.out_layers.0.bias")
-            ours[names.softmax_bias] = bias[slice(*config.edges[i : i + 2])]
+            ours[names.softmax_bias] = bias[slice(*config.cluster_edges[i : i + 2])]
         take(names.softmax_bias, f"crit.out_layers.{i}.bias")
     return ours, [*dict.fromkeys(faults), *(f"{key:.80} is unexpected" for key in sorted(unused))]
 

@@ -19,7 +19,7 @@ from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from ..checkpoints.onnx_folder import WEIGHTS
 from ..config.model_options import ModelConfig
-from ..nn import specs
+from ..nn import weight_specs
 from ..system.errors import UserError
 
 Read = Callable[[str], np.ndarray]  # A variable, by its name in a checkpoint.
@@ -123,25 +123,32 @@ def _embed(g: "_Graph", text: str) -> Any:
     )
     code = g.Add(g.Cast(ids, to=TensorProto.INT64), 1)
     for i, other in enumerate(earlier):
-        code = g.Add(g.Mul(code, specs.NGRAM_MULTIPLIER), g.Cast(other, to=TensorProto.INT64))
-        code = g.Mod(g.Add(code, 1), specs.NGRAM_MODULUS)
+        code = g.Add(
+            g.Mul(code, weight_specs.NGRAM_MULTIPLIER), g.Cast(other, to=TensorProto.INT64)
+        )
+        code = g.Mod(g.Add(code, 1), weight_specs.NGRAM_MODULUS)
         row = g.Add(g.Mod(code, config.ngram_rows), i * config.ngram_rows)
-        found.append(g.Mul(g.look_up(row, specs.NGRAM_TABLE), 0.5 * config.d_model**0.5))
-    for i, names in enumerate(specs.cluster_names(config)):
-        start, end = map(np.int32, config.edges[i : i + 2])
+        found.append(
+            g.Mul(g.look_up(row, weight_specs.NGRAM_EMBEDDINGS), 0.5 * config.d_model**0.5)
+        )
+    for i, names in enumerate(weight_specs.cluster_names(config)):
+        start, end = map(np.int32, config.cluster_edges[i : i + 2])
         inside = g.GreaterOrEqual(ids, start)
         if end < config.vocab_size:  # The last table's Gather refuses an id that is too large.
             inside = g.And(inside, g.Less(ids, end))
-        rows = g.look_up(g.Where(inside, g.Sub(ids, start), np.int32(0)), names.embedding_table, i)
+        rows = g.look_up(g.Where(inside, g.Sub(ids, start), np.int32(0)), names.embedding_matrix, i)
         rows = g.Mul(rows, g.Unsqueeze(g.Where(inside, config.d_model**0.5, 0.0), [1]))
         found.append(g.dense(rows, name) if (name := names.embedding_projection) else rows)
     return g.Sum(*found)
 
 
 def _cluster(g: "_Graph", i: int) -> None:
-    x, names = g.input("hidden", _FLOAT, "rows", g.config.d_model), specs.cluster_names(g.config)[i]
+    x, names = (
+        g.input("hidden", _FLOAT, "rows", g.config.d_model),
+        weight_specs.cluster_names(g.config)[i],
+    )
     x = g.dense(x, names.softmax_projection, axis=1) if names.softmax_projection else x
-    logits = g.dense(x, names.softmax_table, names.softmax_bias, axis=1, cluster=i)
+    logits = g.dense(x, names.softmax_matrix, names.softmax_bias, axis=1, cluster=i)
     g.output("log_probs", g.LogSoftmax(logits), "rows", "words")
 
 
@@ -216,11 +223,11 @@ class _Graph:
 
     def _store(self, name: str, axis: int | None = None, cluster: int | None = None) -> list[Any]:
         """A variable, or a cluster's rows of it. In 8 bits, each line along `axis` has a scale."""
-        value, edges = self.read(name), self.config.edges
+        value, edges = self.read(name), self.config.cluster_edges
         if cluster is not None and len(value) == self.config.vocab_size:
             value = value[edges[cluster] : edges[cluster + 1]]
         if cluster == 0 and len(edges) > 2:  # The head ends with a row for each tail.
-            tails = self.read(specs.HEAD_ROWS if axis else specs.HEAD_BIAS)
+            tails = self.read(weight_specs.TAIL_WEIGHTS if axis else weight_specs.TAIL_BIASES)
             value = np.concatenate([value, tails])
         if not np.isfinite(value).all():
             raise UserError(f"{name} is not all numbers. Export a checkpoint that is sound.")

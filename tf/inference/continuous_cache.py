@@ -14,7 +14,9 @@ import numpy as np
 
 from ..config.inference_options import CacheConfig
 from ..data_utils import Batch
-from .runner import PADDING, Reading, Scorer, score_batches
+from ..nn.padding import PADDING
+from .batch_scoring import score_batches
+from .runner import ReadResult, Scorer
 
 _THETAS, _LAMBDAS = (2, 4, 6, 8, 11, 15, 20, 27), np.arange(0, 0.61, 0.01)
 _LONGEST_MATCH = 8
@@ -43,7 +45,7 @@ class ContinuousCache:
 
     def read(
         self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
-    ) -> Reading:
+    ) -> ReadResult:
         assert labels is not None
         losses, states = self._runner.read(ids, labels, hidden=True)
         size = self._config.cache_size
@@ -51,7 +53,7 @@ class ContinuousCache:
         streams = zip(self._recent, states, labels, strict=True)
         guesses = [recent.guess(h, y, self._thetas, self._endings) for recent, h, y in streams]
         self.guesses = np.stack(guesses, axis=2)
-        return Reading(np.where(labels == PADDING, 0, self.mixed(losses)), states)
+        return ReadResult(np.where(labels == PADDING, 0, self.mixed(losses)), states)
 
     def mixed(self, losses: np.ndarray, *, of_endings: bool = False) -> np.ndarray:
         """The model's `losses` in the last reading, for its labels or for a word's ending."""

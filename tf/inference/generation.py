@@ -106,7 +106,7 @@ def next_tokens(model: TextModel, prompt: Prefix, count: int) -> list[tuple[str,
     """The likeliest tokens, spelt to follow the prompt, with their log-probabilities."""
     with model.stepper(1) as runner:
         _start(model, runner, [prompt])
-        [log_probs] = whole_distribution(runner.step(prompt.ids[-1:]), model.runtime.config)
+        [log_probs] = whole_distribution(runner.decode(prompt.ids[-1:]), model.backend.config)
     require_number(log_probs.max())
     ids = np.arange(len(log_probs))
     if prompt.space:
@@ -128,12 +128,12 @@ def _write(
     randoms, waiting = seeds.spawn(len(samples)), collections.deque(samples)
     # Spare streams repeat the last prompt, which is cheaper than compiling for fewer.
     prompts = [own.prompt for own in samples + samples[-1:] * (streams - len(samples))]
-    edges, texts = model.runtime.config.edges, [prompt.ids for prompt in prompts]
+    edges, texts = model.backend.config.cluster_edges, [prompt.ids for prompt in prompts]
     with model.stepper(streams) as runner:
         place = _start(model, runner, prompts)
         last = np.array([ids[place] for ids in texts], np.int32)
         while waiting:
-            clusters, place = runner.step(last), place + 1
+            clusters, place = runner.decode(last), place + 1
             for stream, own in enumerate(samples):
                 if place < len(texts[stream]):  # A longer prompt is still being read.
                     last[stream] = texts[stream][place]

@@ -18,12 +18,14 @@ from ..nn.execution import Execution, choose_execution
 from ..system import startup
 from ..system.errors import UserError
 from ..vocabulary import Vocabulary
-from .onnx_backend import OnnxRuntime
-from .runner import Runtime
+from .onnx_backend import OnnxBackend
+from .runner import InferenceBackend
 from .text_model import TextModel
 
 Start = Callable[[DeviceConfig], Execution]
-Opened = tuple[Runtime, Description, Path]  # With the checkpoint or the export that it came from.
+Opened = tuple[
+    InferenceBackend, Description, Path
+]  # With the checkpoint or the export that it came from.
 
 
 def model_folder(source: Path) -> ModelFolder:
@@ -33,7 +35,7 @@ def model_folder(source: Path) -> ModelFolder:
 def start_device(device: DeviceConfig, *, learns: bool = False) -> Execution:
     startup.start_tensorflow()
     startup.pin_gpu()
-    return choose_execution(device, frozen=not learns)
+    return choose_execution(device, inference_only=not learns)
 
 
 def open_model(paths: ModelPaths, device: DeviceConfig, start: Start = start_device) -> Opened:
@@ -44,24 +46,24 @@ def open_model(paths: ModelPaths, device: DeviceConfig, start: Start = start_dev
             onnx_folder.refuse(source, f"--{name}")
         if (described := ModelFolder(source).description()) is None:
             raise UserError(f"{source} has no model.json. Copy the whole export again.")
-        return OnnxRuntime(source, described.model), described, source
+        return OnnxBackend(source, described.model), described, source
     execution = start(device)
     from ..checkpoints.saved_checkpoint import SavedCheckpoint, open_checkpoint
-    from .tensorflow_backend import TensorFlowRuntime
+    from .tensorflow_backend import TensorFlowBackend
 
     def load(saved: SavedCheckpoint) -> Opened:
         require_room(saved.description, execution)
-        return TensorFlowRuntime(saved.model(execution)), saved.description, saved.checkpoint.prefix
+        return TensorFlowBackend(saved.model(execution)), saved.description, saved.checkpoint.prefix
 
     return open_checkpoint(source, load, paths.which)
 
 
 def require_room(described: Description, execution: Execution) -> None:
     if not startup.has_gpu():
-        weights = memory_estimate.for_weights(
+        weights = memory_estimate.weight_bytes(
             described.model, 4 if execution.dtype == "float32" else 2
         )
-        memory_estimate.require(weights, "This model", "Use a smaller one.")
+        memory_estimate.require_memory(weights, "This model", "Use a smaller one.")
 
 
 def load_text_model(flags: Mapping[str, Any], start: Start = start_device) -> TextModel:

@@ -1,108 +1,152 @@
-"""ONNX Runtime as a runtime, on a folder that `export --format=onnx` wrote. No TensorFlow here."""
+"""Inference in ONNX Runtime, on a folder that `export --format=onnx` wrote. It needs no TensorFlow.
+
+convert/onnx_graphs.py describes the graphs. They keep no state, so the KV cache is kept here.
+"""
 
 import functools
-import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..checkpoints import onnx_folder
 from ..config.model_options import ModelConfig
-from .runner import PADDING, Layout, Runner, Runtime
+from ..nn.padding import PADDING
+from ..system.host import usable_cores
+from .runner import InferenceBackend, Runner, RunnerConfig
+
+_HIDDEN = -1  # As a distance, this hides a key from a query.
 
 
-class OnnxRuntime(Runtime):
-    max_logits = 2**22  # Each graph keeps the memory of its largest call.
+class OnnxBackend(InferenceBackend):
+    """Runs an export's graphs on the CPU."""
+
+    max_logits = 2**22  # Each graph holds on to the memory of its largest call.
 
     def __init__(self, folder: Path, config: ModelConfig) -> None:
         onnx_folder.require("onnxruntime")
-        self.config, self._folder = config, folder.absolute()
+        self.config = config
+        self._folder = folder.absolute()
         self.description = f"CPU, {onnx_folder.verify(folder, config)}"
-        # A graph is loaded when it is first needed, which for a tail may be never.
-        self.graph = functools.cache(self._load)
-        self.positions = functools.lru_cache(4)(self._positions)
+        # A graph is loaded when it is first needed, which for a tail of the softmax may be never.
+        self.session = functools.cache(self._load_session)
+        self.positions = functools.lru_cache(4)(self._project_positions)
 
-    def runner(self, layout: Layout) -> Runner:
-        return _RingRunner(self, layout)
+    def runner(self, config: RunnerConfig) -> Runner:
+        return OnnxRunner(self, config)
 
-    def cluster(self, number: int, hidden: np.ndarray) -> np.ndarray:
-        return np.asarray(self.graph(f"cluster_{number}").run(None, {"hidden": hidden})[0])
+    def cluster_log_probs(self, cluster: int, hidden: np.ndarray) -> np.ndarray:
+        [log_probs] = self.session(f"cluster_{cluster}").run(None, {"hidden": hidden})
+        return np.asarray(log_probs)
 
-    def _positions(self, farthest: int) -> dict[str, np.ndarray]:
-        distances = np.arange(farthest + 1, dtype=np.int32)
-        found = self._load("positions").run(None, {"distances": distances})
-        return {f"positions.{i}": layer for i, layer in enumerate(found)}
+    def _project_positions(self, max_distance: int) -> dict[str, np.ndarray]:
+        """Returns each layer's positions, by their names as inputs of the `read` graph."""
+        distances = np.arange(max_distance + 1, dtype=np.int32)
+        by_layer = self._load_session("positions").run(None, {"distances": distances})
+        return {f"positions.{layer}": positions for layer, positions in enumerate(by_layer)}
 
-    def _load(self, name: str) -> Any:
+    def _load_session(self, graph: str) -> Any:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        if hasattr(os, "sched_getaffinity"):  # Its own choice ignores which cores it may use.
-            options.intra_op_num_threads = len(os.sched_getaffinity(0))
+        options.intra_op_num_threads = usable_cores()  # Its own count ignores a container's limit.
         # Each graph has its own threads, which must not spin while another graph runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_mem_pattern = name == "read"  # A cluster's rows differ from call to call.
-        path = self._folder / f"{name}.onnx"
+        options.enable_mem_pattern = graph == "read"  # A cluster's rows differ from call to call.
+        path = self._folder / f"{graph}.onnx"
         return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
-class _RingRunner(Runner):
-    """Token t's keys and values lie in slot t mod mem_len, of [2·n_layer, N, B, slots, H].
+class OnnxSnapshot(NamedTuple):
+    """An `OnnxRunner`'s state."""
+
+    cache: np.ndarray
+    recent_ids: np.ndarray
+    tokens_read: int
+
+
+class OnnxRunner(Runner):
+    """Its KV cache is [2·n_layer, N, B, slots, H], with token t in slot t mod `mem_len`.
 
     Slots are added as the text grows. Until then the graph takes them for zeros, at no cost.
     """
 
-    _seen: int
-    _last_ids: np.ndarray
+    _cache: np.ndarray
+    _recent_ids: np.ndarray  # [B, ids_before]
+    _tokens_read: int
 
-    def __init__(self, runtime: OnnxRuntime, layout: Layout) -> None:
-        super().__init__(runtime, layout)
-        context, layers = layout.context, range(runtime.config.n_layer)
-        farthest = context.mem_len + (0 if context.same_length else context.tgt_len - 1)
-        farthest = min(farthest, context.clamp_len) if context.clamp_len > 0 else farthest
-        self._graph, self._positions = runtime.graph("read"), runtime.positions(farthest)
-        self._names = [f"{kind}.{i}" for i in layers for kind in ("keys", "values")]
-        self._results = ["hidden", *(f"new_{name}" for name in self._names)]
+    def __init__(self, backend: OnnxBackend, config: RunnerConfig) -> None:
+        super().__init__(backend, config)
+        context = config.context
+        max_distance = context.mem_len
+        if not context.same_length:
+            max_distance += context.tgt_len - 1
+        if context.clamp_len > 0:
+            max_distance = min(max_distance, context.clamp_len)
+        self._session = backend.session("read")
+        self._positions = backend.positions(max_distance)
+        layers = range(backend.config.n_layer)
+        self._cache_names = [f"{kind}.{layer}" for layer in layers for kind in ("keys", "values")]
+        self._output_names = ["hidden", *(f"new_{name}" for name in self._cache_names)]
         self.restore()
 
-    def advance(self, ids: np.ndarray) -> np.ndarray:
-        text = np.concatenate([self._last_ids, ids], 1, dtype=np.int32)
-        given = {"ids": text, "distances": self._distances(ids.shape[1])}
-        given |= self._positions | dict(zip(self._names, self._ring, strict=True))
-        hidden, *new = self._graph.run(self._results, given)
-        self._remember(new, ids.shape[1])
-        self._last_ids = text[:, ids.shape[1] :]
+    def read_segment(self, ids: np.ndarray) -> np.ndarray:
+        length = ids.shape[1]
+        with_recent_ids = np.concatenate([self._recent_ids, ids], axis=1, dtype=np.int32)
+        inputs = {"ids": with_recent_ids, "distances": self._distances(length), **self._positions}
+        inputs.update(zip(self._cache_names, self._cache, strict=True))
+        hidden, *keys_and_values = self._session.run(self._output_names, inputs)
+        self._write_to_cache(keys_and_values, length)
+        self._recent_ids = with_recent_ids[:, length:]
         return np.asarray(hidden).reshape(*ids.shape, -1)
 
     def snapshot(self) -> Any:
-        return self._ring.copy(), self._last_ids, self._seen
+        return OnnxSnapshot(self._cache.copy(), self._recent_ids, self._tokens_read)
 
-    def restore(self, state: Any = None) -> None:
-        config = self.runtime.config
-        empty = np.zeros((len(self._names), config.n_head, 1, 0, config.d_head), np.float32)
-        ring, last_ids, self._seen = state or (empty, np.full((1, config.ids_before), PADDING), 0)
-        copies = self.layout.streams // len(last_ids)
-        self._ring, self._last_ids = np.repeat(ring, copies, 2), np.repeat(last_ids, copies, 0)
+    def restore(self, snapshot: Any = None) -> None:
+        snapshot = snapshot or self._start_of_a_text()
+        copies = self.config.batch_size // len(snapshot.recent_ids)
+        self._cache = np.repeat(snapshot.cache, copies, axis=2)
+        self._recent_ids = np.repeat(snapshot.recent_ids, copies, axis=0)
+        self._tokens_read = snapshot.tokens_read
+
+    def _start_of_a_text(self) -> OnnxSnapshot:
+        model = self.backend.config
+        no_slots = np.zeros((len(self._cache_names), model.n_head, 1, 0, model.d_head), np.float32)
+        return OnnxSnapshot(no_slots, np.full((1, model.ids_before), PADDING), tokens_read=0)
 
     def _distances(self, length: int) -> np.ndarray:
-        """[T, K], and -1 where a key is hidden: the slots, the new ids, and the slots to come."""
-        context, stored = self.layout.context, self._ring.shape[3]
-        slots = np.arange(stored if self.layout.hide_empty else context.mem_len)
-        ages, query = (self._seen - 1 - slots) % max(context.mem_len, 1) + 1, np.arange(length)
-        distances = query[:, None] + np.concatenate([ages[:stored], -query, ages[stored:]])
-        reach = context.mem_len + query * (not context.same_length)
-        if self.layout.hide_empty:
-            reach = np.minimum(reach, self._seen + query)
-        return np.where(distances <= reach[:, None], distances, -1).astype(np.int32)
+        """Returns [T, K]: how far each key lies before each of the next `length` tokens.
 
-    def _remember(self, new: list[np.ndarray], length: int) -> None:
-        self._seen += length
-        mem_len, stored = self.layout.context.mem_len, self._ring.shape[3]
-        if stored < min(self._seen, mem_len):
-            slots = min(max(self._seen, 2 * stored), mem_len)
-            self._ring = np.pad(self._ring, [(0, 0)] * 3 + [(0, slots - stored), (0, 0)])
-        if kept := min(length, mem_len):
-            places = np.arange(self._seen - kept, self._seen) % mem_len
-            for ring, part in zip(self._ring, new, strict=True):
-                ring[:, :, places] = part[:, :, -kept:]
+        The keys are the stored slots, then the new tokens, then the slots that are still zeros.
+        """
+        context = self.config.context
+        stored_slots = self._cache.shape[3]
+        slots = np.arange(stored_slots if self.config.hide_empty else context.mem_len)
+        ages = (self._tokens_read - 1 - slots) % max(context.mem_len, 1) + 1
+        queries = np.arange(length)
+        key_ages = np.concatenate([ages[:stored_slots], -queries, ages[stored_slots:]])
+        distances = queries[:, None] + key_ages
+
+        # This is `attention_mask` of model.py. A later token already has a negative distance.
+        farthest = np.full(length, context.mem_len)
+        if not context.same_length:
+            farthest += queries
+        if self.config.hide_empty:
+            farthest = np.minimum(farthest, self._tokens_read + queries)
+        return np.where(distances <= farthest[:, None], distances, _HIDDEN).astype(np.int32)
+
+    def _write_to_cache(self, keys_and_values: list[np.ndarray], length: int) -> None:
+        self._tokens_read += length
+        mem_len = self.config.context.mem_len
+        stored_slots = self._cache.shape[3]
+        if stored_slots < min(self._tokens_read, mem_len):  # Doubling keeps the copies rare.
+            slots = min(max(self._tokens_read, 2 * stored_slots), mem_len)
+            padding = [(0, 0), (0, 0), (0, 0), (0, slots - stored_slots), (0, 0)]
+            self._cache = np.pad(self._cache, padding)
+
+        kept_tokens = min(length, mem_len)
+        if kept_tokens:
+            new_slots = np.arange(self._tokens_read - kept_tokens, self._tokens_read) % mem_len
+            for buffer, new in zip(self._cache, keys_and_values, strict=True):
+                buffer[:, :, new_slots] = new[:, :, -kept_tokens:]

@@ -19,13 +19,13 @@ import numpy as np
 
 from ..config.inference_options import GenerateConfig
 from ..system.errors import UserError
-from .runner import Clusters
+from .runner import LazyClusters
 
 
 class NextToken:
     """One `row` of `clusters`, whose first words are at `edges`, without the `banned` ids."""
 
-    def __init__(self, clusters: Clusters, row: int, edges: Sequence[int], banned: np.ndarray):
+    def __init__(self, clusters: LazyClusters, row: int, edges: Sequence[int], banned: np.ndarray):
         self._cluster = lambda number: clusters(number)[row].astype(np.float64)
         self._edges, self._banned, head = edges, banned, self._cluster(0)
         self._known = head[: edges[1]]  # By id, and -inf if banned or in a closed tail.

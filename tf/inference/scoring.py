@@ -14,9 +14,10 @@ import numpy as np
 from ..config.inference_options import ScoreConfig
 from ..exp_utils import perplexity
 from ..nn import memory_estimate
+from ..nn.padding import PADDING
 from ..vocabulary import UNKNOWN
 from .continuous_cache import ContinuousCache
-from .runner import PADDING, Runner, Scorer, spans
+from .runner import Runner, Scorer, column_slices
 from .text_model import Cut, Prefix, TextModel
 
 _LINE_SEGMENT, _SHORT_LINE, _SHORT_LINE_SEGMENT = 16, 48, 8
@@ -110,8 +111,10 @@ def hidden_states(model: TextModel, texts: Sequence[str], config: ScoreConfig) -
     # The state after a token is the one that predicts the next, so one more must follow the last.
     cut = tokenize(model, list(map(Text, texts)), config)
     cut = [own._replace(ids=np.append(own.ids, model.opening[0])) for own in cut]
-    if (size := 3 * 4 * model.runtime.config.d_model * sum(own.scored for own in cut)) > 2**28:
-        memory_estimate.require(size, "Holding these hidden states", "Ask for fewer at a time.")
+    if (size := 3 * 4 * model.backend.config.d_model * sum(own.scored for own in cut)) > 2**28:
+        memory_estimate.require_memory(
+            size, "Holding these hidden states", "Ask for fewer at a time."
+        )
     read = read_apart(model, cut, config.batch_size, lambda r, x, _: r.read(x, hidden=True).hidden)
     return [states[1:] for states in read]
 
@@ -177,13 +180,13 @@ def read_apart(
         ends = {i: starts[i] + len(texts[i].ids) for i in members}
         for batch, runner in _batches(model, ends, skipped, batch_size):
             runner.restore(state)
-            ids = np.zeros((runner.layout.streams, ends[batch[-1]]), np.int32)
+            ids = np.zeros((runner.config.batch_size, ends[batch[-1]]), np.int32)
             labels = np.full_like(ids, PADDING)
             for stream, i in enumerate(batch):
                 own = stream, slice(starts[i], ends[i])
                 ids[stream, : starts[i]] = texts[i].prefix.ids[skipped:]
                 ids[own] = labels[own] = texts[i].ids
-            found = _measured(runner, ids, labels, measure, runner.layout.context.tgt_len)
+            found = _measured(runner, ids, labels, measure, runner.config.context.tgt_len)
             for stream, i in enumerate(batch):
                 results[i] = found[stream, starts[i] - 1 : ends[i] - 1].copy()
 
@@ -253,7 +256,9 @@ def _measured(
 ) -> np.ndarray:
     """For each label but the first, in parts whose hidden states are few enough to hold."""
     size = max(1, _TOKENS_AT_ONCE // (len(ids) * tgt_len)) * tgt_len
-    parts = [measure(runner, ids[at], labels[:, 1:][at]) for at in spans(ids.shape[1] - 1, size)]
+    parts = [
+        measure(runner, ids[at], labels[:, 1:][at]) for at in column_slices(ids.shape[1] - 1, size)
+    ]
     return np.concatenate(parts, 1) if parts else np.zeros((len(ids), 0, 2), np.float32)
 
 
@@ -265,7 +270,7 @@ def _log_probs(
     endings = np.zeros_like(losses)
     if model:
         places = model.ends_a_word[labels] & (labels != PADDING)
-        blocks = model.runtime.distributions(hidden[places])
+        blocks = model.backend.distributions(hidden[places])
         shares = (np.exp(block[:, model.ends_a_word], dtype=np.float64).sum(1) for block in blocks)
         endings[places] = np.log(np.concatenate([[], *shares]))
         if isinstance(runner, ContinuousCache):

@@ -1,4 +1,4 @@
-"""TensorFlow as a runtime: compiled functions on the ring cache, for segments and single tokens."""
+"""Inference in TensorFlow: compiled functions that read a segment, or decode one token."""
 
 import functools
 import math
@@ -9,126 +9,183 @@ import numpy as np
 import tensorflow as tf
 
 from ..model import TransformerXL
-from ..nn.kernels import compiled
+from ..nn.fused_ops import xla_function
+from ..nn.padding import PADDING, padded
 from ..nn.transfer import to_device
 from ..nn.weights import LayerWeights
 from ..system.startup import device_name
-from .kv_cache import CachedModel
-from .runner import PADDING, Clusters, Layout, Runner, Runtime, padded
+from .kv_cache import KVCache
+from .runner import InferenceBackend, LazyClusters, Runner, RunnerConfig
 
-_FEW_LAYERS = 6  # Up to here a whole step compiles quickly, and Python's share of it is large.
+# Up to this depth, decoding a token is one XLA program. That compiles quickly for a small model,
+# and saves most of its time, which would go into calling each layer.
+_MOST_LAYERS_IN_ONE_PROGRAM = 6
+_FEWEST_GPU_ROWS = 8  # On a GPU, a product of fewer rows takes more launches.
+
+graph_function = functools.partial(tf.function, autograph=False)
 
 
-class TensorFlowRuntime(Runtime):
+class TensorFlowBackend(InferenceBackend):
+    """Runs a `TransformerXL`. If training changes its weights, call each runner's `restore`."""
+
     memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
 
     def __init__(self, model: TransformerXL) -> None:
-        self.model, self.config = model, model.config
-        self.description = f"{device_name()}, {model.execution.describe(inference=True)}"
-        softmax, dtype = model.softmax, model.execution.dtype
-        self.is_amp = dtype != "float32"
-        rows, labels = tf.TensorSpec((None, self.config.d_model)), tf.TensorSpec((None,), tf.int32)
-        self._losses = _function(lambda x, y: softmax.losses(tf.cast(x, dtype), y), rows, labels)
+        self.model = model
+        self.config = model.config
+        self.description = f"{device_name()}, {model.execution.describe_inference()}"
+        self.is_amp = model.execution.dtype != "float32"
+
+        rows = tf.TensorSpec((None, self.config.d_model))
+        labels = tf.TensorSpec((None,), tf.int32)
+        self._losses = graph_function(self._losses_of_rows, [rows, labels])
         self._clusters = [
-            _function(lambda x, own=own: own.log_probs(tf.cast(x, dtype)), rows)
-            for own in softmax.clusters
+            graph_function(functools.partial(self._log_probs_of_rows, cluster), [rows])
+            for cluster in range(len(model.softmax.clusters))
         ]
 
-    def runner(self, layout: Layout) -> Runner:
-        return _RingRunner(self, layout)
+    def runner(self, config: RunnerConfig) -> Runner:
+        return TensorFlowRunner(self, config)
 
-    def cluster(self, number: int, hidden: np.ndarray) -> np.ndarray:
-        return np.asarray(self._clusters[number](hidden))
+    def cluster_log_probs(self, cluster: int, hidden: np.ndarray) -> np.ndarray:
+        return np.asarray(self._clusters[cluster](hidden))
 
     def losses(self, hidden: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.asarray(self._losses(hidden, labels))
 
+    def _log_probs_of_rows(self, cluster: int, hidden: tf.Tensor) -> tf.Tensor:
+        hidden = tf.cast(hidden, self.model.execution.dtype)
+        return self.model.softmax.clusters[cluster].log_probs(hidden)
 
-class _RingRunner(Runner):
-    def __init__(self, runtime: TensorFlowRuntime, layout: Layout) -> None:
-        super().__init__(runtime, layout)
-        streams, context, hide_empty, longest = layout
-        self._model = model = runtime.model
-        self._cache = CachedModel(model, streams, context, hide_empty=hide_empty, longest=longest)
-        self._segment_output = _function(lambda x: tf.cast(self._cache(to_device(x)), tf.float32))
-        self._segment_losses = _function(self._losses_on_device)
-        if model.execution.xla:
+    def _losses_of_rows(self, hidden: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return self.model.losses(tf.cast(hidden, self.model.execution.dtype), labels)
+
+
+class TensorFlowRunner(Runner):
+    """Each of its functions is compiled for its one shape, when it is first called."""
+
+    def __init__(self, backend: TensorFlowBackend, config: RunnerConfig) -> None:
+        super().__init__(backend, config)
+        self._model = backend.model
+        self._cache = KVCache(backend.model, config)
+        self._segment_output = graph_function(self._output_of_segment)
+        self._segment_losses = graph_function(self._losses_of_segment)
+        # A GPU computes the losses with each segment, so that its output stays on the device.
+        self._has_fused_losses = backend.model.execution.xla
+        if self._has_fused_losses:
             self.segments_at_once = 1
 
-    def advance(self, ids: np.ndarray) -> np.ndarray:
-        return self._segment(self._segment_output, ids)
+    def read_segment(self, ids: np.ndarray) -> np.ndarray:
+        return self._run_padded(self._segment_output, ids)
 
     def snapshot(self) -> Any:
         return self._cache.snapshot()
 
-    def restore(self, state: Any = None) -> None:
-        if not self._model.execution.frozen:  # Training may have moved the weights.
+    def restore(self, snapshot: Any = None) -> None:
+        """See `Runner.restore`. This also takes account of weights that training has changed."""
+        if not self._model.execution.inference_only:
             self._cache.refresh_positions()
-        self._cache.reset() if state is None else self._cache.restore(state)
+        if snapshot is None:
+            self._cache.reset()
+        else:
+            self._cache.restore(snapshot)
 
     def losses(self, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        if self._model.execution.xla:  # The output stays on the device.
-            return self._segment(self._segment_losses, ids, labels)[..., 0]
+        if self._has_fused_losses:
+            return self._run_padded(self._segment_losses, ids, labels)[..., 0]
         return super().losses(ids, labels)
 
-    def step(self, ids: np.ndarray) -> Clusters:
-        step, *tails = self._stepping
-        hidden, head = step(tf.constant(ids[:, None], tf.int32))
-        return functools.cache(lambda i: (tails[i - 1](hidden) if i else head).numpy())
-
     def prefill(self, ids: np.ndarray) -> None:
-        if ids.shape[1] >= self.layout.context.tgt_len:
+        if ids.shape[1] >= self.config.context.tgt_len:
             self.read(ids)
-        else:  # Sooner than compiling for segments.
-            for column in ids.T:
-                self.step(column)
+            return
+        # Decoding a short prompt token by token is faster than compiling for segments.
+        for column in ids.T:
+            self.decode(column)
 
-    def _segment(self, function: Any, *arrays: np.ndarray) -> np.ndarray:
-        (streams, length), whole = arrays[0].shape, self.layout.context.tgt_len
-        found: np.ndarray = function(*(padded(array, whole) for array in arrays)).numpy()
-        return found.reshape(streams, whole, -1)[:, :length]
-
-    def _losses_on_device(self, ids: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        softmax = self._model.softmax
-        ids, routes = to_device([ids, softmax.route(labels)])
-        return softmax.routed_losses(self._cache(ids), routes)
+    def decode(self, ids: np.ndarray) -> LazyClusters:
+        return self._decoder(ids)
 
     @functools.cached_property
-    def _stepping(self) -> list[Callable[[tf.Tensor], Any]]:
-        """A step with the softmax's head, and then each tail, as concrete functions."""
-        model, streams, execution = self._model, self.layout.streams, self._model.execution
-        ids = tf.TensorSpec((streams, 1), tf.int32)
-        at_once = execution.xla_inference and model.config.n_layer <= _FEW_LAYERS
-        whole = compiled(self._output_and_head) if at_once else self._output_and_head
+    def _decoder(self) -> "TokenDecoder":
+        return TokenDecoder(self._model, self._cache, self.config)
+
+    def _run_padded(self, function: Callable[..., tf.Tensor], *arrays: np.ndarray) -> np.ndarray:
+        """Calls `function` on arrays [B, T] padded to `tgt_len`, and returns [B, T, any]."""
+        batch_size, length = arrays[0].shape
+        tgt_len = self.config.context.tgt_len
+        result: np.ndarray = function(*(padded(array, tgt_len) for array in arrays)).numpy()
+        return result.reshape(batch_size, tgt_len, -1)[:, :length]
+
+    def _output_of_segment(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.cast(self._cache(to_device(ids)), tf.float32)
+
+    def _losses_of_segment(self, ids: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        softmax = self._model.softmax
+        ids, routes = to_device([ids, softmax.blocks.route(labels)])
+        return softmax.losses(self._cache(ids), routes)
+
+
+class TokenDecoder:
+    """Reads one token of each text into a KV cache, and computes the softmax's head with it.
+
+    A tail of the softmax is computed only if sampling asks for it.
+    """
+
+    def __init__(self, model: TransformerXL, cache: KVCache, config: RunnerConfig) -> None:
+        self._model = model
+        self._cache = cache
+        self._config = config
+        ids = tf.TensorSpec((config.batch_size, 1), tf.int32)
+        self._read_token = self._token_function().get_concrete_function(ids)
+
+        hidden = tf.zeros((config.batch_size, model.config.d_model), model.execution.dtype)
+        self._tails = []
+        for tail in model.softmax.clusters[1:]:
+            self._tails.append(graph_function(tail.log_probs).get_concrete_function(hidden))
+            self._tails[-1](hidden)  # The first call is slow. It should not fall within a text.
+
+    def __call__(self, ids: np.ndarray) -> LazyClusters:
+        hidden, head_log_probs = self._read_token(tf.constant(ids[:, None], tf.int32))
+
+        @functools.cache
+        def log_probs(cluster: int) -> np.ndarray:
+            tensor = self._tails[cluster - 1](hidden) if cluster else head_log_probs
+            return np.asarray(tensor.numpy())
+
+        return log_probs
+
+    def _token_function(self) -> Any:
+        """Returns a tf.function from ids [B, 1] to the last layer's output and the head."""
+        execution = self._model.execution
+        is_small = self._model.config.n_layer <= _MOST_LAYERS_IN_ONE_PROGRAM
+        is_one_program = execution.xla_inference and is_small
+        if is_one_program and execution.inference_only and not execution.xla:
+            # The weights never change, so they are sliced once, and XLA needs no graph around it.
+            layers = self._model.compute_weights.layers()
+            return xla_function(lambda ids: self._forward(tf.cast(ids, tf.int64), layers))
+
+        forward = xla_function(self._forward) if is_one_program else self._forward
 
         def read_token(ids: tf.Tensor) -> list[tf.Tensor]:
-            if execution.xla:  # On a GPU, fewer than 8 rows take more launches than 8 do.
-                length = min(math.ceil(8 / streams), self.layout.context.tgt_len)
-                with tf.device("CPU"):
-                    ids = tf.pad(ids, [[0, 0], [0, length - 1]], constant_values=PADDING)
-            return whole(to_device(ids), model.working.layers())
+            if execution.xla:
+                ids = self._padded_for_gpu(ids)
+            return list(forward(to_device(ids), self._model.compute_weights.layers()))
 
-        step = _function(read_token)
-        if at_once and execution.frozen and not execution.xla:
-            layers = model.working.layers()  # Taken apart once, they need no graph around XLA's.
-            step = compiled(lambda ids: self._output_and_head(tf.cast(ids, tf.int64), layers))
-        hidden = tf.zeros((streams, model.config.d_model), execution.dtype)
-        tails = [
-            _function(tail.log_probs).get_concrete_function(hidden)
-            for tail in model.softmax.clusters[1:]
-        ]
-        for tail in tails:
-            tail(hidden)  # Now, so that no pause falls in the middle of a text.
-        return [step.get_concrete_function(ids), *tails]
+        return graph_function(read_token)
 
-    def _output_and_head(self, ids: tf.Tensor, layers: list[LayerWeights]) -> list[tf.Tensor]:
-        def first_and_head(hidden: tf.Tensor) -> list[tf.Tensor]:
-            head = self._model.softmax.clusters[0].log_probs(hidden)
-            return [hidden[:: ids.shape[1]], head[:: ids.shape[1]]]
+    def _padded_for_gpu(self, ids: tf.Tensor) -> tf.Tensor:
+        length = math.ceil(_FEWEST_GPU_ROWS / self._config.batch_size)
+        length = min(length, self._config.context.tgt_len)
+        with tf.device("CPU"):
+            return tf.pad(ids, [[0, 0], [0, length - 1]], constant_values=PADDING)
 
-        finish = compiled(first_and_head) if self._model.execution.xla else first_and_head
-        return finish(self._cache(ids, layers))
+    def _forward(self, ids: tf.Tensor, layers: list[LayerWeights]) -> list[tf.Tensor]:
+        length = ids.shape[1]  # Only each text's first position is not padding.
 
+        def finish(hidden: tf.Tensor) -> list[tf.Tensor]:
+            head_log_probs = self._model.softmax.clusters[0].log_probs(hidden)
+            return [hidden[::length], head_log_probs[::length]]
 
-def _function(function: Callable[..., Any], *signature: tf.TensorSpec) -> Any:
-    return tf.function(function, signature or None, autograph=False)
+        hidden = self._cache(ids, layers)
+        return list(xla_function(finish)(hidden) if self._model.execution.xla else finish(hidden))

@@ -16,7 +16,7 @@ from ..nn import memory_estimate
 from ..system.console import log
 from ..system.host import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
-from .runner import Layout, Runner, Runtime
+from .runner import InferenceBackend, Runner, RunnerConfig
 
 _MAX_STREAMS = 256  # More side by side are no faster.
 _SMALL_CACHE = 2**27  # Bytes.
@@ -38,12 +38,12 @@ class TextModel:
 
     def __init__(
         self,
-        runtime: Runtime,
+        runtime: InferenceBackend,
         vocabulary: Vocabulary,
         context: ContextConfig,
         hide_empty: bool = False,
     ) -> None:
-        self.runtime, self.vocabulary, self.context = runtime, vocabulary, context
+        self.backend, self.vocabulary, self.context = runtime, vocabulary, context
         self.hide_empty, self._free_memory = hide_empty, available_host_memory()
         self.opening = opening_ids(vocabulary)
         self.line_opening = opening_ids(vocabulary, line=True)
@@ -58,7 +58,7 @@ class TextModel:
         self.streams_that_fit(1, context)
 
     def _runner(self, streams: int, context: ContextConfig, longest: int | None = None) -> Runner:
-        return self.runtime.runner(Layout(streams, context, self.hide_empty, longest))
+        return self.backend.runner(RunnerConfig(streams, context, self.hide_empty, longest))
 
     @contextlib.contextmanager
     def stepper(self, streams: int) -> Iterator[Runner]:
@@ -74,13 +74,15 @@ class TextModel:
 
         Unless a number is wanted it is 16, or more for a small model, which needs more to be fast.
         """
-        config, free = self.runtime.config, self._free_memory
-        one = memory_estimate.for_reading(config, context, 1)
+        config, free = self.backend.config, self._free_memory
+        one = memory_estimate.inference_bytes(config, context, 1)
         job = f"--mem_len={context.mem_len} with --tgt_len={context.tgt_len}"
-        memory_estimate.require(2 * one, job, "Lower them.", free)
+        memory_estimate.require_memory(2 * one, job, "Lower them.", free)
         stepping = dataclasses.replace(context, tgt_len=1)
         small = (
-            n for n in (64, 32) if memory_estimate.for_reading(config, stepping, n) <= _SMALL_CACHE
+            n
+            for n in (64, 32)
+            if memory_estimate.inference_bytes(config, stepping, n) <= _SMALL_CACHE
         )
         fitting = int(free / 4 / (one + 4 * config.vocab_size))
         return max(1, min(wanted or next(small, 16), _MAX_STREAMS, fitting))

@@ -1,1 +1,1 @@
-"""The parts that model.py is built from."""
+"""The parts that model.py is built from: weights, embeddings, the softmax and fused operations."""

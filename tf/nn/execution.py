@@ -1,69 +1,95 @@
-"""How a device runs the model: what is compiled, and in which precision."""
+"""How a device runs the model: what XLA compiles, and in which precision."""
 
 import dataclasses
 import os
 
 from ..config.model_options import DeviceConfig, ModelConfig
-from ..system import gpus
 from ..system.console import log
-from ..system.host import cores_per_process
+from ..system.gpus import version_numbers
+from ..system.host import usable_cores
 from ..system.startup import check_device, fastest_type, has_gpu
 
-_LEAST_TOKENS_A_SHARE = 128
+# Up to these sizes, a model trains faster with CPU workers than layer by layer.
+_SMALL_D_MODEL = 256
+_SMALL_N_LAYER = 6
+_SMALL_VOCABULARY = 2**14
+_FEWEST_TOKENS_PER_WORKER = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """Whether whole layers are compiled, in training and in inference, and their precision.
+    """The way in which a model runs. The default suits a large model on a CPU.
 
-    A `frozen` model will never be trained, so it keeps its weights in `dtype` alone.
+    There, oneDNN computes the matrix products, and XLA only the work between them.
     """
 
-    xla: bool = False
-    dtype: str = "float32"
-    xla_inference: bool = False
-    frozen: bool = False
-    shares: int = 0  # Of the streams, in training: each is one program. 0 is layer by layer.
+    xla: bool = False  # The GPU's path: XLA compiles whole layers and blocks of the softmax.
+    dtype: str = "float32"  # Of the matrix products and the activations.
+    xla_inference: bool = False  # XLA compiles whole layers in inference, even without `xla`.
+    inference_only: bool = False  # The weights never change, so they are kept in `dtype` alone.
+    cpu_workers: int = 0  # See `CpuWorkersAccumulator`. With 0, training goes layer by layer.
 
     @property
     def banded_decoding(self) -> bool:
-        """XLA on a CPU multiplies a vector by a matrix sooner as a batch of smaller products."""
+        """Whether XLA decodes on a CPU, where `BandedLayer` is faster."""
         return self.xla_inference and not self.xla
 
-    def describe(self, *, inference: bool = False) -> str:
-        compiled = self.xla_inference if inference else self.xla
-        shares = f", in {self.shares} shares" * (self.shares > 1 and not inference)
-        return f"{self.dtype}, {'xla' if compiled or self.shares else 'graph'} execution{shares}"
+    def describe_training(self) -> str:
+        text = f"{self.dtype}, {'xla' if self.xla or self.cpu_workers else 'graph'} execution"
+        return f"{text}, {self.cpu_workers} CPU workers" if self.cpu_workers > 1 else text
+
+    def describe_inference(self) -> str:
+        return f"{self.dtype}, {'xla' if self.xla_inference else 'graph'} execution"
 
 
-def choose_execution(config: DeviceConfig, *, frozen: bool = False) -> Execution:
-    """The one place that decides which path a device gets. `frozen` is for inference alone."""
+def choose_execution(config: DeviceConfig, *, inference_only: bool = False) -> Execution:
+    """Checks that the device works, and returns the fastest way for it that `config` allows."""
     check_device(tf32=config.tf32)
-    xla = has_gpu() if config.execution == "auto" else config.execution == "xla"
-    dtype = (config.amp_dtype or fastest_type()) if config.amp else "float32"
-    if config.amp and not config.amp_dtype and not has_gpu():
+    dtype = _choose_dtype(config)
+    if config.execution != "auto":
+        xla = config.execution == "xla"
+        return Execution(xla, dtype, xla_inference=xla, inference_only=inference_only)
+    xla_inference = has_gpu() or (_xla_is_fast_on_a_cpu() and dtype != "float16")
+    return Execution(has_gpu(), dtype, xla_inference, inference_only)
+
+
+def choose_cpu_workers(
+    config: DeviceConfig, model: ModelConfig, batch_size: int, tgt_len: int
+) -> int:
+    """Returns one worker for each core if the model is small, and otherwise 0."""
+    is_small = (
+        model.d_model <= _SMALL_D_MODEL
+        and model.n_layer <= _SMALL_N_LAYER
+        and model.vocab_size <= _SMALL_VOCABULARY
+    )
+    if not is_small or has_gpu() or config.execution != "auto" or not _xla_is_fast_on_a_cpu():
+        return 0
+    most = min(_tensorflow_threads(), batch_size * tgt_len // _FEWEST_TOKENS_PER_WORKER)
+    return max((count for count in range(1, most + 1) if batch_size % count == 0), default=0)
+
+
+def _choose_dtype(config: DeviceConfig) -> str:
+    if not config.amp:
+        return "float32"
+    if config.amp_dtype:
+        return config.amp_dtype
+    dtype = fastest_type()
+    if not has_gpu():
         log.info(
             f"--amp uses {dtype}, the fastest type on this processor; --amp_dtype overrides it"
         )
-    pays = config.execution == "auto" and _xla_is_fast_on_a_cpu() and dtype != "float16"
-    return Execution(xla, dtype, xla or pays, frozen)
+    return dtype
 
 
-def shares_that_pay(config: DeviceConfig, model: ModelConfig, streams: int, length: int) -> int:
-    """One for each core, while a model is so narrow that a second core adds little to a product."""
+def _tensorflow_threads() -> int:
     import tensorflow as tf
 
-    small = model.d_model <= 256 and model.n_layer <= 6 and model.vocab_size <= 2**14
-    if has_gpu() or config.execution != "auto" or not (small and _xla_is_fast_on_a_cpu()):
-        return 0
-    cores = tf.config.threading.get_intra_op_parallelism_threads()
-    cores = cores or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or cores_per_process(1)
-    most = min(cores, streams * length // _LEAST_TOKENS_A_SHARE)
-    return max((count for count in range(1, most + 1) if streams % count == 0), default=0)
+    configured = tf.config.threading.get_intra_op_parallelism_threads()
+    return configured or int(os.environ.get("TF_NUM_INTRAOP_THREADS", 0)) or usable_cores()
 
 
 def _xla_is_fast_on_a_cpu() -> bool:
-    """Its matrix products have only lately caught up with oneDNN's; large ones only forwards."""
+    """Since TensorFlow 2.22, XLA multiplies as fast as oneDNN, except in large gradients."""
     import tensorflow as tf
 
-    return gpus.version_numbers(tf.__version__) >= (2, 22)
+    return version_numbers(tf.__version__) >= (2, 22)

@@ -1,57 +1,88 @@
-"""The one estimate of memory, for training and for inference. No TensorFlow here."""
+"""Estimates the bytes that a model takes, in training and in inference. This needs no TensorFlow.
+
+`itemsize` is the size of one activation: 4 bytes, or 2 under mixed precision.
+"""
 
 import math
 
 from ..config.model_options import ContextConfig, ModelConfig
 from ..system.errors import UserError
 from ..system.host import available_host_memory
-from .specs import MAX_LOGITS, count_parameters, layer_specs
+from .weight_specs import NGRAM_EMBEDDINGS, count_parameters, layer_specs, specs_outside_layers
 
 GB = 1e9
+MAX_LOGITS = 2**25  # In one block of the softmax, whatever the batch holds: 128 MB in float32.
 
 
-def for_weights(model: ModelConfig, itemsize: int = 4, *, copies: float = 1) -> float:
-    """At `itemsize` bytes a number. The tables of pairs are held once, and in float32."""
-    in_tables = model.ids_before * model.ngram_rows * model.d_model
-    return (count_parameters(model) - in_tables) * itemsize * copies + in_tables * 4
+def weight_bytes(model: ModelConfig, itemsize: int = 4, *, copies: float = 1) -> float:
+    """Returns the size of `copies` of the weights. N-gram embeddings count once, in float32."""
+    ngram_spec = specs_outside_layers(model).get(NGRAM_EMBEDDINGS)
+    ngram_parameters = math.prod(ngram_spec.shape) if ngram_spec else 0
+    return (count_parameters(model) - ngram_parameters) * itemsize * copies + ngram_parameters * 4
 
 
-def for_reading(model: ModelConfig, context: ContextConfig, streams: int, itemsize: int = 4) -> int:
-    """Beside the weights: the cached keys, values and positions, and one layer's work."""
+def inference_bytes(
+    model: ModelConfig, context: ContextConfig, batch_size: int, itemsize: int = 4
+) -> int:
+    """Returns what inference needs beside the weights: the KV cache and the activations."""
     keys = context.mem_len + context.tgt_len
-    cached = model.n_layer * (2 * streams + 1) * keys * model.n_head * model.d_head
-    working = streams * context.tgt_len * (3 * model.n_head * keys + 2 * model.d_inner)
-    return (cached + working) * itemsize
+    # Each sequence has its keys and values, and all share the positions.
+    cache = model.n_layer * (2 * batch_size + 1) * keys * model.n_head * model.d_head
+    activations = batch_size * context.tgt_len * (3 * model.n_head * keys + 2 * model.d_inner)
+    return (cache + activations) * itemsize
 
 
-def for_gradients(
+def training_bytes(
     model: ModelConfig,
     context: ContextConfig,
-    streams: int,
+    batch_size: int,
     itemsize: int = 4,
     *,
-    dropatt: bool = False,
+    attention_dropout: bool = False,
     recompute: bool = False,
 ) -> float:
-    """Beside the weights and their like: what one segment takes, forwards and backwards."""
-    length, keys = context.tgt_len, context.tgt_len + context.mem_len
-    heads, scores = model.n_head * model.d_head, model.n_head * length * keys
-    # Numbers for each stream: what a layer keeps for the backward pass, and needs in it.
-    kept = scores * (1 + dropatt) + 2 * keys * heads
-    kept += length * (3 * heads + 4 * model.d_model + model.d_inner)
-    kept += length * model.d_inner * (model.activation != "relu")  # Its gradient needs its input.
-    kept *= 1 if recompute else model.n_layer
-    working = 4 * scores + 3 * length * model.d_inner + model.n_layer * keys * model.d_model
-    # The layers' gradients take the place of what they kept, until they are added up.
-    in_layers = model.n_layer * sum(math.prod(s.shape) for s in layer_specs(model).values())
-    logits = 2 * min(MAX_LOGITS, streams * length * model.cluster_sizes[0])
-    return (max(streams * kept, 1.5 * in_layers) + streams * working) * itemsize + 4 * logits
+    """Returns what one micro-batch's forward and backward pass need, beside the model's copies."""
+    tgt_len = context.tgt_len
+    keys = context.mem_len + tgt_len
+    scores = model.n_head * tgt_len * keys
+
+    # These two count numbers for one sequence.
+    saved = _saved_by_a_layer(model, context, attention_dropout)
+    if not recompute:
+        saved *= model.n_layer
+    memories = model.n_layer * keys * model.d_model
+    temporary = 4 * scores + 3 * tgt_len * model.d_inner + memories
+
+    # As the backward pass frees a layer's activations, its gradients take their place.
+    layer_parameters = sum(math.prod(spec.shape) for spec in layer_specs(model).values())
+    layer_gradients = 1.5 * model.n_layer * layer_parameters
+    activations = max(batch_size * saved, layer_gradients) + batch_size * temporary
+
+    logits = min(MAX_LOGITS, batch_size * tgt_len * model.cluster_sizes[0])
+    return activations * itemsize + 2 * logits * 4  # The logits and their gradient are float32.
 
 
-def require(need: float, job: str, advice: str, free: float | None = None) -> None:
-    """For the host, which kills a process that takes too much. A GPU raises an error instead."""
-    free = available_host_memory() if free is None else free
-    if need > free:
+def _saved_by_a_layer(model: ModelConfig, context: ContextConfig, attention_dropout: bool) -> int:
+    """Returns how many numbers a layer saves for the backward pass, for one sequence."""
+    tgt_len = context.tgt_len
+    keys = context.mem_len + tgt_len
+    d_attention = model.n_head * model.d_head
+    attention_weights = model.n_head * tgt_len * keys * (2 if attention_dropout else 1)
+    keys_and_values = 2 * keys * d_attention
+    # ReLU's gradient needs only its output. Any other activation saves its input too.
+    inner = model.d_inner * (1 if model.activation == "relu" else 2)
+    per_token = 3 * d_attention + 4 * model.d_model + inner
+    return attention_weights + keys_and_values + tgt_len * per_token
+
+
+def require_memory(needed: float, job: str, advice: str, free: float | None = None) -> None:
+    """Refuses a `job` that needs more of the host's memory than is `free`.
+
+    The host would kill a process that takes too much, whereas a GPU raises an error.
+    """
+    if free is None:
+        free = available_host_memory()
+    if needed > free:
         raise UserError(
-            f"{job} needs about {need / GB:,.1f} GB, and {free / GB:,.1f} GB are free. {advice}"
+            f"{job} needs about {needed / GB:,.1f} GB, and {free / GB:,.1f} GB are free. {advice}"
         )

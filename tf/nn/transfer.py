@@ -1,4 +1,4 @@
-"""Sends a step's integers to the device."""
+"""Sends a step's integers from the host to the device in a single copy."""
 
 from typing import Any
 
@@ -7,21 +7,27 @@ import tensorflow as tf
 
 
 def to_device(tensors: Any) -> Any:
-    """A nest of the host's integer tensors, as int64 and in one copy. Only lengths may be unknown.
+    """Returns a nest of the host's integer tensors on the device, as int64.
 
-    TensorFlow would copy each tensor by itself, and an int32 one again for every use.
+    Left alone, TensorFlow would copy each tensor by itself, and an int32 tensor again for every
+    use. Only the first dimension of a tensor may be unknown.
     """
-    flat, sent = tf.nest.flatten(tensors), []
+    flat = tf.nest.flatten(tensors)
     with tf.device("CPU"):
         packed = tf.concat([tf.reshape(tf.cast(tensor, tf.int64), [-1]) for tensor in flat], 0)
-        sizes = [tensor.shape.num_elements() or tf.size(tensor) for tensor in flat]
-        ends = [sum(sizes[: i + 1]) for i in range(len(flat))]
-    for tensor, start, end in zip(flat, [0, *ends], ends, strict=False):
-        sent.append(tf.reshape(packed[start:end], [tensor.shape[0] or -1, *tensor.shape[1:]]))
-    return tf.nest.pack_sequence_as(tensors, sent)
+        offsets = [0]
+        for tensor in flat:
+            size = tensor.shape.num_elements() or tf.size(tensor)
+            offsets.append(offsets[-1] + size)
+
+    unpacked = []
+    for index, tensor in enumerate(flat):
+        shape = [tensor.shape[0] or -1, *tensor.shape[1:]]
+        unpacked.append(tf.reshape(packed[offsets[index] : offsets[index + 1]], shape))
+    return tf.nest.pack_sequence_as(tensors, unpacked)
 
 
-def on_host(*arrays: np.ndarray | np.generic) -> list[tf.Tensor]:
-    """Passed as they are, some arrays would go to the device, and come back for `to_device`."""
+def on_host(array: np.ndarray | np.generic) -> tf.Tensor:
+    """Returns a tensor in the host's memory. TensorFlow might put a plain array on the device."""
     with tf.device("CPU"):
-        return list(map(tf.constant, arrays))
+        return tf.constant(array)

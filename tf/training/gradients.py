@@ -1,136 +1,253 @@
-"""Segment after segment: adds up their gradients, and carries the texts' state along."""
+"""The forward and backward pass of one micro-batch, whose gradients are added to a step's totals.
 
+The gradient comes from three places. A tape differentiates the layers. The softmax has a gradient
+written by hand, in softmax_gradient.py. The embeddings' gradients are added only to the rows that
+were read. Between micro-batches, this module also carries each sequence's memory along.
+"""
+
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from ..model import Forward, Segment, State
-from ..nn.adaptive import PADDING, AdaptiveEmbedding
-from ..nn.kernels import compiled
-from ..nn.ngrams import Rows
+from ..config.model_options import ContextConfig, DropoutConfig
+from ..model import SegmentForward, TransformerXL, update_memory
+from ..nn.adaptive_embedding import AdaptiveEmbedding
+from ..nn.dropout import dropout_seeds_shape, model_dropout
+from ..nn.fused_ops import xla_function
+from ..nn.padding import PADDING
 from ..nn.transfer import to_device
-from ..nn.weights import LayerWeights, Weights, zeros
+from ..nn.weights import LayerWeights, Weights
+from .compiled_gradient import CompiledWithGradient
+from .ngram_optimizer import RowGradients
+from .softmax_gradient import softmax_backward
+
+# What training remembers of each sequence, by the name that a checkpoint stores it under. Each
+# tensor is [B, tokens, ...], with the oldest token first. All zeros stand for an empty memory.
+Memories = dict[str, tf.Tensor]
+# The last `config.ids_before` ids, as float32. One is added, so that PADDING is stored as zero.
+RECENT_IDS = "last_ids"
 
 
-class Outcome(NamedTuple):
+class MicroBatch(NamedTuple):
+    """One segment of each sequence in the batch, on the device."""
+
+    ids: tf.Tensor  # [B, T]
+    labels: tf.Tensor  # [B, T]
+    dropout_seeds: tf.Tensor
+    routes: Sequence[tf.Tensor]  # The labels, sorted into the softmax's clusters.
+
+
+class MicroBatchResult(NamedTuple):
     losses: tf.Tensor  # [B·T]
-    mean: tf.Tensor
-    hidden: tf.Tensor  # [B·T, D], as the softmax read it
-    rows: Rows | None  # The gradient of the tables of pairs.
+    mean_loss: tf.Tensor
+    hidden: tf.Tensor  # [B·T, D]: the last layer's output
+    ngram_gradients: RowGradients | None  # These are sparse, so the caller collects them.
 
 
-class Backward:
-    """Adds to `gradients`. `state` has the variables of a `model.State` for `streams` texts."""
+class LabelCount(NamedTuple):
+    """How much of a micro-batch is not padding."""
 
-    def __init__(self, forward: Forward, gradients: Weights, streams: int) -> None:
-        self.forward, self.gradients = forward, gradients
-        self.seeds_shape: tuple[int, ...] = forward.seeds_shape
-        self.state = {name: tf.Variable(x) for name, x in forward.empty_state(streams).items()}
-
-    def send(self, ids: tf.Tensor, labels: tf.Tensor, seeds: tf.Tensor) -> Any:
-        routes = self.forward.model.softmax.route(labels)
-        return Segment(*to_device([ids, labels, seeds, routes]))
-
-    def __call__(self, sent: Any, scale: tf.Tensor) -> Outcome:
-        """Adds the gradients of `scale` times the mean loss."""
-        state = {name: variable.value() for name, variable in self.state.items()}
-        length, share = _count(sent.labels)
-        outcome, state = self._segment(sent, state, length, share, scale, self.gradients.held)
-        for name, variable in self.state.items():
-            variable.assign(state[name], read_value=False)
-        return outcome
-
-    def _segment(
-        self,
-        segment: Segment,
-        state: State,
-        length: tf.Tensor,
-        share: tf.Tensor,
-        scale: tf.Tensor,
-        sums: dict[str, list[tf.Variable]],
-    ) -> tuple[Outcome, State]:
-        gradients = self.gradients.with_variables(sums)
-        losses, hidden, added, found = self.forward(segment, state, scale * share, gradients)
-        words = AdaptiveEmbedding(gradients)
-        words.add(segment.ids, *found.words)
-        # Compiled, this takes a GPU few launches, but a CPU a second copy of all these gradients.
-        add = compiled(_add_to_layers) if self.forward.model.execution.xla else _add_to_layers
-        add(gradients.layer_variables(), found.layers)
-        with tf.control_dependencies(found.words[0]):  # Once the activations have made room.
-            state = {name: _remembered(old, added[name], length) for name, old in state.items()}
-        return Outcome(losses, tf.reduce_sum(losses) * share, hidden, found.ngrams), state
+    length: tf.Tensor  # Tokens in each sequence.
+    token_weight: tf.Tensor  # One token's weight in the mean loss.
 
 
-class SharedBackward(Backward):
-    """A small product gains little from a second core, so each core gets streams of its own.
+class GradientAccumulator:
+    """Adds the gradients of one micro-batch after another to `gradients`.
 
-    A share's whole segment is one XLA program, which adds to gradients of its own.
+    It runs the model layer by layer, which suits a GPU, and a large model on a CPU. `memories`
+    holds the variables in which the `batch_size` sequences keep their memory.
     """
 
-    def __init__(self, forward: Forward, gradients: Weights, streams: int, shares: int) -> None:
-        super().__init__(forward, gradients, streams)
-        self._sizes = [len(range(i, streams, shares)) for i in range(min(shares, streams))]
-        self._sums = [gradients, *(Weights(gradients.config, zeros) for _ in self._sizes[1:])]
-        self._program = compiled(self._segment)
-        self.seeds_shape = (len(self._sizes), *forward.seeds_shape)
+    def __init__(
+        self,
+        model: TransformerXL,
+        context: ContextConfig,
+        dropout_rates: DropoutConfig,
+        gradients: Weights,
+        batch_size: int,
+        *,
+        recompute: bool = False,
+    ) -> None:
+        self._model = model
+        self._dropout_rates = dropout_rates
+        self.gradients = gradients
+        self.seeds_shape: tuple[int, ...] = dropout_seeds_shape(model.config.n_layer)
 
-    def send(self, ids: tf.Tensor, labels: tf.Tensor, seeds: tf.Tensor) -> Any:
-        parts = tf.split(ids, self._sizes), tf.split(labels, self._sizes), tf.unstack(seeds)
-        return [Backward.send(self, *share) for share in zip(*parts, strict=True)]
+        compile_function = functools.partial(CompiledWithGradient, xla=model.execution.xla)
+        compile_layer = functools.partial(compile_function, recompute=recompute)
+        self._forward = SegmentForward(model, context, compile_function, compile_layer)
 
-    def __call__(self, sent: Any, scale: tf.Tensor) -> Outcome:
-        count = _count(tf.concat([segment.labels for segment in sent], 0))
-        split = {name: tf.split(variable, self._sizes) for name, variable in self.state.items()}
-        results = [
-            self._program(
-                segment, {name: split[name][i] for name in split}, *count, scale, own.held
-            )
-            for i, (segment, own) in enumerate(zip(sent, self._sums, strict=True))
-        ]
-        outcome, state = tf.nest.map_structure(_joined, *results)
-        for name, variable in self.state.items():
-            variable.assign(state[name], read_value=False)
-        _move_to_first([own.parts for own in self._sums])
-        return outcome
+        config = model.config
+        self._layer_names = [f"memory/layer_{index}" for index in range(config.n_layer)]
+        shape = (batch_size, context.mem_len, config.d_model)
+        self.memories = {
+            name: tf.Variable(tf.zeros(shape, model.execution.dtype)) for name in self._layer_names
+        }
+        if config.ids_before:
+            self.memories[RECENT_IDS] = tf.Variable(tf.zeros((batch_size, config.ids_before)))
+
+    def send(self, ids: tf.Tensor, labels: tf.Tensor, dropout_seeds: tf.Tensor) -> Any:
+        """Copies a micro-batch to the device, and returns it as `accumulate` needs it."""
+        routes = self._model.softmax.blocks.route(labels)
+        return MicroBatch(*to_device([ids, labels, dropout_seeds, routes]))
+
+    def accumulate(self, batch: Any, loss_scale: tf.Tensor) -> MicroBatchResult:
+        """Adds the gradients of `loss_scale` times the mean loss, and advances the memories."""
+        memories = {name: variable.value() for name, variable in self.memories.items()}
+        count = _count_labels(batch.labels)
+        result, memories = self._forward_and_backward(
+            batch, memories, count, loss_scale, self.gradients.variables
+        )
+        self._store(memories)
+        return result
+
+    def _forward_and_backward(
+        self,
+        batch: MicroBatch,
+        memories: Memories,
+        count: LabelCount,
+        loss_scale: tf.Tensor,
+        gradient_variables: dict[str, list[tf.Variable]],
+    ) -> tuple[MicroBatchResult, Memories]:
+        """Adds to `gradient_variables`. Returns the result, and the memories after this segment."""
+        model = self._model
+        gradients = self.gradients.with_variables(gradient_variables)
+        dropout = model_dropout(self._dropout_rates, batch.dropout_seeds)
+        recent_ids = memories[RECENT_IDS] + PADDING if RECENT_IDS in memories else None
+
+        # Forward: the embedding and the layers, under a tape.
+        embedding_inputs = model.embedding.look_up(batch.ids, recent_ids)
+        layers = model.compute_weights.layers()
+        layer_memories = [memories[name] for name in self._layer_names]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch([embedding_inputs, layers])
+            hidden, layer_inputs = self._forward(embedding_inputs, layers, layer_memories, dropout)
+
+        # Backward: the softmax by hand, and the rest through the tape.
+        loss_weight = loss_scale * count.token_weight
+        losses, d_hidden = softmax_backward(
+            model.softmax, hidden, batch.routes, loss_weight, gradients
+        )
+        d_embedding, d_layers = tape.gradient(hidden, [embedding_inputs, layers], d_hidden)
+
+        embedding_gradients = AdaptiveEmbedding(gradients)
+        embedding_gradients.scatter_add(batch.ids, d_embedding.tokens)
+        self._add_layer_gradients(gradients.stacked_layers(), d_layers)
+        ngram_gradients = None
+        if model.embedding.ngrams:
+            indices = model.embedding.ngrams.row_indices(batch.ids, recent_ids)
+            ngram_gradients = RowGradients(indices, d_embedding.ngram_rows)
+
+        # The new memories wait until the backward pass has freed its activations.
+        with tf.control_dependencies(d_embedding.tokens.vectors):
+            memories = self._advance(memories, layer_inputs, batch.ids, count.length)
+        mean_loss = tf.reduce_sum(losses) * count.token_weight
+        return MicroBatchResult(losses, mean_loss, hidden, ngram_gradients), memories
+
+    def _add_layer_gradients(self, totals: LayerWeights, layers: Sequence[LayerWeights]) -> None:
+        # Compiled, this takes a GPU few launches, but would take a CPU a copy of all the gradients.
+        add = xla_function(_add_to_stacks) if self._model.execution.xla else _add_to_stacks
+        add(totals, layers)
+
+    def _advance(
+        self, memories: Memories, layer_inputs: list[tf.Tensor], ids: tf.Tensor, length: tf.Tensor
+    ) -> Memories:
+        segment = dict(zip(self._layer_names, layer_inputs, strict=True))
+        segment[RECENT_IDS] = tf.cast(ids - PADDING, tf.float32)
+        return {name: _advance_memory(old, segment[name], length) for name, old in memories.items()}
+
+    def _store(self, memories: Memories) -> None:
+        for name, variable in self.memories.items():
+            variable.assign(memories[name], read_value=False)
 
 
-def _joined(*shares: tf.Tensor | None) -> tf.Tensor | None:
-    if shares[0] is None:
+class CpuWorkersAccumulator(GradientAccumulator):
+    """Divides each micro-batch's sequences among CPU workers, which run side by side.
+
+    A small model's matrix products gain little from a second core. So each worker runs the whole
+    forward and backward pass as one XLA program, on its own sequences and with its own gradients.
+    """
+
+    def __init__(
+        self,
+        model: TransformerXL,
+        context: ContextConfig,
+        dropout_rates: DropoutConfig,
+        gradients: Weights,
+        batch_size: int,
+        *,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__(model, context, dropout_rates, gradients, batch_size, recompute=recompute)
+        workers = min(model.execution.cpu_workers, batch_size)
+        self._batch_sizes = [len(range(worker, batch_size, workers)) for worker in range(workers)]
+        self._worker_gradients = [gradients, *(gradients.zeros_like() for _ in range(workers - 1))]
+        self._worker_program = xla_function(self._forward_and_backward)
+        self.seeds_shape = (workers, *self.seeds_shape)
+
+    def send(self, ids: tf.Tensor, labels: tf.Tensor, dropout_seeds: tf.Tensor) -> Any:
+        """Returns a list with each worker's part of the micro-batch."""
+        parts = zip(self._split(ids), self._split(labels), tf.unstack(dropout_seeds), strict=True)
+        return [GradientAccumulator.send(self, *part) for part in parts]
+
+    def accumulate(self, batch: Any, loss_scale: tf.Tensor) -> MicroBatchResult:
+        """Takes the list that `send` returned. Otherwise it does what the base class does."""
+        count = _count_labels(tf.concat([part.labels for part in batch], axis=0))
+        split_memories = {name: self._split(memory) for name, memory in self.memories.items()}
+        outputs = []
+        for worker, part in enumerate(batch):
+            memories = {name: parts[worker] for name, parts in split_memories.items()}
+            gradients = self._worker_gradients[worker].variables
+            outputs.append(self._worker_program(part, memories, count, loss_scale, gradients))
+
+        result, memories = tf.nest.map_structure(_join_workers, *outputs)
+        self._store(memories)
+        _move_to_first_worker([gradients.flat() for gradients in self._worker_gradients])
+        return result
+
+    def _split(self, sequences: tf.Tensor) -> list[tf.Tensor]:
+        return list(tf.split(sequences, self._batch_sizes))
+
+
+def _join_workers(*values: tf.Tensor | None) -> tf.Tensor | None:
+    """Concatenates the workers' rows, or adds up their scalars."""
+    if values[0] is None:
         return None
-    return tf.concat(shares, 0) if shares[0].shape.rank else tf.add_n(shares)
+    return tf.concat(values, axis=0) if values[0].shape.rank else tf.add_n(values)
 
 
-@compiled
-def _move_to_first(sums: list[list[tf.Variable]]) -> None:
-    for first, *others in zip(*sums, strict=True):
+@xla_function
+def _move_to_first_worker(gradients_by_worker: list[list[tf.Variable]]) -> None:
+    for first, *others in zip(*gradients_by_worker, strict=True):
         for other in others:
             first.assign_add(other)
             other.assign(tf.zeros_like(other))
 
 
-def _add_to_layers(stacks: LayerWeights, layers: Sequence[LayerWeights]) -> None:
-    added: list[tf.Operation] = []
-    for stack, *own in zip(stacks, *layers, strict=True):
-        with tf.control_dependencies(added):  # One stack at a time.
-            joined = tf.cast(tf.stack(own), tf.float32)
-        joined = joined if joined.shape == stack.shape else tf.reduce_sum(joined, 0)
-        added = [stack.assign_add(joined, read_value=False)]
+def _add_to_stacks(totals: LayerWeights, layers: Sequence[LayerWeights]) -> None:
+    """Adds each layer's gradients to `totals`, whose variables are stacked over the layers."""
+    previous_addition: list[tf.Operation] = []
+    for total, *by_layer in zip(totals, *layers, strict=True):
+        with tf.control_dependencies(previous_addition):  # Only one stack is alive at a time.
+            stacked = tf.cast(tf.stack(by_layer), tf.float32)
+        if stacked.shape != total.shape:  # All layers share this bias.
+            stacked = tf.reduce_sum(stacked, axis=0)
+        previous_addition = [total.assign_add(stacked, read_value=False)]
 
 
-@compiled
-def _count(labels: tf.Tensor) -> list[tf.Tensor]:
-    """The segment's length without padding, and one token's share of the mean."""
-    length = tf.reduce_max(tf.reduce_sum(tf.cast(labels != PADDING, tf.int64), 1))
-    return [length, 1 / tf.reduce_sum(tf.cast(labels != PADDING, tf.float32))]
+@xla_function
+def _count_labels(labels: tf.Tensor) -> LabelCount:
+    is_label = labels != PADDING
+    length = tf.reduce_max(tf.reduce_sum(tf.cast(is_label, tf.int64), axis=1))
+    return LabelCount(length, 1 / tf.reduce_sum(tf.cast(is_label, tf.float32)))
 
 
-@compiled
-def _remembered(old: tf.Tensor, new: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    """`old` [B, M, ...] after the first `length` of each stream's `new` tokens, [B·T, ...]."""
-    streams, kept, *rest = old.shape
-    # Left in the state, one overflow would spoil the next updates too.
-    new = tf.where(tf.math.is_finite(new), new, tf.zeros((), new.dtype))
-    both = tf.concat([old, tf.reshape(new, [streams, -1, *rest])], axis=1)
-    return tf.gather(both, length + np.arange(kept), axis=1)
+@xla_function
+def _advance_memory(memory: tf.Tensor, segment: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+    """Appends a segment to a memory [B, M, ...]. The segment's first two axes may be joined."""
+    batch_size, _, *token_shape = memory.shape
+    # A step that overflows under --amp is skipped. Its values must not spoil the steps after it.
+    segment = tf.where(tf.math.is_finite(segment), segment, tf.zeros((), segment.dtype))
+    return update_memory(memory, tf.reshape(segment, [batch_size, -1, *token_shape]), length)

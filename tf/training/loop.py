@@ -42,7 +42,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.speed, self.train_loss, self.valid_loss = SpeedMeter(warm_up=3), math.nan, math.nan
-        self._train, self._progress = self.trainer.settings.train, self.trainer.progress
+        self._train, self._progress = self.trainer.train_config, self.trainer.progress
         self._tokens, self._seconds = 0, 0.0  # Since the last log line.
         self._skipped = self.trainer.read_metrics().skipped
         self._saved, self._saved_at = dataclasses.replace(self._progress), time.monotonic()
@@ -51,7 +51,7 @@ class Loop:
     def run(self, batches: Iterator[Batch]) -> int:
         """Trains until the run is finished. Returns the signal that stopped it sooner, or 0."""
         train, progress, upcoming = self._train, self._progress, next(batches)
-        bar = progress_bar("Training", progress.length, initial=progress.step, unit="step")
+        bar = progress_bar("Training", progress.train_steps, initial=progress.step, unit="step")
         if not self.pacer:
             log.info("The run makes %.2f passes over the training text", self._passes)
         with _stop_signals() as signals, bar, self.profiler:
@@ -59,15 +59,15 @@ class Loop:
                 *chunks, upcoming = upcoming, *itertools.islice(batches, train.batch_chunk)
                 stop, overdue = self._update(chunks, upcoming, signals)
                 step = progress.step
-                if self.pacer and step == self.pacer.due and step < progress.length:
+                if self.pacer and step == self.pacer.due and step < progress.train_steps:
                     bar.total = self._pace(self.pacer)
                 bar.update()
-                finished = step == progress.length
+                finished = step == progress.train_steps
                 if step % train.log_interval == 0 or finished or stop:
                     self._log()
                 if self.validate and (step % train.eval_interval == 0 or finished):
                     self._note_validation(self.validate())
-                if not finished and 0 < train.patience <= progress.since_best:
+                if not finished and 0 < train.patience <= progress.validations_since_best:
                     self._log()
                     log.info(f"Finished at step {step}: {train.patience} validations did no better")
                     finished = True
@@ -80,7 +80,7 @@ class Loop:
     def _update(self, chunks: list[Batch], upcoming: Batch, signals: list[int]) -> tuple[int, bool]:
         """Returns, from one exchange, the first rank's signal and whether a clock wants a save."""
         backend, start = self.trainer.backend, time.perf_counter()
-        self.trainer.update(chunks, upcoming)
+        self.trainer.train_step(chunks, upcoming)
         overdue = 0 < 60 * self._train.save_minutes <= time.monotonic() - self._saved_at
         numbers, wishes = backend.gather(np.array([next(iter(signals), 0), overdue], np.int64)).T
         if self._progress.step == self._first_step + 1:  # The first has compiled.
@@ -94,25 +94,27 @@ class Loop:
     def _pace(self, pacer: Pacer) -> int:
         progress = self._progress
         self.trainer.read_metrics()  # Waits for the device to catch up.
-        progress.length = on_first_rank(
+        progress.train_steps = on_first_rank(
             self.trainer.backend,
-            lambda: self.record_length(pacer.length(progress.step, progress.length)),
+            lambda: self.record_length(pacer.length(progress.step, progress.train_steps)),
         )
-        pacer.move_on(progress.step, progress.length)
+        pacer.move_on(progress.step, progress.train_steps)
         if pacer.due is None:
-            log.info(f"The length is settled: {progress.length} updates, {self._passes:.2f} passes")
-        return progress.length
+            log.info(
+                f"The length is settled: {progress.train_steps} updates, {self._passes:.2f} passes"
+            )
+        return progress.train_steps
 
     @property
     def _passes(self) -> float:
-        to_come = (self._progress.length - self._progress.step) * self._train.batch_chunk
-        return (self._progress.position + to_come) / self.pass_batches
+        to_come = (self._progress.train_steps - self._progress.step) * self._train.batch_chunk
+        return (self._progress.micro_batches_read + to_come) / self.pass_batches
 
     def _log(self) -> None:
         if not self._tokens:
             return
         step, rate, start = self._progress.step, self.trainer.learning_rate, time.perf_counter()
-        metrics = self.trainer.read_metrics(reset=True)  # Waits for the device to catch up.
+        metrics = self.trainer.read_metrics(reset_loss=True)  # Waits for the device to catch up.
         seconds = self._seconds + time.perf_counter() - start
         speed, loss = self._tokens / seconds, metrics.loss
         self.speed.add(self._tokens, seconds, compiled=step == self._first_step)
@@ -138,10 +140,12 @@ class Loop:
 
     def _say_how_far(self) -> None:
         progress = self._progress
-        said = f"{progress.position / self.pass_batches:.2f}"
+        said = f"{progress.micro_batches_read / self.pass_batches:.2f}"
         said += " passes" if self.pacer and self.pacer.due else f" of {self._passes:.2f} passes"
         if timed := progress.step - self._first_step:  # With validations and saves.
-            left = (time.monotonic() - self._warm_at) / timed * (progress.length - progress.step)
+            left = (
+                (time.monotonic() - self._warm_at) / timed * (progress.train_steps - progress.step)
+            )
             said += f", {tqdm.format_interval(left)} left"
         log.info("%s", said)
 
@@ -149,7 +153,7 @@ class Loop:
         progress, self.valid_loss = self._progress, loss
         if is_best := loss < progress.best_loss:
             progress.best_step, progress.best_loss = progress.step, loss
-        progress.since_best = 0 if is_best else progress.since_best + 1
+        progress.validations_since_best = 0 if is_best else progress.validations_since_best + 1
         verdict = "the best so far" if is_best else f"no better than after {progress.best_step}"
         log.info(
             f"Validation after {progress.step} updates: loss {loss:.4f},"
@@ -158,7 +162,7 @@ class Loop:
         self.record(progress.step, {"valid_loss": loss, "valid_perplexity": perplexity(loss)})
 
     def _save_if_sound(self, *, last: bool) -> None:
-        progress, loss = self._progress, self.trainer.trial_loss()
+        progress, loss = self._progress, self.trainer.loss_with_current_weights()
         self._require_sound(self.trainer.read_metrics(), loss)
         if math.isfinite(loss):
             self.save()

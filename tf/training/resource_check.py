@@ -39,15 +39,15 @@ class Room:
         streams = train.train_batch_size // (batch_chunk or train.batch_chunk) // self.ranks
         # Weights, gradients, two moments, the all-reduce's result, and a copy in 16 bits.
         copies = 3 + max(1, self.shares) + (self.ranks > 1) + (self.itemsize == 2) / 2
-        need = memory_estimate.for_weights(model, copies=copies)
-        need += memory_estimate.for_gradients(
+        need = memory_estimate.weight_bytes(model, copies=copies)
+        need += memory_estimate.training_bytes(
             *(model, settings.context, streams, self.itemsize),
-            dropatt=bool(settings.dropout.dropatt),
+            attention_dropout=bool(settings.dropout.dropatt),
             recompute=recompute or train.recompute,
         )
         if train.eval_interval:
             rows = -(-settings.evaluation.eval_batch_size // self.ranks)
-            need += memory_estimate.for_reading(
+            need += memory_estimate.inference_bytes(
                 model, settings.evaluation_context, rows, self.itemsize
             )
         return need
@@ -59,7 +59,7 @@ class Room:
             if not startup.has_gpu():
                 free = available_host_memory() / placement().local_size
                 advice = f"{self._advice(free)} --nomemory_check tries anyway."
-                memory_estimate.require(
+                memory_estimate.require_memory(
                     need, "Each rank" if self.ranks > 1 else "This run", advice, free
                 )
             self._require_disk(progress)
@@ -88,9 +88,13 @@ class Room:
 
     def _require_disk(self, progress: Progress) -> None:
         model, train, folder = self.model, self.settings.train, ModelFolder(self.settings.model_dir)
-        remembered = model.n_layer * train.streams * self.settings.context.mem_len * model.d_model
-        size = int(memory_estimate.for_weights(model, copies=3)) + 4 * remembered
-        saves = -((progress.step - progress.length) // (train.save_steps or progress.length))
+        remembered = (
+            model.n_layer * train.micro_batch_size * self.settings.context.mem_len * model.d_model
+        )
+        size = int(memory_estimate.weight_bytes(model, copies=3)) + 4 * remembered
+        saves = -(
+            (progress.step - progress.train_steps) // (train.save_steps or progress.train_steps)
+        )
         # A checkpoint is written before the oldest is deleted.
         room = train.keep_checkpoints + 1 - (len(folder.checkpoints()) if progress.step else 0)
         count, free = max(1, min(saves, room)), shutil.disk_usage(folder.path).free

@@ -19,15 +19,16 @@ from ..checkpoints.saved_checkpoint import (
 from ..config import auto_rules
 from ..config.command_settings import EvaluationContext, RunSettings
 from ..config.presets import AUTO
-from ..config.training_options import OptimizerConfig, Stretch
+from ..config.training_options import OptimizerConfig, ScheduleExtension
 from ..data_utils import Corpus
 from ..distributed.backend import on_first_rank
-from ..nn.execution import shares_that_pay
-from ..nn.specs import Spec
-from ..nn.weights import Source
+from ..nn.execution import choose_cpu_workers
+from ..nn.initialization import WeightSource
+from ..nn.weight_specs import WeightSpec
 from ..system.console import log
 from . import state
-from .step import Progress, Trainer, rate_at
+from .schedule import learning_rate_at
+from .step import Progress, Trainer
 
 _RARE_SHARE = 0.1
 _VALIDATION = {"text", "eval_batch_size", "max_eval_batch", *EvaluationContext.flags()}
@@ -41,7 +42,7 @@ class StartingPoint:
         self._folder, self._vocabulary = ModelFolder(settings.model_dir), corpus.vocabulary()
         self.saved: SavedCheckpoint | None = None
         self.progress = Progress(settings.train.train_steps)
-        self._stretch: Stretch | None = None
+        self._stretch: ScheduleExtension | None = None
 
     def find(self) -> bool:
         """False if the run is finished."""
@@ -54,9 +55,12 @@ class StartingPoint:
             self.saved = open_checkpoint(Path(train.warm_start_path), self._checked)
         for prefix in () if self._resumes or folder.description() else folder.checkpoints():
             bundle.Checkpoint(prefix).architecture()  # Another kind of model is not ours to move.
-        if progress.step < progress.length and not 0 < train.patience <= progress.since_best:
+        if (
+            progress.step < progress.train_steps
+            and not 0 < train.patience <= progress.validations_since_best
+        ):
             return True
-        more = "Raise --patience" if progress.step < progress.length else "Raise --train_steps"
+        more = "Raise --patience" if progress.step < progress.train_steps else "Raise --train_steps"
         more = "Give --minutes=N" if self._settings.preset.preset == AUTO else more
         folder.publish()  # A kill may have come right after the last save.
         log.info(
@@ -83,24 +87,28 @@ class StartingPoint:
         now = {**given, **self._corpus.settings()}
         is_as_before = all(now[n] == before[n] for n in _VALIDATION & now.keys() & before.keys())
         if is_as_before and (not self._stretch or progress.step > self._stretch.start):
-            progress.since_best = checkpoint.number(state.SINCE_BEST_KEY, 0)
+            progress.validations_since_best = checkpoint.number(state.SINCE_BEST_KEY, 0)
         if "minutes" in given and "train_steps" not in given:
             self._add_minutes(saved.description, given["minutes"])
 
     def _add_minutes(self, before: Description, minutes: float) -> None:
         """The shorter the new stretch is beside the run so far, the lower its peak."""
-        settings, progress, last = self._settings, self.progress, self._stretch or Stretch()
+        settings, progress, last = (
+            self._settings,
+            self.progress,
+            self._stretch or ScheduleExtension(),
+        )
         recorded = OptimizerConfig.of(before.training)
-        rate = rate_at(recorded, progress, self._stretch)
-        a_minute = (progress.length - last.start) / (before.training.get("minutes") or minutes)
+        rate = learning_rate_at(recorded, progress.step, progress.train_steps, self._stretch)
+        a_minute = (progress.train_steps - last.start) / (before.training.get("minutes") or minutes)
         steps = max(
             2 * auto_rules.VALIDATIONS, round(a_minute * minutes)
         )  # The clock will correct it.
         peak = max(math.sqrt(steps / (steps + progress.step)), rate / (recorded.learning_rate or 1))
         warm_up = settings.given.get("warmup_steps", auto_rules.warmup_steps(steps))
         peak = 1.0 if "learning_rate" in settings.given else peak
-        self._stretch = Stretch(progress.step, rate, warm_up, peak)
-        progress.length, progress.since_best = progress.step + steps, 0
+        self._stretch = ScheduleExtension(progress.step, rate, warm_up, peak)
+        progress.train_steps, progress.validations_since_best = progress.step + steps, 0
 
     def description(self, ranks: int) -> Description:
         settings, corpus, vocabulary = self._settings, self._corpus, self._vocabulary
@@ -113,8 +121,8 @@ class StartingPoint:
             model = settings.new_model(size, corpus.info.cutoffs)
             start = Description(model, settings.context)
         if recipe["shares"] is None:  # They decide the dropout's masks, so a resume must keep them.
-            shape = settings.train.streams // ranks, settings.context.tgt_len
-            recipe["shares"] = shares_that_pay(settings.device, model, *shape)
+            shape = settings.train.micro_batch_size // ranks, settings.context.tgt_len
+            recipe["shares"] = choose_cpu_workers(settings.device, model, *shape)
         inputs = dict(recipe)
         if self._resumes:  # What the run began with has had its effect, and stays on record.
             began = {"warm_start_path", *vars(settings.corpus)} & start.training.keys()
@@ -124,7 +132,7 @@ class StartingPoint:
             model,
             settings.evaluation_context,
             vocabulary.fingerprint if vocabulary else start.vocabulary,
-            recipe | {"cutoffs": model.cutoffs or (0,), "train_steps": self.progress.length},
+            recipe | {"cutoffs": model.cutoffs or (0,), "train_steps": self.progress.train_steps},
             places_of(inputs, settings.model_dir),
             {"settings": corpus.settings(), "train_tokens": corpus.tokens("train") or 0},
             stretch=self._stretch,
@@ -137,10 +145,10 @@ class StartingPoint:
         backend, model, streams = trainer.backend, trainer.model, {}
         # The text or the flags may have changed, and only a better one may replace the best.
         if validate and on_first_rank(backend, lambda: self._load_best(trainer)):
-            backend.broadcast(model.weights.parts)
-            model.working.follow(model.weights)
+            backend.broadcast(model.weights.flat())
+            model.compute_weights.copy_from(model.weights)
             self.progress.best_loss = validate()
-        trainer.progress, trainer.stretch = self.progress, description.stretch
+        trainer.progress, trainer.schedule_extension = self.progress, description.stretch
         on_first_rank(backend, lambda: streams.update(self._load_here(trainer, description)))
         state.share(trainer, streams)
         self.saved = None  # An open checkpoint would keep its disk space.
@@ -190,7 +198,7 @@ class StartingPoint:
             log.info("Changed since then: %s", ", ".join(changes))
 
 
-def _grown(saved: SavedCheckpoint) -> Source:
+def _grown(saved: SavedCheckpoint) -> WeightSource:
     """The weights, with the mean of the rarest tokens' rows and biases for each new token.
 
     Its logit is then the mean of theirs in every context, so it starts as a rare one. Zeros or
@@ -198,7 +206,7 @@ def _grown(saved: SavedCheckpoint) -> Source:
     """
     rare = max(1, round(_RARE_SHARE * saved.description.model.cluster_sizes[-1]))
 
-    def read(name: str, spec: Spec) -> np.ndarray:
+    def read(name: str, spec: WeightSpec) -> np.ndarray:
         old = saved.checkpoint.source()(name, spec)
         if not (added := spec.shape[0] - len(old)):
             return old

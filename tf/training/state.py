@@ -20,29 +20,34 @@ _COUNTERS = ("loss_scale", "skipped", "skipped_in_a_row", "finite_in_a_row", "fi
 
 def save(trainer: Trainer, folder: ModelFolder) -> None:
     """Every rank must call this together."""
-    progress, optimizer, settings = trainer.progress, trainer.optimizer, trainer.settings
+    progress, optimizer = trainer.progress, trainer.optimizer
     others: dict[str, Any] = {
         "global_step": np.int64(progress.step),
-        "run/position": np.int64(progress.position),
-        "run/streams": np.int64(settings.train.streams),
-        "run/tgt_len": np.int64(settings.context.tgt_len),
+        "run/position": np.int64(progress.micro_batches_read),
+        "run/streams": np.int64(trainer.train_config.micro_batch_size),
+        "run/tgt_len": np.int64(trainer.context.tgt_len),
         "run/scales_loss": np.int64(trainer.scales_loss),
         **{f"run/{name}": variable for name, variable in trainer.optimizer_state.items()},
         BEST_STEP_KEY: np.int64(progress.best_step),
         BEST_LOSS_KEY: np.float64(progress.best_loss),
-        SINCE_BEST_KEY: np.int64(progress.since_best),
+        SINCE_BEST_KEY: np.int64(progress.validations_since_best),
         **{f"run/{name}": getattr(trainer.metrics, name) for name in _COUNTERS},
     }
-    for name, own in trainer.backward.state.items():
+    for name, own in trainer.accumulator.memories.items():
         by_rank = trainer.backend.gather(tf.cast(own, tf.float32).numpy())
         if trainer.backend.rank == 0:  # Rank r holds the streams r, r + R, ...
-            streams = by_rank.swapaxes(0, 1).reshape(settings.train.streams, *own.shape[1:])
+            streams = by_rank.swapaxes(0, 1).reshape(
+                trainer.train_config.micro_batch_size, *own.shape[1:]
+            )
             others[f"run/{name}"] = tf.constant(streams)
-    groups = {"": trainer.model.weights, **optimizer.slots}
+    groups = {
+        "": trainer.model.weights,
+        **{f"/{n}": moment for n, moment in optimizer.moments.items()},
+    }
 
     def write() -> None:
         folder.add(progress.step, lambda prefix: bundle.write(prefix, groups, others))
-        folder.prune(settings.train.keep_checkpoints, progress.best_step, bundle.is_ours)
+        folder.prune(trainer.train_config.keep_checkpoints, progress.best_step, bundle.is_ours)
 
     on_first_rank(trainer.backend, write)
     nvidia_log.info("Model saved in path: %s", folder.checkpoint(progress.step))
@@ -50,24 +55,24 @@ def save(trainer: Trainer, folder: ModelFolder) -> None:
 
 def restore(trainer: Trainer, saved: Checkpoint) -> dict[str, np.ndarray]:
     """Rank 0's part of a resume. Returns the state of every stream, for `share`."""
-    settings, optimizer, progress = trainer.settings, trainer.optimizer, trainer.progress
+    optimizer, progress = trainer.optimizer, trainer.progress
     trainer.model.weights.assign(saved.source())
-    if all(map(saved.has_slot, optimizer.slots)):
-        for name, slot in optimizer.slots.items():
-            slot.assign(saved.source(name))
-        optimizer.updates.assign(saved.step)  # The original's checkpoints have no other count.
+    if all(saved.has_slot(f"/{name}") for name in optimizer.moments):
+        for name, slot in optimizer.moments.items():
+            slot.assign(saved.source(f"/{name}"))
+        optimizer.steps.assign(saved.step)  # The original's checkpoints have no other count.
         for name, variable in trainer.optimizer_state.items():
             if f"run/{name}" in saved.shapes:
                 variable.assign(saved[f"run/{name}"])
     else:
-        log.info("The checkpoint has no %s state; that starts afresh", settings.optimizer.optimizer)
+        log.info("The checkpoint has no %s state; that starts afresh", optimizer.config.optimizer)
     if saved.number("run/scales_loss", None) == trainer.scales_loss:
         for name in _COUNTERS:
             getattr(trainer.metrics, name).assign(saved[f"run/{name}"])
-    progress.step, progress.position = saved.step, _position(trainer, saved)
-    if saved.number("run/streams", None) != settings.train.streams:
+    progress.step, progress.micro_batches_read = saved.step, _position(trainer, saved)
+    if saved.number("run/streams", None) != trainer.train_config.micro_batch_size:
         return {}
-    return {name: saved[f"run/{name}"] for name in trainer.backward.state}
+    return {name: saved[f"run/{name}"] for name in trainer.accumulator.memories}
 
 
 def share(trainer: Trainer, streams: dict[str, np.ndarray]) -> None:
@@ -77,13 +82,13 @@ def share(trainer: Trainer, streams: dict[str, np.ndarray]) -> None:
         backend, lambda: (dataclasses.asdict(trainer.progress), list(streams))
     )
     trainer.progress = Progress(**progress)
-    backend.broadcast(trainer.model.weights.parts)
+    backend.broadcast(trainer.model.weights.flat())
     if trainer.progress.step:
-        slots = [part for slot in optimizer.slots.values() for part in slot.parts]
+        slots = [part for slot in optimizer.moments.values() for part in slot.flat()]
         backend.broadcast([*slots, *trainer.optimizer_state.values(), *trainer.metrics])
     for name in names:
-        own = trainer.backward.state[name]
-        rows = np.zeros((trainer.settings.train.streams, *own.shape[1:]), np.float32)
+        own = trainer.accumulator.memories[name]
+        rows = np.zeros((trainer.train_config.micro_batch_size, *own.shape[1:]), np.float32)
         if streams and (kept := min(rows.shape[1], streams[name].shape[1])):
             rows[:, -kept:] = streams[name][:, -kept:]
         backend.broadcast([every := tf.Variable(rows)])
@@ -96,19 +101,19 @@ def holds_a_run(saved: Checkpoint) -> bool:
 
 
 def _position(trainer: Trainer, saved: Checkpoint) -> int:
-    train, tgt_len = trainer.settings.train, trainer.settings.context.tgt_len
+    train, tgt_len = trainer.train_config, trainer.context.tgt_len
     position: int = saved.number("run/position", saved.step * train.batch_chunk)
     if not holds_a_run(saved):
         log.info("The checkpoint has no memory or place in the data; going on from its step")
         return position
     streams, length = saved.number("run/streams", 0), saved.number("run/tgt_len", 0)
-    if (streams, length) == (train.streams, tgt_len):
+    if (streams, length) == (train.micro_batch_size, tgt_len):
         return position
-    position = round(position * streams * length / (train.streams * tgt_len))
+    position = round(position * streams * length / (train.micro_batch_size * tgt_len))
     log.info(
         "The batch layout changed from %d streams of %d tokens to %d of %d; going on from the"
         " matching place in the data, batch %d%s",
-        *(streams, length, train.streams, tgt_len, position),
-        "" if streams == train.streams else ", with an empty memory",
+        *(streams, length, train.micro_batch_size, tgt_len, position),
+        "" if streams == train.micro_batch_size else ", with an empty memory",
     )
     return position

@@ -1,8 +1,15 @@
-"""One update: the gradients of its chunks, one all-reduce, one step of the optimizer.
+"""One training step.
 
-Nothing here waits for the device. Whether an update is finite is decided on it, and the figures for
-the log add up on it until `read_metrics` fetches them. A copy to a GPU waits for all the work
-before it, so each chunk's ids travel while the chunk before them is launched.
+1. Each rank runs its micro-batches forwards and backwards, and adds up their gradients. Under --amp
+   it multiplies with a 16-bit copy of the weights, and in float16 it scales the loss.
+2. One all-reduce sums the float32 gradients over the ranks.
+3. The optimizer unscales and clips the sums, moves the float32 weights, and refreshes the 16-bit
+   copy. All ranks have the same sums, so all take the same step, or all skip it after an overflow.
+4. The loss scale and the metrics are updated.
+
+Nothing here waits for the device. The metrics add up on it until `read_metrics` fetches them. A
+copy to a GPU waits for all the work before it, so each micro-batch is sent before the one ahead of
+it runs.
 """
 
 import dataclasses
@@ -13,196 +20,257 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ..config.command_settings import RunSettings
-from ..config.training_options import OptimizerConfig, Stretch
+from ..config.model_options import ContextConfig, DropoutConfig
+from ..config.training_options import OptimizerConfig, ScheduleExtension, TrainConfig
 from ..data_utils import Batch
 from ..distributed.backend import DistributedBackend
-from ..inference.runner import padded
-from ..lamb import Optimizer, RowOptimizer, learning_rate
-from ..model import Forward, TransformerXL
-from ..nn.kernels import compiled
-from ..nn.ngrams import Rows
-from ..nn.specs import NGRAM_TABLE
+from ..lamb import Optimizer
+from ..model import TransformerXL
+from ..nn.fused_ops import xla_function
+from ..nn.padding import padded
 from ..nn.transfer import on_host
+from ..nn.weight_specs import NGRAM_EMBEDDINGS
 from ..system.host import return_free_heap
-from .gradients import Backward, SharedBackward
-
-DOUBLE_SCALE_AFTER = 2000  # Finite updates in a row.
+from .gradients import CpuWorkersAccumulator, GradientAccumulator
+from .loss_scale import first_loss_scale, next_loss_scale
+from .ngram_optimizer import NgramOptimizer, RowGradients
+from .schedule import learning_rate_at
 
 
 @dataclasses.dataclass
 class Progress:
-    """Where a run stands. With the seed, `step` is also its random state."""
+    """Where a run stands. Together with the seed, `step` also decides its random numbers."""
 
-    length: int  # The step at which it is finished.
+    train_steps: int  # The step at which the run is finished.
     step: int = 0
-    position: int = 0  # Batches read, over all passes.
+    micro_batches_read: int = 0  # Over all epochs.
     best_step: int = 0
     best_loss: float = math.inf
-    since_best: int = 0  # Validations in a row that were not the best.
+    validations_since_best: int = 0
 
 
 class Metrics(NamedTuple):
-    """Over all ranks. `loss_sum` and `losses` cover the finite updates since the last log line."""
+    """A run's figures, averaged over the ranks. Checkpoints store some under these names."""
 
-    loss_sum: float
-    losses: float
+    loss_sum: float  # Of the finite steps since the last log line.
+    loss_count: float  # The number of those steps.
     first_loss: float
-    gradient_norm: float
+    gradient_norm: float  # Of the last step, before clipping.
     loss_scale: float
-    skipped: float
+    skipped: float  # Steps whose gradient was not finite.
     skipped_in_a_row: float
     finite_in_a_row: float
 
     @property
     def loss(self) -> float:
-        return self.loss_sum / self.losses if self.losses else math.nan
+        """The mean loss since the last log line."""
+        return self.loss_sum / self.loss_count if self.loss_count else math.nan
+
+
+class HostBatch(NamedTuple):
+    """A micro-batch in the host's memory, padded to the full length."""
+
+    ids: tf.Tensor
+    labels: tf.Tensor
+    dropout_seeds: tf.Tensor
 
 
 class Trainer:
+    """Takes the training steps of one rank. Every rank must call its methods together."""
+
     def __init__(
-        self, model: TransformerXL, settings: RunSettings, backend: DistributedBackend
+        self,
+        model: TransformerXL,
+        backend: DistributedBackend,
+        *,
+        train: TrainConfig,
+        optimizer: OptimizerConfig,
+        context: ContextConfig,
+        dropout: DropoutConfig,
+        seed: int,
     ) -> None:
-        self.model, self.settings, self.backend = model, settings, backend
-        self.progress = Progress(settings.train.train_steps)
-        self.stretch: Stretch | None = None
-        self.optimizer = Optimizer(model.weights, settings.optimizer, model.working)
-        streams, context = settings.train.streams // backend.size, settings.context
-        self.forward = Forward(model, context, settings.dropout, recompute=settings.train.recompute)
-        job, shares = (self.forward, self.optimizer.gradients, streams), model.execution.shares
-        self.backward = SharedBackward(*job, shares) if shares else Backward(*job)
-        tables = model.weights.held.get(NGRAM_TABLE)
-        self.row_optimizer = RowOptimizer(tables[0], settings.optimizer) if tables else None
-        self.optimizer_state = {"optimizer_updates": self.optimizer.updates}  # Beside its slots.
-        if self.row_optimizer:
-            self.optimizer_state["ngram_squares"] = self.row_optimizer.squares
+        self.model = model
+        self.backend = backend
+        self.train_config = train
+        self.context = context
+        self._seed = seed
+        self.progress = Progress(train.train_steps)
+        self.schedule_extension: ScheduleExtension | None = None
+
+        self.optimizer = Optimizer(model.weights, optimizer, model.compute_weights)
+        self.ngram_optimizer = None
+        if model.config.ngram_rows:
+            [matrix] = model.weights.shards(NGRAM_EMBEDDINGS)
+            self.ngram_optimizer = NgramOptimizer(matrix, optimizer)
+
+        batch_size = train.micro_batch_size // backend.size
+        accumulator = CpuWorkersAccumulator if model.execution.cpu_workers else GradientAccumulator
+        self.accumulator = accumulator(
+            model, context, dropout, self.optimizer.gradients, batch_size, recompute=train.recompute
+        )
+
         self.scales_loss = model.execution.dtype == "float16"
-        # The same fields, as variables on the device.
-        start = dict.fromkeys(Metrics._fields, 0.0) | {"loss_scale": 1.0}
-        if self.scales_loss:
-            start["loss_scale"] = _first_loss_scale(streams * context.tgt_len)
-        self.metrics: Any = Metrics(*map(tf.Variable, start.values()))
-        self._chunk_losses = tf.Variable(0.0)
-        self._last_chunk: list[tf.Tensor] = []
-        self._sent: Any = None
-        ids = tf.TensorSpec((streams, context.tgt_len), tf.int32)
-        host = [ids, ids, tf.TensorSpec(self.backward.seeds_shape, tf.int64)]
-        self._send = tf.function(self.backward.send, autograph=False).get_concrete_function(*host)
-        sent = tf.nest.map_structure(tf.TensorSpec.from_tensor, self._send.structured_outputs)
-        signature = [sent, host, tf.TensorSpec(())]
-        self.run_chunk = tf.function(self._run_chunk, input_signature=signature, autograph=False)
-        self.run_update = tf.function(self._run_update, autograph=False)
+        loss_scale = first_loss_scale(batch_size * context.tgt_len) if self.scales_loss else 1.0
+        self.metrics = _metric_variables(loss_scale)
+        self._loss_sum_of_step = tf.Variable(0.0)
+
+        self._trace_functions(batch_size)
+        self._batch_on_device: Any = None  # The micro-batch that runs next.
+        self._last_batch: Any = None
 
     @property
     def learning_rate(self) -> float:
-        return rate_at(self.settings.optimizer, self.progress, self.stretch)
+        """The learning rate of the next step."""
+        progress = self.progress
+        return learning_rate_at(
+            self.optimizer.config, progress.step, progress.train_steps, self.schedule_extension
+        )
 
-    def update(self, chunks: Sequence[Batch], upcoming: Batch) -> None:
-        """`upcoming` is the first chunk of the next update."""
+    @property
+    def optimizer_state(self) -> dict[str, tf.Variable]:
+        """The optimizers' variables other than the moments, by their names in a checkpoint."""
+        state = {"optimizer_updates": self.optimizer.steps}
+        if self.ngram_optimizer:
+            state["ngram_squares"] = self.ngram_optimizer.squares
+        return state
+
+    def train_step(self, micro_batches: Sequence[Batch], upcoming: Batch) -> None:
+        """Takes one step. `upcoming` is the next step's first micro-batch, which is sent ahead."""
         step = self.progress.step
-        inputs = self._on_host(chunks, step) + self._on_host([upcoming], step + 1)
-        if compiles := self._sent is None:
-            self.model.working.follow(self.model.weights)  # They may have been loaded since.
-            self._sent = self._send(*inputs[0])
-        [rate] = on_host(np.float32(self.learning_rate))
-        rows = []
-        for following in inputs[1:]:
-            self._sent, sent_rate, own = self.run_chunk(self._sent, following, rate)
-            rows.append(own)
-            if compiles:
-                return_free_heap()
-        if self.row_optimizer:
-            self.row_optimizer.decay(step, self.learning_rate)
-        self.run_update(sent_rate, rows)
-        if compiles:
+        batches = self._on_host(micro_batches, step)
+        is_first_call = self._batch_on_device is None
+        if is_first_call:
+            self.model.compute_weights.copy_from(self.model.weights)  # They may have been restored.
+            self._batch_on_device = self._send(*batches[0])
+
+        learning_rate = on_host(np.float32(self.learning_rate))
+        ngram_gradients = []
+        for next_batch in [*batches[1:], *self._on_host([upcoming], step + 1)]:
+            self._batch_on_device, learning_rate_on_device, rows = self.run_micro_batch(
+                self._batch_on_device, next_batch, learning_rate
+            )
+            ngram_gradients.append(rows)
+            if is_first_call:
+                return_free_heap()  # Compiling has just freed a lot.
+
+        if self.ngram_optimizer:
+            self.ngram_optimizer.decay(step, self.learning_rate)
+        self.run_optimizer(learning_rate_on_device, ngram_gradients)
+        if is_first_call:
             return_free_heap()
-        self._last_chunk = inputs[-2]
+
+        self._last_batch = batches[-1]
         self.progress.step += 1
-        self.progress.position += len(chunks)
+        self.progress.micro_batches_read += len(micro_batches)
 
-    def _on_host(self, chunks: Sequence[Batch], step: int) -> list[list[tf.Tensor]]:
-        """Each chunk's ids, labels and seeds."""
-        random = np.random.default_rng([self.settings.init.seed, self.backend.rank, step])
-        length, shape = self.settings.context.tgt_len, self.backward.seeds_shape
-        return [
-            on_host(*(padded(ids, length) for ids in chunk), random.integers(2**63, size=shape))
-            for chunk in chunks
-        ]
+    def read_metrics(self, *, reset_loss: bool = False) -> Metrics:
+        """Waits for the device, and returns the metrics. `reset_loss` starts a new mean loss."""
+        own = tf.stack(self.metrics).numpy().astype(np.float64)
+        if reset_loss:
+            self.metrics.loss_sum.assign(0)
+            self.metrics.loss_count.assign(0)
+        return Metrics(*(self.backend.sum(own) / self.backend.size).tolist())
 
-    def trial_loss(self) -> float:
-        """The last chunk's loss under the weights as they are now, which no loss has seen yet.
+    def loss_with_current_weights(self) -> float:
+        """Returns the last micro-batch's loss under the weights that the last step has left.
 
-        It is not finite if any weight is not. Every rank must call this together. It leaves no
-        trace. A forward pass alone would be less work, but would have to be compiled.
+        No loss has been computed with those weights yet, so this tells whether they are fit to be
+        saved. The result is NaN if any weight is not finite. The run's state does not change.
         """
-        state = {name: variable.read_value() for name, variable in self.backward.state.items()}
-        self.run_chunk(self._send(*self._last_chunk), self._last_chunk, *on_host(np.float32(0)))
-        loss = (self._chunk_losses + 0 * tf.linalg.global_norm(self.model.weights.parts)).numpy()
-        for name, variable in self.backward.state.items():
-            variable.assign(state[name])
-        for total in (self._chunk_losses, *self.optimizer.gradients.parts):
+        memories = self.accumulator.memories
+        saved_memories = {name: variable.read_value() for name, variable in memories.items()}
+        # A forward pass alone would be less work, but it would have to be compiled.
+        batch = self._last_batch
+        self.run_micro_batch(self._send(*batch), batch, on_host(np.float32(0)))
+        nan_unless_finite = 0 * tf.linalg.global_norm(self.model.weights.flat())
+        loss = (self._loss_sum_of_step + nan_unless_finite).numpy()
+
+        for name, variable in memories.items():
+            variable.assign(saved_memories[name])
+        for total in (self._loss_sum_of_step, *self.optimizer.gradients.flat()):
             total.assign(tf.zeros(total.shape))
         return float(self.backend.sum(np.array([loss]))[0]) / self.backend.size
 
-    def read_metrics(self, *, reset: bool = False) -> Metrics:
-        """Every rank must call this together."""
-        own = tf.stack(self.metrics).numpy().astype(np.float64)
-        if reset:
-            self.metrics.loss_sum.assign(0)
-            self.metrics.losses.assign(0)
-        return Metrics(*(self.backend.sum(own) / self.backend.size).tolist())
+    def _run_micro_batch(
+        self, batch: Any, next_batch: HostBatch, learning_rate: tf.Tensor
+    ) -> tuple[Any, tf.Tensor, RowGradients | None]:
+        """Stage 1. Also returns `next_batch` and the learning rate, sent to the device."""
+        next_on_device = self.accumulator.send(*next_batch)
+        learning_rate_on_device = tf.abs(learning_rate)  # Any real operation makes the copy.
+        result = self.accumulator.accumulate(batch, self.metrics.loss_scale)
+        self._loss_sum_of_step.assign_add(result.mean_loss)
+        return next_on_device, learning_rate_on_device, result.ngram_gradients
 
-    def _run_chunk(
-        self, segment: Any, following: list[tf.Tensor], rate: tf.Tensor
-    ) -> tuple[Any, tf.Tensor, Rows | None]:
-        """Also brings the following chunk and the rate to the device."""
-        sent = self.backward.send(*following), tf.abs(rate)
-        outcome = self.backward(segment, self.metrics.loss_scale)
-        self._chunk_losses.assign_add(outcome.mean)
-        return *sent, outcome.rows
-
-    def _run_update(self, rate: tf.Tensor, rows: list[Rows]) -> None:
+    def _run_optimizer(self, learning_rate: tf.Tensor, ngram_gradients: list[RowGradients]) -> None:
+        """Stages 2 to 4. `ngram_gradients` has an entry for each micro-batch."""
         if self.backend.size > 1:
-            gradients = self.optimizer.gradients.parts
-            summed = self.backend.sum_gradients([gradient.value() for gradient in gradients])
-            for gradient, value in zip(gradients, summed, strict=True):
-                gradient.assign(value, read_value=False)
-        scale = 1 / (self.settings.train.batch_chunk * self.backend.size * self.metrics.loss_scale)
-        norm = self.optimizer.apply(rate, scale)
-        if self.row_optimizer:
-            with tf.control_dependencies([norm]):  # All ranks exchange in one order.
-                read = [tf.concat(parts, 0) for parts in zip(*rows, strict=True)]
-                self.row_optimizer.apply(Rows(*self.backend.stack(read)), rate, scale, norm)
-        self._record(norm)
+            gradients = self.optimizer.gradients.flat()
+            sums = self.backend.sum_gradients([gradient.value() for gradient in gradients])
+            for gradient, total in zip(gradients, sums, strict=True):
+                gradient.assign(total, read_value=False)
 
-    @compiled
-    def _record(self, norm: tf.Tensor) -> None:
-        m, finite = self.metrics, tf.math.is_finite(norm)
-        loss = self._chunk_losses / self.settings.train.batch_chunk
-        self._chunk_losses.assign(0)
-        counts = tf.math.is_finite(loss)  # It may be, when only the scaled gradient overflows.
-        m.loss_sum.assign_add(tf.where(counts, loss, 0.0))
-        m.losses.assign_add(tf.cast(counts, tf.float32))
-        m.first_loss.assign(tf.where(counts & (m.first_loss == 0), loss, m.first_loss))
-        m.gradient_norm.assign(norm)
-        m.skipped.assign_add(tf.cast(~finite, tf.float32))
-        m.skipped_in_a_row.assign(tf.where(finite, 0.0, m.skipped_in_a_row + 1))
-        calm = m.finite_in_a_row.assign(tf.where(finite, m.finite_in_a_row + 1, 0.0))
+        # The sums cover all micro-batches of all ranks, and still carry the loss scale.
+        micro_batches = self.train_config.batch_chunk * self.backend.size
+        gradient_scale = 1 / (micro_batches * self.metrics.loss_scale)
+        norm = self.optimizer.apply(learning_rate, gradient_scale)
+
+        if self.ngram_optimizer:
+            with tf.control_dependencies([norm]):  # All ranks must exchange in the same order.
+                own_rows = [tf.concat(parts, 0) for parts in zip(*ngram_gradients, strict=True)]
+                all_rows = RowGradients(*self.backend.all_gather(own_rows))
+            is_finite = tf.math.is_finite(norm)
+            self.ngram_optimizer.apply(all_rows, learning_rate, gradient_scale, is_finite)
+        self._update_metrics(norm)
+
+    @xla_function
+    def _update_metrics(self, gradient_norm: tf.Tensor) -> None:
+        metrics = self.metrics
+        loss = self._loss_sum_of_step / self.train_config.batch_chunk
+        self._loss_sum_of_step.assign(0)
+        # A skipped step's loss counts too, if only its scaled gradient has overflowed.
+        has_loss = tf.math.is_finite(loss)
+        metrics.loss_sum.assign_add(tf.where(has_loss, loss, 0.0))
+        metrics.loss_count.assign_add(tf.cast(has_loss, tf.float32))
+        is_first_loss = has_loss & (metrics.first_loss == 0)
+        metrics.first_loss.assign(tf.where(is_first_loss, loss, metrics.first_loss))
+
+        metrics.gradient_norm.assign(gradient_norm)
+        was_taken = tf.math.is_finite(gradient_norm)
+        metrics.skipped.assign_add(tf.cast(~was_taken, tf.float32))
+        metrics.skipped_in_a_row.assign(tf.where(was_taken, 0.0, metrics.skipped_in_a_row + 1))
+        metrics.finite_in_a_row.assign(tf.where(was_taken, metrics.finite_in_a_row + 1, 0.0))
         if self.scales_loss:
-            factor = tf.where(finite, tf.where(calm % DOUBLE_SCALE_AFTER == 0, 2.0, 1.0), 0.5)
-            m.loss_scale.assign(tf.maximum(m.loss_scale * factor, 1.0))
+            metrics.loss_scale.assign(next_loss_scale(metrics.loss_scale, metrics.finite_in_a_row))
+
+    def _trace_functions(self, batch_size: int) -> None:
+        """Fixes the shapes of a step's functions, so that none is ever traced a second time."""
+        ids = tf.TensorSpec((batch_size, self.context.tgt_len), tf.int32)
+        host_specs = HostBatch(ids, ids, tf.TensorSpec(self.accumulator.seeds_shape, tf.int64))
+        send = tf.function(self.accumulator.send, autograph=False)
+        self._send = send.get_concrete_function(*host_specs)
+        device_specs = tf.nest.map_structure(
+            tf.TensorSpec.from_tensor, self._send.structured_outputs
+        )
+        signature = [device_specs, host_specs, tf.TensorSpec(())]
+        self.run_micro_batch = tf.function(self._run_micro_batch, signature, autograph=False)
+        self.run_optimizer = tf.function(self._run_optimizer, autograph=False)
+
+    def _on_host(self, micro_batches: Sequence[Batch], step: int) -> list[HostBatch]:
+        """Pads the micro-batches of `step`, and draws their dropout seeds."""
+        generator = np.random.default_rng([self._seed, self.backend.rank, step])
+        batches = []
+        for ids, labels in micro_batches:
+            seeds = generator.integers(2**63, size=self.accumulator.seeds_shape)
+            arrays = (
+                padded(ids, self.context.tgt_len),
+                padded(labels, self.context.tgt_len),
+                seeds,
+            )
+            batches.append(HostBatch(*map(on_host, arrays)))
+        return batches
 
 
-def rate_at(config: OptimizerConfig, progress: Progress, stretch: Stretch | None) -> float:
-    """A `stretch` has a schedule of its own, which starts from the rate that the run had."""
-    if stretch is None:
-        return learning_rate(config, progress.step, progress.length)
-    step, warm_up = max(0, progress.step - stretch.start), stretch.warmup_steps
-    own = dataclasses.replace(config, warmup_steps=warm_up)
-    fading = stretch.first_rate * (1 - step / warm_up) if step < warm_up else 0.0
-    return stretch.peak * learning_rate(own, step, progress.length - stretch.start) + fading
-
-
-def _first_loss_scale(tokens: int) -> float:
-    """Each of a rank's tokens carries its share of the scale, so very few would overflow."""
-    return 2.0 ** min(15, 8 + tokens.bit_length())
+def _metric_variables(loss_scale: float) -> Any:
+    """Returns a `Metrics` whose fields are variables on the device."""
+    first_values = dict.fromkeys(Metrics._fields, 0.0) | {"loss_scale": loss_scale}
+    return Metrics(**{name: tf.Variable(value) for name, value in first_values.items()})

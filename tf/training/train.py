@@ -25,13 +25,14 @@ from ..distributed.backend import DistributedBackend, on_first_rank
 from ..distributed.connect import join_ranks
 from ..exp_utils import Profiler, Report, exit_status
 from ..inference import generation
+from ..inference.batch_scoring import score_batches
 from ..inference.loading import load_text_model
-from ..inference.runner import Layout, score_batches
-from ..inference.tensorflow_backend import TensorFlowRuntime
+from ..inference.runner import RunnerConfig
+from ..inference.tensorflow_backend import TensorFlowBackend
 from ..model import TransformerXL
 from ..nn.execution import Execution, choose_execution
-from ..nn.specs import count_parameters
-from ..nn.weights import initial_values, zeros
+from ..nn.initialization import initial_values, zeros
+from ..nn.weight_specs import count_parameters
 from ..system import startup
 from ..system.console import log, nvidia_log
 from ..system.errors import UserError
@@ -60,7 +61,7 @@ def train(settings: RunSettings, corpus: Corpus) -> int:
         config, shares = description.model, description.training["shares"]
         _require_one_recipe(settings, corpus, backend)
 
-        execution = dataclasses.replace(choose_execution(settings.device), shares=shares)
+        execution = dataclasses.replace(choose_execution(settings.device), cpu_workers=shares)
         room = Room(config, settings, backend.size, tf.as_dtype(execution.dtype).size, shares)
         on_first_rank(backend, lambda: room.require(origin.progress))
         if not startup.has_gpu():
@@ -72,14 +73,22 @@ def train(settings: RunSettings, corpus: Corpus) -> int:
         in_records = records.num_batch * batch_tokens // (records.passes or 1)
         pass_batches = (corpus.tokens("train") or in_records) / batch_tokens
         devices = f"{backend.size} x {startup.device_name()}"
-        log.info("Backend: %s, %s, %s", backend.name, devices, execution.describe())
+        log.info("Backend: %s, %s, %s", backend.name, devices, execution.describe_training())
         nvidia_log.info("n_token %d", config.vocab_size)
         nvidia_log.info("num of batches %d", records.num_batch)
         nvidia_log.info("#params: %d", count_parameters(config))
 
         source = zeros if backend.rank or origin.saved else initial_values(settings.init)
-        trainer = Trainer(TransformerXL(config, source, execution), settings, backend)
-        validate = _validation(trainer, valid) if valid else None
+        trainer = Trainer(
+            TransformerXL(config, source, execution),
+            backend,
+            train=settings.train,
+            optimizer=settings.optimizer,
+            context=settings.context,
+            dropout=settings.dropout,
+            seed=settings.init.seed,
+        )
+        validate = _validation(trainer, settings, valid) if valid else None
         origin.load(trainer, description, validate)
         curves = Curves(folder, report, _bits_for_a_nat(corpus, valid))
         on_first_rank(backend, lambda: curves.begin(trainer.progress.step))
@@ -96,17 +105,19 @@ def train(settings: RunSettings, corpus: Corpus) -> int:
             record=lambda step, figures: None if backend.rank else curves.add(step, figures),
             record_length=record_length,
             validate=validate,
-            pacer=_pacer(trainer, pass_batches),
+            pacer=_pacer(trainer, settings, pass_batches),
             profiler=Profiler(
                 folder.path if settings.report.profile and not backend.rank else None
             ),
         )
         share = {"rank": backend.rank, "ranks": backend.size, "seed": settings.init.seed}
-        if stop := loop.run(records.batches(trainer.progress.position, repeat=True, **share)):
+        if stop := loop.run(
+            records.batches(trainer.progress.micro_batches_read, repeat=True, **share)
+        ):
             log.info(f"Stopped at step {trainer.progress.step}. To go on:")
             log.info("  %s", _command("train", settings))
             return 128 + stop
-        return 0 if backend.rank else _sum_up(loop, corpus, curves)
+        return 0 if backend.rank else _sum_up(loop, settings, corpus, curves)
 
 
 def _require_one_recipe(settings: RunSettings, corpus: Corpus, backend: DistributedBackend) -> None:
@@ -126,7 +137,7 @@ def _require_one_recipe(settings: RunSettings, corpus: Corpus, backend: Distribu
 
 
 def _training_records(settings: RunSettings, corpus: Corpus) -> Records:
-    shape = settings.train.streams, settings.context.tgt_len
+    shape = settings.train.micro_batch_size, settings.context.tgt_len
     return corpus.rotations(*shape) if settings.train.rotate else corpus.records("train", *shape)
 
 
@@ -139,11 +150,15 @@ def _held_out(settings: RunSettings, corpus: Corpus) -> list[Batch]:
     return list(itertools.islice(records.batches(), most if 0 < most < records.num_batch else None))
 
 
-def _validation(trainer: Trainer, batches: list[Batch]) -> Callable[[], float]:
+def _validation(
+    trainer: Trainer, settings: RunSettings, batches: list[Batch]
+) -> Callable[[], float]:
     """It has a memory of its own. The ranks share its rows."""
-    backend, context = trainer.backend, trainer.settings.evaluation_context
+    backend, context = trainer.backend, settings.evaluation_context
     rows = range(backend.rank, len(batches[0].inputs), backend.size)
-    runner = TensorFlowRuntime(trainer.model).runner(Layout(len(rows), context)) if rows else None
+    runner = (
+        TensorFlowBackend(trainer.model).runner(RunnerConfig(len(rows), context)) if rows else None
+    )
     tokens = sum(labels.size for _, labels in batches)
 
     def validate() -> float:
@@ -168,21 +183,21 @@ def _bits_for_a_nat(corpus: Corpus, valid: list[Batch]) -> dict[str, float]:
     return {split: n / size / math.log(2) for split, (n, size) in counts.items() if n and size}
 
 
-def _pacer(trainer: Trainer, pass_batches: float) -> Pacer | None:
+def _pacer(trainer: Trainer, settings: RunSettings, pass_batches: float) -> Pacer | None:
     """For a new run of auto, or added minutes. A resume and --like keep the recorded length."""
-    settings, step, given = trainer.settings, trainer.progress.step, trainer.settings.given
+    step, given = trainer.progress.step, settings.given
     minutes, cooldown = settings.plan.minutes, settings.optimizer.cooldown
     passes = given.get("max_passes") if step else settings.plan.max_passes
     is_new = passes and not step and ("max_passes" in given or not settings.plan.like)
     if not (minutes and (is_new or "minutes" in given)) or "train_steps" in given or cooldown == 1:
         return None
     longest = (passes or math.inf) * pass_batches / settings.train.batch_chunk
-    warm_up = (trainer.stretch or settings.optimizer).warmup_steps
+    warm_up = (trainer.schedule_extension or settings.optimizer).warmup_steps
     return Pacer(settings.started, minutes, step, warm_up, cooldown, longest)
 
 
-def _sum_up(loop: Loop, corpus: Corpus, curves: Curves) -> int:
-    settings, progress, speed = loop.trainer.settings, loop.trainer.progress, loop.speed.throughput
+def _sum_up(loop: Loop, settings: RunSettings, corpus: Corpus, curves: Curves) -> int:
+    progress, speed = loop.trainer.progress, loop.speed.throughput
     nvidia_log.info("Training throughput: %6.0f tok/s", speed)
     curves.report.log(None, {"train_throughput": speed})
     if loop.validate and math.isfinite(best := progress.best_loss):
@@ -203,7 +218,7 @@ def _sum_up(loop: Loop, corpus: Corpus, curves: Curves) -> int:
 
 
 def _show_what_it_can_do(settings: RunSettings, corpus: Corpus) -> None:
-    plain = Execution(frozen=True)  # For so few tokens, compiling would not pay.
+    plain = Execution(inference_only=True)  # For so few tokens, compiling would not pay.
     model = load_text_model(vars(settings.paths), lambda _: plain)
     tokens, size = corpus.tokens("valid"), corpus.text_bytes("valid")
     length = round(_SAMPLE_BYTES * (tokens / size if tokens and size else 0.2)) + 1

@@ -5,21 +5,22 @@ import pytest
 import tensorflow as tf
 
 from transformer_xl.config.model_options import ContextConfig
-from transformer_xl.model import distances, is_visible, relative_shift
-from transformer_xl.nn import kernels
+from transformer_xl.model import attention_mask, key_distances, relative_shift
+from transformer_xl.nn import fused_ops
+from transformer_xl.nn.dropout import Dropout
 
-DROP = kernels.Dropout(0.3, tf.constant([[7, 256]], tf.uint32))
-VISIBLE = is_visible(distances(2, 3), ContextConfig(3, 2, same_length=True))
-# Each kernel whose gradient is written by hand, the shapes of its inputs, and its options.
+DROP = Dropout(0.3, tf.constant([[7, 256]], tf.uint32))
+VISIBLE = attention_mask(key_distances(2, 3), ContextConfig(3, 2, same_length=True))
+# Each operation whose gradient is written by hand, the shapes of its inputs, and its options.
 BY_HAND = {
-    "relu": (kernels.ACTIVATIONS["relu"], [(6, 8), (8,)], {"drop": DROP}),
-    "add_and_norm": (
-        kernels.add_and_norm,
+    "relu": (fused_ops.ACTIVATIONS["relu"], [(6, 8), (8,)], {"dropout": DROP}),
+    "residual_layer_norm": (
+        fused_ops.residual_layer_norm,
         [(6, 8), (6, 8), (8,), (8,)],
-        {"drop": DROP, "epsilon": 1e-12},
+        {"dropout": DROP, "epsilon": 1e-12},
     ),
-    "attend": (
-        kernels.attend,
+    "attention_softmax": (
+        fused_ops.attention_softmax,
         [(2, 2, 3, 5), (2, 2, 3, 8)],
         {"visible": VISIBLE, "shift": relative_shift},
     ),
@@ -27,13 +28,14 @@ BY_HAND = {
 
 
 @pytest.mark.parametrize("name", BY_HAND)
-def test_a_kernels_gradient_is_that_of_its_forward_pass(name):
-    (kernel, shapes, options), random = BY_HAND[name], np.random.default_rng(0)
+def test_an_operations_gradient_is_that_of_its_forward_pass(name):
+    operation, shapes, options = BY_HAND[name]
+    random = np.random.default_rng(0)
     inputs = [tf.constant(random.normal(size=shape), tf.float32) for shape in shapes]
     upstream = tf.constant(random.normal(size=shapes[0]), tf.float32)
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(inputs)
-        outputs = kernel(*inputs, **options), kernel.plain(*inputs, **options)[0]
+        outputs = operation(*inputs, **options), operation.forward(*inputs, **options)[0]
     np.testing.assert_allclose(*outputs, atol=1e-5)
     for pair in zip(*(tape.gradient(y, inputs, upstream) for y in outputs), strict=True):
         np.testing.assert_allclose(*pair, atol=1e-5)
@@ -43,17 +45,18 @@ def test_dropout_masks_the_gradient_as_it_masks_its_input():
     x = tf.ones((6, 8))
     with tf.GradientTape() as tape:
         tape.watch(x)
-        y = kernels.dropout(x, DROP)
+        y = fused_ops.apply_dropout(x, DROP)
     assert not y.numpy().all()
     np.testing.assert_array_equal(tape.gradient(y, x), y)
 
 
 def test_dropout_masks_are_fair_and_independent():
     seeds = np.random.default_rng(0).integers(2**32, size=(2, 2), dtype=np.uint32)
-    drops = (kernels.Dropout(0.25, tf.constant(seeds), number) for number in (0, 1))
-    a, b = (kernels.dropout(tf.ones((500, 512)), drop) for drop in drops)
+    drops = (Dropout(0.25, tf.constant(seeds), index) for index in (0, 1))
+    a, b = (fused_ops.apply_dropout(tf.ones((500, 512)), drop) for drop in drops)
     np.testing.assert_allclose(np.unique(a), [0, 4 / 3])
-    a, b = a.numpy() == 0, b.numpy() == 0
+    a = a.numpy() == 0
+    b = b.numpy() == 0
     assert a.mean() == pytest.approx(0.25, abs=0.004)
     for other in (b, np.roll(a, 1, 0), np.roll(a, 1, 1)):
         assert (a & other).mean() == pytest.approx(0.25**2, abs=0.002)

@@ -1,4 +1,4 @@
-"""A runtime in NumPy that needs no compiling, for the tests of all that stands above the runner.
+"""A backend in NumPy that needs no compiling, for the tests of all that stands above the runner.
 
 Its model looks only at the last token, so a table [V, V] gives every right answer.
 """
@@ -7,11 +7,11 @@ import numpy as np
 
 import transformer_xl
 from transformer_xl.config.model_options import ContextConfig, ModelConfig
-from transformer_xl.inference.runner import Runner, Runtime
+from transformer_xl.inference.runner import InferenceBackend, Runner
 from transformer_xl.inference.text_model import TextModel
 
 
-class ToyRuntime(Runtime):
+class ToyBackend(InferenceBackend):
     """`read` counts the ids that its runners were given, and `layouts` lists those runners."""
 
     description = "a table"
@@ -25,13 +25,13 @@ class ToyRuntime(Runtime):
         self.layouts.append(layout)
         return _Forgetful(self, layout)
 
-    def cluster(self, number, hidden):
+    def cluster_log_probs(self, number, hidden):
         return self.table[hidden[:, 0].astype(int)].astype(np.float32)
 
 
 class _Forgetful(Runner):
-    def advance(self, ids):
-        self.runtime.read += ids.size
+    def read_segment(self, ids):
+        self.backend.read += ids.size
         return np.stack([ids, np.ones_like(ids)], -1).astype(np.float32)
 
     def snapshot(self):
@@ -42,11 +42,11 @@ class _Forgetful(Runner):
 
 
 def toy(vocabulary, logits=None, context=ContextConfig(4, 12, True)):  # noqa: B008
-    """A `Model` and its runtime. The `logits` [V, V] are random unless given."""
+    """A `Model` and its backend. The `logits` [V, V] are random unless given."""
     if logits is None:
         logits = np.random.default_rng(0).normal(size=(len(vocabulary),) * 2)
-    runtime = ToyRuntime(logits)
-    return transformer_xl.Model(TextModel(runtime, vocabulary, context)), runtime
+    backend = ToyBackend(logits)
+    return transformer_xl.Model(TextModel(backend, vocabulary, context)), backend
 
 
 def counted(vocabulary, ids, noise=1e-9):
@@ -58,7 +58,7 @@ def counted(vocabulary, ids, noise=1e-9):
 
 def dictated(vocabulary, text):
     """A `Model` that writes `text` whatever the prompt, and the number of its tokens."""
-    (model, runtime), ids = toy(vocabulary), vocabulary.lookup(text)
+    (model, backend), ids = toy(vocabulary), vocabulary.lookup(text)
     rows = iter(np.where(np.eye(len(vocabulary))[ids], 0, -99)[:, None])
-    runtime.cluster = lambda number, hidden: next(rows)
+    backend.cluster_log_probs = lambda number, hidden: next(rows)
     return model, len(ids)
