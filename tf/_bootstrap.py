@@ -17,6 +17,9 @@ def run_as_package_module(module: str) -> NoReturn:
     """Imports `transformer_xl.<module>` from this folder and exits with its `main()`."""
     # Python puts a script's folder on the path, where `data` or `config` would hide other packages.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != _FOLDER]
+    # A process that `multiprocessing` spawns starts by running the main script. It is given this
+    # file instead, which makes the package importable there too.
+    sys.modules["__main__"].__file__ = __file__
     try:
         _import_folder_as_package()
         entry_point = importlib.import_module(f"{_PACKAGE}.{module}")
@@ -38,3 +41,5 @@ def _import_folder_as_package() -> None:
 
 if __name__ == "__main__":
     run_as_package_module(sys.argv[1])
+elif __name__ == "__mp_main__":
+    _import_folder_as_package()

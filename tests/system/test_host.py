@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 
 from transformer_xl.system import host, startup
@@ -67,6 +68,14 @@ def test_a_system_without_affinity_or_cgroups_uses_all_cores(big_host, monkeypat
 def test_a_containers_limit_lowers_the_available_memory(own_cgroups, file, big_host):
     big_host(own_cgroups, {file: 1000})
     assert host.available_host_memory() < 1000
+
+
+def test_the_available_memory_is_known_on_a_windows_without_performance_counters(monkeypatch):
+    def swap_memory():
+        raise RuntimeError("PdhAddEnglishCounterW failed. Performance counters may be disabled.")
+
+    monkeypatch.setattr(psutil, "swap_memory", swap_memory)
+    assert 0 < host.available_host_memory() <= psutil.virtual_memory().total
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def cpu_has_bfloat16() -> bool:
 
 def available_host_memory() -> float:
     """Returns the bytes that this process can still take, within a container's or job's limit."""
-    available = [psutil.virtual_memory().available + psutil.swap_memory().free]
+    available = [psutil.virtual_memory().available + _free_swap()]
     used = psutil.Process().memory_info().rss
     for group in _cgroup_folders("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):  # Versions 2 and 1 of cgroups.
@@ -86,6 +86,13 @@ def return_free_heap() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def _free_swap() -> int:
+    try:
+        return psutil.swap_memory().free
+    except RuntimeError:  # Windows tells it through performance counters, which may be turned off.
+        return 0
 
 
 def _ask_for_huge_pages(address: int, size: int) -> None:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from .errors import UserError
 
@@ -32,7 +33,9 @@ def stderr_only_on_failure() -> Iterator[None]:
     TensorFlow prints some notices before it reads TF_CPP_MIN_LOG_LEVEL, so that cannot hide them.
     A UserError explains itself, and so does not count as a failure.
     """
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0" or not sys.executable:
+    # A program that embeds Python, such as a web server, gives its own name as the executable.
+    can_start_python = Path(sys.executable or "").name.lower().startswith("python")
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "0" or not can_start_python:
         yield
         return
     keeper = subprocess.Popen(
