@@ -93,7 +93,7 @@ class HarnessModel(LM):
 
     def _with_greedy(self, runner: Scorer, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Each label's log-probability, and 1 if it is the likeliest, up to a stream's first 0."""
-        losses, hidden = runner.read(ids, labels, hidden=True)
+        losses, hidden, _ = runner.read(ids, labels, hidden=True)
         greedy, unknown = np.ones(labels.shape, bool), self._model.vocabulary.unk_id
         # A token that has more than half of the probability is surely the likeliest.
         doubtful = (labels != PADDING) & ~(losses < math.log(2))

@@ -25,8 +25,8 @@ class ToyBackend(InferenceBackend):
         self.layouts.append(layout)
         return _Forgetful(self, layout)
 
-    def cluster_log_probs(self, number, hidden):
-        return self.table[hidden[:, 0].astype(int)].astype(np.float32)
+    def cluster_log_probs(self, cluster, outputs):
+        return self.table[outputs[:, 0].astype(int)].astype(np.float32)
 
 
 class _Forgetful(Runner):
@@ -60,5 +60,5 @@ def dictated(vocabulary, text):
     """A `Model` that writes `text` whatever the prompt, and the number of its tokens."""
     (model, backend), ids = toy(vocabulary), vocabulary.lookup(text)
     rows = iter(np.where(np.eye(len(vocabulary))[ids], 0, -99)[:, None])
-    backend.cluster_log_probs = lambda number, hidden: next(rows)
+    backend.cluster_log_probs = lambda cluster, outputs: next(rows)
     return model, len(ids)

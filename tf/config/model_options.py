@@ -82,6 +82,11 @@ class ModelConfig(Settings):
         return self.ngram_order - 1 if self.ngram_rows else 0
 
     @property
+    def d_output(self) -> int:
+        """The width of what the softmax reads for each token."""
+        return self.d_model
+
+    @property
     def cluster_edges(self) -> tuple[int, ...]:
         """The first id of each cluster, and then `vocab_size`. A plain softmax is one cluster."""
         return self.cutoffs or (0, self.vocab_size)

@@ -47,7 +47,7 @@ class ContinuousCache:
         self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
     ) -> ReadResult:
         assert labels is not None
-        losses, states = self._runner.read(ids, labels, hidden=True)
+        losses, states, _ = self._runner.read(ids, labels, hidden=True)
         size = self._config.cache_size
         self._recent = self._recent or [_Recent(size, own.shape[1]) for own in states]
         streams = zip(self._recent, states, labels, strict=True)

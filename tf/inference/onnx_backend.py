@@ -35,8 +35,8 @@ class OnnxBackend(InferenceBackend):
     def runner(self, config: RunnerConfig) -> Runner:
         return OnnxRunner(self, config)
 
-    def cluster_log_probs(self, cluster: int, hidden: np.ndarray) -> np.ndarray:
-        [log_probs] = self.session(f"cluster_{cluster}").run(None, {"hidden": hidden})
+    def cluster_log_probs(self, cluster: int, outputs: np.ndarray) -> np.ndarray:
+        [log_probs] = self.session(f"cluster_{cluster}").run(None, {"hidden": outputs})
         return np.asarray(log_probs)
 
     def _project_positions(self, max_distance: int) -> dict[str, np.ndarray]:

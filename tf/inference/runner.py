@@ -3,6 +3,10 @@
 An `InferenceBackend` holds a model's weights, in TensorFlow or in ONNX Runtime. It makes `Runner`s.
 A runner reads a batch of texts side by side, and keeps their KV cache. Scoring, generation and
 evaluation use only these two classes. All arrays are NumPy's: ids are int32, and the rest float32.
+
+For each token, a runner gives an *output*, from which the backend computes the next token's
+distribution. Its first D numbers are the last layer's hidden state. A match model adds thousands
+more, so ask for outputs only if you need whole distributions, and for few tokens at a time.
 """
 
 import abc
@@ -20,7 +24,7 @@ from ..nn.padding import PADDING
 # softmax waits until it has about this many tokens, from several segments.
 _TOKENS_PER_SOFTMAX = 1024
 
-# Gives the log-probabilities [rows, outputs] within one cluster of the adaptive softmax, and
+# Gives the log-probabilities [rows, size] within one cluster of the adaptive softmax, and
 # computes a cluster only when it is asked for. Cluster 0 ends with an output for each other
 # cluster.
 LazyClusters = Callable[[int], np.ndarray]
@@ -44,6 +48,7 @@ class ReadResult(NamedTuple):
 
     losses: np.ndarray  # [B, length]
     hidden: np.ndarray  # [B, length, D]: the last layer's output
+    outputs: np.ndarray = np.zeros(0, np.float32)  # [B, length, d_output]: the softmax's input
 
 
 class InferenceBackend(abc.ABC):
@@ -60,10 +65,10 @@ class InferenceBackend(abc.ABC):
         """Returns a new runner, at the start of its texts."""
 
     @abc.abstractmethod
-    def cluster_log_probs(self, cluster: int, hidden: np.ndarray) -> np.ndarray:
-        """Returns the distribution [rows, outputs] within one cluster, for any number of rows."""
+    def cluster_log_probs(self, cluster: int, outputs: np.ndarray) -> np.ndarray:
+        """Returns the distribution [rows, size] within one cluster, for any number of rows."""
 
-    def losses(self, hidden: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def losses(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Returns each label's loss. A tail cluster is computed only for the rows that need it."""
         edges = self.config.cluster_edges
         cluster_of_label = np.searchsorted(edges, labels, side="right") - 1
@@ -73,14 +78,14 @@ class InferenceBackend(abc.ABC):
             targets = labels - start if cluster else head_targets
             is_needed = cluster_of_label == cluster if cluster else labels != PADDING
             for rows in self._in_blocks(np.flatnonzero(is_needed), end - start):
-                log_probs = self.cluster_log_probs(cluster, hidden[rows])
+                log_probs = self.cluster_log_probs(cluster, outputs[rows])
                 losses[rows] -= log_probs[np.arange(len(rows)), targets[rows]]
         return losses
 
-    def distributions(self, hidden: np.ndarray) -> Iterator[np.ndarray]:
+    def distributions(self, outputs: np.ndarray) -> Iterator[np.ndarray]:
         """Yields the log-probabilities of the whole vocabulary, for a block of rows at a time."""
-        for block in self._in_blocks(hidden, self.config.vocab_size):
-            clusters = functools.partial(self.cluster_log_probs, hidden=block)
+        for block in self._in_blocks(outputs, self.config.vocab_size):
+            clusters = functools.partial(self.cluster_log_probs, outputs=block)
             yield whole_distribution(clusters, self.config)
 
     def _in_blocks(self, rows: np.ndarray, logits_per_row: int) -> Iterator[np.ndarray]:
@@ -103,7 +108,7 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def read_segment(self, ids: np.ndarray) -> np.ndarray:
-        """Reads ids [B, T], with T up to `tgt_len`. Returns the last layer's output [B, T, D]."""
+        """Reads ids [B, T], with T up to `tgt_len`. Returns the outputs [B, T, d_output]."""
 
     @abc.abstractmethod
     def snapshot(self) -> Any:
@@ -118,22 +123,28 @@ class Runner(abc.ABC):
         """
 
     def read(
-        self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
+        self,
+        ids: np.ndarray,
+        labels: np.ndarray | None = None,
+        *,
+        hidden: bool = False,
+        outputs: bool = False,
     ) -> ReadResult:
-        """Reads ids [B, any length]. Returns the labels' losses, and with `hidden` the states."""
+        """Reads ids [B, any length]. Returns the labels' losses, and what else is asked for."""
         batch_size, length = ids.shape
+        model = self.backend.config
         losses = np.zeros((batch_size, 0 if labels is None else length), np.float32)
-        width = self.backend.config.d_model if hidden else 0
-        states = np.empty((batch_size, length, width), np.float32)
+        width = model.d_output if outputs else model.d_model if hidden else 0
+        kept = np.empty((batch_size, length, width), np.float32)
         for part in column_slices(length, self.config.context.tgt_len * self.segments_at_once):
-            if labels is not None and not hidden:
+            if labels is not None and not width:
                 losses[part] = self.losses(ids[part], labels[part])
                 continue
-            output = self._read_segments(ids[part])
-            states[part] = output[..., :width]
+            part_outputs = self._read_segments(ids[part])
+            kept[part] = part_outputs[..., :width]
             if labels is not None:
-                losses[part] = self._losses_of(output, labels[part])
-        return ReadResult(losses, states)
+                losses[part] = self._losses_of(part_outputs, labels[part])
+        return ReadResult(losses, kept[..., : model.d_model], kept if outputs else kept[..., :0])
 
     def losses(self, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Reads up to `segments_at_once` segments, of which only the losses are needed."""
@@ -145,8 +156,8 @@ class Runner(abc.ABC):
 
     def decode(self, ids: np.ndarray) -> LazyClusters:
         """Reads one token of each text, [B], and returns the distribution of the next tokens."""
-        hidden = self.read_segment(ids[:, None])[:, 0]
-        return functools.cache(lambda cluster: self.backend.cluster_log_probs(cluster, hidden))
+        outputs = self.read_segment(ids[:, None])[:, 0]
+        return functools.cache(lambda cluster: self.backend.cluster_log_probs(cluster, outputs))
 
     def _read_segments(self, ids: np.ndarray) -> np.ndarray:
         segments = column_slices(ids.shape[1], self.config.context.tgt_len)

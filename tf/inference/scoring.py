@@ -266,7 +266,7 @@ def _log_probs(
     model: TextModel | None, runner: Scorer, ids: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
     """Each label's. With a `model`, where a label ends a word, also that of all which would."""
-    losses, hidden = runner.read(ids, labels, hidden=model is not None)
+    losses, hidden, _ = runner.read(ids, labels, hidden=model is not None)
     endings = np.zeros_like(losses)
     if model:
         places = model.ends_a_word[labels] & (labels != PADDING)

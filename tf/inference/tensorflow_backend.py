@@ -47,11 +47,11 @@ class TensorFlowBackend(InferenceBackend):
     def runner(self, config: RunnerConfig) -> Runner:
         return TensorFlowRunner(self, config)
 
-    def cluster_log_probs(self, cluster: int, hidden: np.ndarray) -> np.ndarray:
-        return np.asarray(self._clusters[cluster](hidden))
+    def cluster_log_probs(self, cluster: int, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(self._clusters[cluster](outputs))
 
-    def losses(self, hidden: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return np.asarray(self._losses(hidden, labels))
+    def losses(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return np.asarray(self._losses(outputs, labels))
 
     def _log_probs_of_rows(self, cluster: int, hidden: tf.Tensor) -> tf.Tensor:
         hidden = tf.cast(hidden, self.model.execution.dtype)
