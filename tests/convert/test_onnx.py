@@ -170,9 +170,9 @@ def test_a_diverged_model_is_not_exported(tmp_path):
 
 def test_a_missing_extra_is_named(work, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert "transformer-xl[onnx]" in export(work / "model", tmp_path / "out", status=1)
+    assert "pip install onnxruntime" in export(work / "model", tmp_path / "out", status=1)
     refusal = run_here("generate", f"--model_dir={work / 'int8'}", status=1).stderr
-    assert "transformer-xl[onnx]" in refusal
+    assert "pip install onnxruntime" in refusal
 
 
 @pytest.mark.parametrize("name", ["float32", "int8"])

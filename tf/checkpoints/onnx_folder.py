@@ -29,8 +29,9 @@ def refuse(folder: Path, job: str) -> None:
 
 
 def require(*packages: str) -> None:
-    if not all(map(importlib.util.find_spec, packages)):
-        raise UserError('ONNX needs an extra. Run: pip install "transformer-xl[onnx]"')
+    missing = [name for name in packages if importlib.util.find_spec(name) is None]
+    if missing:
+        raise UserError(f"ONNX needs {' and '.join(missing)}. Run: pip install {' '.join(missing)}")
 
 
 def describe(folder: Path, config: ModelConfig, facts: dict[str, Any], *, int8: bool) -> None:
