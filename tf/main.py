@@ -23,16 +23,23 @@ from .cli.generate import generate
 from .cli.import_model import import_model
 from .cli.prepare import prepare
 from .cli.share import share
+from .config.command_settings import RunSettings
 from .config.resolve import resolve
 from .system import compile_cache
 from .system.console import replace_closed_streams, start_logging
 from .system.errors import UserError, explain, printable
 from .training import start
 
+
+def train(settings: RunSettings) -> int:
+    """Runs the `train` command, and returns its exit status."""
+    return start.run(settings)
+
+
 # Each returns its exit status, or None for 0. The type of its `settings` says what its flags are.
 COMMANDS: dict[str, tuple[Callable[..., int | None], str]] = {
     "prepare": (prepare, "Turn text into a vocabulary and tfrecords."),
-    "train": (start.run, "Train a model, or resume the run in --model_dir."),
+    "train": (train, "Train a model, or resume the run in --model_dir."),
     "eval": (evaluate.run, "Measure a checkpoint's perplexity, speed and latency."),
     "score": (score.score, "Print the log-probability of each line or record."),
     "generate": (generate, "Continue a prompt."),
