@@ -58,10 +58,15 @@ class DynamicRunner:
         self._step = tf.function(self._score_then_learn, autograph=False)
 
     def read(
-        self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
+        self,
+        ids: np.ndarray,
+        labels: np.ndarray | None = None,
+        *,
+        hidden: bool = False,
+        outputs: bool = False,
     ) -> ReadResult:
         """Scores `labels` segment by segment, and learns from each segment after it is scored."""
-        assert labels is not None
+        assert labels is not None and not outputs, "Dynamic evaluation gives no distributions."
         batch_size, length = ids.shape
         tgt_len = self._context.tgt_len
         losses = []

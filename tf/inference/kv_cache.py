@@ -81,10 +81,12 @@ class KVCache:
         """Reads the next segment's ids [B, T], which may end in padding. Returns [B·T, D].
 
         Inside an XLA program, pass the `layers` in from outside, where slicing them copies nothing.
+        To get an earlier layer's output, pass only the first few.
         """
         hidden, all_positions, slots = self._begin(ids)
-        layers = layers or self._model.compute_weights.layers()
-        by_layer = zip(layers, self._buffers, tf.unstack(all_positions), strict=True)
+        if layers is None:
+            layers = self._model.compute_weights.layers()
+        by_layer = zip(layers, self._buffers, tf.unstack(all_positions), strict=False)
         for weights, buffers, positions in by_layer:
             memory = CachedMemory(self._config.batch_size, buffers, positions, slots)
             hidden = self._layer(weights, hidden, memory)
