@@ -26,7 +26,7 @@ class Uniform:
 
 
 def scored(labels, pieces):
-    scorer = ContinuousCache(Uniform(), CacheConfig(True, 40, 3.0, 0.3), np.zeros(WORDS, bool))
+    scorer = ContinuousCache(Uniform(), CacheConfig(True, 40, 3.0, 0.3))
     arrays = (np.split(array[None], pieces, axis=1) for array in (np.arange(300), labels))
     return np.hstack([scorer.read(*piece).losses for piece in zip(*arrays, strict=True)])[0]
 
@@ -95,7 +95,7 @@ def test_it_is_not_fitted_on_a_file_that_holds_the_valid_split(run, tiny_corpus,
     (path := tmp_path / "text.txt").write_text("".join(valid.splitlines(keepends=True)[5:15]))
     assert "of the test split" in run("score", f"--input={path}", "--document", "--cache").stderr
     path.write_text(test + valid)
-    assert run("eval", f"--input={path}", "--cache")[1].startswith("The usual values")
+    assert run("eval", f"--input={path}", "--cache")[1].startswith("Default values")
 
 
 @pytest.mark.slow
@@ -116,7 +116,7 @@ def test_a_shared_model_keeps_the_values_and_given_ones_win(run, tmp_path):
 def test_a_shared_models_values_never_score_the_text_that_gave_them(run, tiny_corpus, tmp_path):
     run("share", f"--output={tmp_path}/shared")
     valid = f"--input={tiny_corpus}/valid.txt"
-    assert run("eval", valid, "--cache", model=tmp_path / "shared")[1].startswith("The usual")
+    assert run("eval", valid, "--cache", model=tmp_path / "shared")[1].startswith("Default values")
 
 
 @pytest.mark.slow
@@ -134,4 +134,4 @@ def test_without_its_corpus_a_model_is_shared_unless_that_corpus_was_named(run, 
     assert "nowhere" in run_here(*share, f"--data_dir={tmp_path}/nowhere", status=1).stderr
     run_here(*share)
     _, source, _ = run("eval", f"--input={tmp_path}/text.txt", "--cache", model=tmp_path / "shared")
-    assert source.startswith("The usual values")
+    assert source.startswith("Default values")

@@ -1,12 +1,10 @@
-"""The flags that name a trained model, for the commands that use one."""
+"""The flags that name a trained model, and loading that model for `score` and `generate`."""
 
 import io
 import sys
 
 from ..config.command_settings import CommandSettings, ModelPaths
-from ..config.inference_options import (
-    TextModelConfig,
-)
+from ..config.inference_options import TextModelConfig
 from ..config.model_options import ContextConfig
 from ..inference.loading import load_text_model
 from ..inference.text_model import TextModel
@@ -20,8 +18,9 @@ class ModelSettings(CommandSettings):
 
 
 def load_model(settings: ModelSettings) -> TextModel:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may have no way to write its text.
+    """Loads the model, and makes standard output able to print any text that it may give."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    model = load_text_model(settings.chosen)
+    model = load_text_model(settings.given)
     log.info("Device: %s", model.backend.description)
     return model

@@ -31,24 +31,24 @@ def score_batches(
     first ten batches, and one after each group, are therefore scored alone.
     """
     scorer.restore()
-    for group in _groups(iter(batches), scorer.segments_at_once, timed):
-        ids = np.hstack([ids for ids, _ in group])
-        labels = np.hstack([labels for _, labels in group])
+    for count, ids, labels in grouped_batches(batches, scorer.segments_at_once, timed=timed):
         started = time.perf_counter()
         losses = scorer.read(ids, labels).losses
-        yield ScoredBatches(len(group), labels, losses, time.perf_counter() - started)
+        yield ScoredBatches(count, labels, losses, time.perf_counter() - started)
 
 
-def _groups(
-    batches: Iterator[IdsAndLabels], size: int, timed: bool
-) -> Iterator[list[IdsAndLabels]]:
-    """Yields lists of up to `size` batches of one shape."""
-    sizes: Iterable[int] = itertools.repeat(size)
+def grouped_batches(
+    batches: Iterable[IdsAndLabels], group_size: int, *, timed: bool = False
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Joins up to `group_size` batches of one shape. Yields their number, ids and labels."""
+    sizes: Iterable[int] = itertools.repeat(group_size)
     if timed:
-        sizes = itertools.chain([1] * _FIRST_TIMED_BATCHES, itertools.cycle([size, 1]))
-    for wanted in sizes:
-        taken = list(itertools.islice(batches, wanted))
+        sizes = itertools.chain([1] * _FIRST_TIMED_BATCHES, itertools.cycle([group_size, 1]))
+    remaining = iter(batches)
+    for size in sizes:
+        taken = list(itertools.islice(remaining, size))
         if not taken:
             return
         for _, same_shape in itertools.groupby(taken, key=lambda batch: batch[0].shape):
-            yield list(same_shape)
+            ids, labels = zip(*same_shape, strict=True)
+            yield len(ids), np.hstack(ids), np.hstack(labels)

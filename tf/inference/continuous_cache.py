@@ -1,137 +1,187 @@
 """The continuous cache (Grave et al. 2016, arXiv 1612.04426): predict from the text just read.
 
-It remembers the last hidden states, each with the token that followed it. The more one of them is
-like the present state, the likelier its token is to follow again. That guess is mixed with the
-model's: theta says how much likeness counts, and lambda is the guess's share.
+The cache remembers the latest hidden states, each with the token that followed it. To predict the
+next token, it gives each remembered state a weight, and each token the weights of its states:
 
-Two things are not in the paper. A state counts more if the same tokens led up to it, and the share
-grows with the total weight of the states.
+    weight_i   = exp(theta · (cosine(h, h_i) - 1)) · (1 + match_i)²
+    P_cache(w) = Σ weight_i over the states that w followed / Σ weight_i
+    P(w)       = (P_model(w) + odds · P_cache(w)) / (1 + odds)
+    odds       = lambda / (1 - lambda) · (Σ weight_i)^(1/3)
+
+The paper has neither of the last factors of the first and the last line. `match_i` is how many of
+the tokens that led up to state i also lead up to this one, at most 8. The cube root makes the cache
+count for more when it holds similar states. fitting.py chooses theta and lambda.
+
+This is unrelated to the KV cache.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ..config.inference_options import CacheConfig
-from ..data_utils import Batch
 from ..nn.padding import PADDING
-from .batch_scoring import score_batches
-from .runner import ReadResult, Scorer
+from .runner import ReadResult, Runner, Scorer
 
-_THETAS, _LAMBDAS = (2, 4, 6, 8, 11, 15, 20, 27), np.arange(0, 0.61, 0.01)
 _LONGEST_MATCH = 8
-_QUERIES_AT_ONCE = 128
+_QUERIES_AT_ONCE = 128  # Bounds the arrays of [queries, remembered states].
+
+
+class CachePrediction(NamedTuple):
+    """What the cache predicts for each token. It is NaN while the cache is empty."""
+
+    label_prob: np.ndarray  # P_cache of the token that does come next.
+    word_end_prob: np.ndarray  # P_cache of all the tokens that would end a word.
+    log_total_weight: np.ndarray
 
 
 class ContinuousCache:
-    """`runner` with a cache for each stream. `endings` [V] marks the tokens that end a word."""
+    """A `Scorer` that mixes another one's predictions with those of a cache for each sequence.
+
+    `ends_a_word` [V] marks the tokens that end a word. Only `mix_word_end_losses` needs it.
+    """
 
     def __init__(
-        self,
-        runner: Scorer,
-        config: CacheConfig,
-        endings: np.ndarray,
-        thetas: Sequence[float] = (),
+        self, scorer: Scorer, config: CacheConfig, ends_a_word: np.ndarray | None = None
     ) -> None:
-        self._runner, self._config, self._endings = runner, config, endings
-        self._thetas = thetas or [config.cache_theta or 0.0]
-        self.segments_at_once = runner.segments_at_once
-        self._recent: list[_Recent] = []
-        self.guesses = np.zeros(0)  # Of the last reading: [thetas, 3, streams, tokens].
+        assert config.cache_theta is not None and config.cache_lambda is not None
+        self.segments_at_once = scorer.segments_at_once
+        self._scorer = scorer
+        self._size = config.cache_size
+        self._theta = config.cache_theta
+        self._lambda = config.cache_lambda
+        self._ends_a_word = ends_a_word
+        self._caches: list[RecentStates] = []
+        self._last_prediction: CachePrediction | None = None
 
     def restore(self) -> None:
-        self._runner.restore()
-        self._recent = []
+        """Goes back to the start of a text."""
+        self._scorer.restore()
+        self._caches = []
 
     def read(
-        self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
+        self,
+        ids: np.ndarray,
+        labels: np.ndarray | None = None,
+        *,
+        hidden: bool = False,
+        outputs: bool = False,
     ) -> ReadResult:
+        """Does what `Runner.read` does, but the losses are those of the mixture."""
         assert labels is not None
-        losses, states, _ = self._runner.read(ids, labels, hidden=True)
-        size = self._config.cache_size
-        self._recent = self._recent or [_Recent(size, own.shape[1]) for own in states]
-        streams = zip(self._recent, states, labels, strict=True)
-        guesses = [recent.guess(h, y, self._thetas, self._endings) for recent, h, y in streams]
-        self.guesses = np.stack(guesses, axis=2)
-        return ReadResult(np.where(labels == PADDING, 0, self.mixed(losses)), states)
+        if outputs:
+            result = cast(Runner, self._scorer).read(ids, labels, outputs=True)
+        else:
+            result = self._scorer.read(ids, labels, hidden=True)
+        if not self._caches:
+            d_model = result.hidden.shape[-1]
+            self._caches = [RecentStates(self._size, d_model, self._ends_a_word) for _ in labels]
 
-    def mixed(self, losses: np.ndarray, *, of_endings: bool = False) -> np.ndarray:
-        """The model's `losses` in the last reading, for its labels or for a word's ending."""
-        label, ending, log_weight = self.guesses[0]
-        share = self._config.cache_lambda or 0.0
-        return _mixed(losses, ending if of_endings else label, log_weight, share)
+        by_sequence = [
+            cache.predict(states, sequence_labels, [self._theta])[0]
+            for cache, states, sequence_labels in zip(
+                self._caches, result.hidden, labels, strict=True
+            )
+        ]
+        prediction = CachePrediction(*np.stack(by_sequence, axis=1))  # Each part is [B, T].
+        self._last_prediction = prediction
+        losses = mix_losses(
+            result.losses, prediction.label_prob, prediction.log_total_weight, self._lambda
+        )
+        return result._replace(losses=np.where(labels == PADDING, 0, losses))
+
+    def mix_word_end_losses(self, model_losses: np.ndarray) -> np.ndarray:
+        """Mixes the cache into the model's -log P(a word ends), for the tokens of the last read."""
+        prediction = self._last_prediction
+        assert prediction is not None
+        return mix_losses(
+            model_losses, prediction.word_end_prob, prediction.log_total_weight, self._lambda
+        )
 
 
-class _Recent:
-    """One stream's last `size` states, at length 1, and the tokens before and after them."""
+def mix_losses(
+    model_losses: np.ndarray, cache_prob: np.ndarray, log_total_weight: np.ndarray, lambda_: float
+) -> np.ndarray:
+    """Returns -log P of the mixture. Where the cache is empty, that is the model's loss."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        log_odds = np.log(np.divide(lambda_, 1 - lambda_)) + log_total_weight / 3
+        log_numerator = np.logaddexp(-model_losses, log_odds + np.log(cache_prob))
+        losses = np.logaddexp(0, log_odds) - log_numerator
+    return np.where(np.isnan(cache_prob), model_losses, losses).astype(np.float32)
 
-    def __init__(self, size: int, width: int) -> None:
+
+class RecentStates:
+    """The cache of one sequence: its last `size` hidden states, and the tokens around them."""
+
+    def __init__(self, size: int, d_model: int, ends_a_word: np.ndarray | None = None) -> None:
         self._size = size
-        self._states = np.zeros((0, width), np.float32)
+        self._ends_a_word = ends_a_word
+        self._states = np.zeros((0, d_model), np.float32)  # Each has the length 1.
+        # The token after each state, behind the `_LONGEST_MATCH` tokens before the oldest state.
         self._tokens = np.full(_LONGEST_MATCH, PADDING)
 
-    def guess(
-        self, hidden: np.ndarray, labels: np.ndarray, thetas: Sequence[float], endings: np.ndarray
+    def predict(
+        self, hidden: np.ndarray, labels: np.ndarray, thetas: Sequence[float]
     ) -> np.ndarray:
-        """[thetas, 3, tokens]: the probability of each label and of all `endings`, and the log of
-        the states' total weight. A text's first label has NaN for them."""
-        found = []
+        """Predicts each label from the states before it, and remembers `hidden` [T, D].
+
+        Returns [thetas, 3, T]: the parts of a `CachePrediction`, for each theta.
+        """
+        blocks = []
         for start in range(0, len(labels), _QUERIES_AT_ONCE):
-            new, wanted = (array[start : start + _QUERIES_AT_ONCE] for array in (hidden, labels))
-            new = new / np.maximum(np.linalg.norm(new, axis=1, keepdims=True), 1e-12)
-            states, tokens = np.vstack([self._states, new]), np.hstack([self._tokens, wanted])
-            age = len(self._states) + np.arange(len(new))[:, None] - np.arange(len(states))
-            visible, likeness = (age > 0) & (age <= self._size), new @ states.T
-            best = likeness.max(axis=1, where=visible, initial=-1)
-            likeness = np.minimum(likeness - best[:, None], 0)
-            equal = tokens[len(self._states) :, None] == tokens
-            same = equal[_LONGEST_MATCH:, _LONGEST_MATCH:].astype(np.float32)
-            boost = visible * np.square(1 + _matched(equal), dtype=np.float32)
-            guesses, ends = [], endings[tokens[_LONGEST_MATCH:]].astype(np.float32)
-            for theta in thetas:
-                weights = np.exp(np.float32(theta) * likeness) * boost
-                total, right = weights.sum(axis=1), np.einsum("qk,qk->q", weights, same)
-                with np.errstate(divide="ignore", invalid="ignore"):
-                    log_weight = np.log(total) + theta * (best - 1)
-                    guesses.append([right / total, weights @ ends / total, log_weight])
-            found.append(guesses)
-            self._states = states[-self._size :]
-            self._tokens = tokens[-self._size - _LONGEST_MATCH :]
-        return np.concatenate(found, axis=-1)
+            block = slice(start, start + _QUERIES_AT_ONCE)
+            blocks.append(self._predict_block(hidden[block], labels[block], thetas))
+        return np.concatenate(blocks, axis=-1)
+
+    def _predict_block(
+        self, hidden: np.ndarray, labels: np.ndarray, thetas: Sequence[float]
+    ) -> list[CachePrediction]:
+        # The new states are the queries. They are also keys, for the queries after them.
+        queries = hidden / np.maximum(np.linalg.norm(hidden, axis=1, keepdims=True), 1e-12)
+        keys = np.vstack([self._states, queries])
+        tokens = np.hstack([self._tokens, labels])
+        query_positions = len(self._states) + np.arange(len(queries))
+        ages = query_positions[:, None] - np.arange(len(keys))
+        visible = (ages > 0) & (ages <= self._size)  # [queries, keys]
+
+        # As in a softmax, each query's greatest cosine is taken out, so that exp stays in range.
+        cosines = queries @ keys.T
+        best_cosine = cosines.max(axis=1, where=visible, initial=-1)
+        relative_cosines = np.minimum(cosines - best_cosine[:, None], 0)
+
+        same_token = tokens[len(self._states) :, None] == tokens
+        match_factor = visible * np.square(1 + _match_lengths(same_token), dtype=np.float32)
+        key_has_label = same_token[_LONGEST_MATCH:, _LONGEST_MATCH:].astype(np.float32)
+        key_ends_word = np.zeros(len(keys), np.float32)
+        if self._ends_a_word is not None:
+            key_ends_word[:] = self._ends_a_word[tokens[_LONGEST_MATCH:]]
+
+        predictions = []
+        for theta in thetas:
+            weights = np.exp(np.float32(theta) * relative_cosines) * match_factor
+            total = weights.sum(axis=1)
+            with np.errstate(divide="ignore", invalid="ignore"):  # An empty cache gives NaN.
+                label_prob = np.einsum("qk,qk->q", weights, key_has_label) / total
+                word_end_prob = weights @ key_ends_word / total
+                log_total_weight = np.log(total) + theta * (best_cosine - 1)
+            predictions.append(CachePrediction(label_prob, word_end_prob, log_total_weight))
+
+        self._states = keys[-self._size :]
+        self._tokens = tokens[-self._size - _LONGEST_MATCH :]
+        return predictions
 
 
-def _matched(equal: np.ndarray) -> np.ndarray:
-    """For each query and state, how many of the tokens just before them are the same."""
-    shape = tuple(length - _LONGEST_MATCH for length in equal.shape)
-    unbroken, count = np.ones(shape, bool), np.zeros(shape, np.uint8)
-    for back in range(1, _LONGEST_MATCH + 1):
-        unbroken &= equal[_LONGEST_MATCH - back : -back, _LONGEST_MATCH - back : -back]
-        count += unbroken
-    return count
+def _match_lengths(same_token: np.ndarray) -> np.ndarray:
+    """Returns [queries, keys]: how many tokens just before a query and a key are the same.
 
-
-def _mixed(
-    losses: np.ndarray, guess: np.ndarray, log_weight: np.ndarray, share: float
-) -> np.ndarray:
-    """`share` holds at a total weight of 1. Its odds grow with the weight's cube root."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        log_odds = np.log(np.divide(share, 1 - share)) + log_weight / 3
-        mixed = np.logaddexp(0, log_odds) - np.logaddexp(-losses, log_odds + np.log(guess))
-    return np.where(np.isnan(guess), losses, mixed).astype(np.float32)
-
-
-def fit(runner: Scorer, batches: Sequence[Batch], config: CacheConfig) -> dict[str, float]:
-    """The best theta and lambda for one stream, of those that `config` leaves open."""
-    thetas = _THETAS if config.cache_theta is None else [config.cache_theta]
-    shares = _LAMBDAS if config.cache_lambda is None else [config.cache_lambda]
-    endings = np.zeros(max(batch.labels.max() for batch in batches) + 1, bool)
-    cache = ContinuousCache(runner, CacheConfig(cache_size=config.cache_size), endings, thetas)
-    read = [(found.losses, cache.guesses) for found in score_batches(cache, batches)]
-    runner.restore()  # Dynamic evaluation has learnt from that text.
-    losses, guesses = (np.concatenate(parts, axis=-1) for parts in zip(*read, strict=True))
-    _, share, theta = min(
-        (_mixed(losses, guess, log_weight, share).mean(), round(float(share), 6), float(theta))
-        for theta, (guess, _, log_weight) in zip(thetas, guesses, strict=True)
-        for share in shares
-    )
-    return {"cache_theta": theta, "cache_lambda": share}
+    `same_token` compares their tokens. Each of its axes starts `_LONGEST_MATCH` tokens early.
+    """
+    shape = tuple(length - _LONGEST_MATCH for length in same_token.shape)
+    still_matching = np.ones(shape, bool)
+    lengths = np.zeros(shape, np.uint8)
+    for steps_back in range(1, _LONGEST_MATCH + 1):
+        shifted = slice(_LONGEST_MATCH - steps_back, -steps_back)
+        still_matching &= same_token[shifted, shifted]
+        lengths += still_matching
+    return lengths

@@ -1,9 +1,18 @@
-"""Where the continuous cache gets its theta and lambda: never from the text that it scores."""
+"""Chooses the continuous cache's theta and lambda, and never on the text that it will score.
+
+They come from the first of these that applies:
+
+1. The flags.
+2. A grid search on the start of the valid split, or of the test split if valid is being scored.
+3. The folder of a shared model, which keeps the result of that search.
+4. Defaults.
+"""
 
 import contextlib
 import itertools
+import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,119 +21,218 @@ import numpy as np
 from ..config.command_settings import CommandSettings
 from ..config.corpus_options import CorpusConfig, DataPaths
 from ..config.inference_options import CacheConfig
-from ..config.model_options import ContextConfig
 from ..data_utils import Batch, Corpus, file_ids
 from ..system.console import log
 from ..system.errors import UserError
 from ..vocabulary import Vocabulary
-from .continuous_cache import ContinuousCache, fit
+from .batch_scoring import grouped_batches
+from .continuous_cache import CachePrediction, ContinuousCache, RecentStates, mix_losses
 from .runner import Scorer
 from .text_model import TextModel
 
-_USUAL = {"cache_theta": 11.0, "cache_lambda": 0.1}
-_FITTING_TOKENS, _KEPT_PASSAGES = 16_384, 64
-_PASSAGE = np.full(32, 1_000_003).cumprod()  # Hashes a run of so many tokens.
+_DEFAULT_VALUES = {"cache_theta": 11.0, "cache_lambda": 0.1}
+_THETAS = (2, 4, 6, 8, 11, 15, 20, 27)
+_LAMBDAS = np.arange(0, 0.61, 0.01).tolist()
+_FITTING_TOKENS = 16_384
+
+# A text is recognized by the hashes of its passages: all runs of 32 tokens.
+_PASSAGE_LENGTH = 32
+_HASH_MULTIPLIERS = np.full(_PASSAGE_LENGTH, 1_000_003, np.int64).cumprod()
+_SHARED_HASHES = 64
+
+ReadIds = Callable[[], Iterable[np.ndarray]]  # Yields the ids of a text, in pieces.
 
 
-def cache_values(
+def choose_cache_config(
     settings: CommandSettings,
-    one_stream: Callable[[], Scorer],
-    context: ContextConfig,
+    scored: str | ReadIds,
     corpus: Corpus | None,
     vocabulary: Vocabulary | None,
-    scored: str | Callable[[], Iterable[np.ndarray]],
+    make_scorer: Callable[[], Scorer],
+    tgt_len: int,
 ) -> CacheConfig:
-    """What is not given is fitted on valid or test, or else taken from a shared model's folder.
+    """Returns the cache's settings, with values for theta and lambda.
 
-    `scored` is the name of a split of `corpus`, or gives the ids of a text in pieces.
+    `scored` is the text that will be scored: the name of a split of `corpus`, or any other text.
+    `make_scorer` returns the model with a batch size of 1, and is called only for a search.
     """
-
-    def is_scored(passages: np.ndarray) -> bool:
-        """Whether most of the shorter text is in the other. A sample has the lowest hashes."""
-        assert vocabulary and callable(scored)
-        found = count = 0
-        for own in _passages(scored(), vocabulary):
-            found += int(np.isin(own, passages).sum())
-            count += int((own <= passages.max(initial=0)).sum())
-        return 2 * found > min(len(passages), count)
-
-    config, kept = CacheConfig.of(settings.chosen), settings.fitted
+    config = CacheConfig.of(settings.chosen)
     if not config.needs_fitting:
         return config
-    values, source = _USUAL, "The usual values, as no other held-out text is at hand"
+
+    values: Mapping[str, Any] = _DEFAULT_VALUES
+    source = "Default values, because no other held-out text is available"
     if corpus:
-        for split in (
-            split for split in ("valid", "test") if corpus.has(split) and split != scored
-        ):
-            batches = _start_of(corpus, split, context)
-            if isinstance(scored, str) or not is_scored(_passages_of(batches, vocabulary)):
-                values, tokens = fit(one_stream(), batches, config), sum(y.size for _, y in batches)
-                source = f"Fitted on {tokens} tokens of the {split} split"
-                break
-    elif kept and not is_scored(np.array(kept.get("passages", []))):
-        values, source = {**_USUAL, **kept}, "From the model folder"
-    used = CacheConfig.of({**values, **settings.chosen})
-    log.info("%s: --cache_theta=%g --cache_lambda=%g", source, used.cache_theta, used.cache_lambda)
-    return used
+        split, batches = _held_out_text(corpus, scored, vocabulary, tgt_len)
+        if batches:
+            values = grid_search(make_scorer(), batches, config)
+            tokens = sum(batch.labels.size for batch in batches)
+            source = f"Fitted on {tokens} tokens of the {split} split"
+    elif settings.fitted:
+        assert vocabulary and callable(scored)
+        fitted_on = np.array(settings.fitted.get("passages", []))
+        if not _is_mostly_the_same_text(fitted_on, scored, vocabulary):
+            values = {**_DEFAULT_VALUES, **settings.fitted}
+            source = "From the model folder"
+
+    config = CacheConfig.of({**values, **settings.chosen})
+    log.info(
+        f"{source}: --cache_theta={config.cache_theta:g} --cache_lambda={config.cache_lambda:g}"
+    )
+    return config
 
 
 def caching_scorer(settings: CommandSettings, model: TextModel) -> ContinuousCache:
-    """For `score --document --cache`."""
-    vocabulary, path = model.vocabulary, Path(settings.given.get("input", "-"))
+    """Returns the model with a continuous cache, for `score --document --cache`."""
+    if settings.given.get("entropy"):
+        raise UserError("--entropy does not go with --cache. Leave one of them out.")
+    vocabulary = model.vocabulary
+    path = Path(settings.given.get("input", "-"))
 
-    def scored() -> Iterator[np.ndarray]:
-        # A pipe can be read only once, and `score` itself says what is wrong with a file.
+    def read_input() -> Iterator[np.ndarray]:
+        # A pipe can be read only once, so it yields nothing here and counts as new text. If a file
+        # cannot be read, `score` says so later.
         with contextlib.suppress(UserError):
             for ids, _ in file_ids(path, vocabulary, CorpusConfig.of(settings.given)):
                 yield vocabulary.resolve(ids)
 
-    runner, fits = model.runner(1, model.context), CacheConfig.of(settings.chosen).needs_fitting
-    corpus = own_corpus(settings, vocabulary) if fits else None
-    values = cache_values(settings, lambda: runner, model.context, corpus, vocabulary, scored)
-    return ContinuousCache(runner, values, model.ends_a_word)
+    corpus = None
+    if CacheConfig.of(settings.chosen).needs_fitting:
+        corpus = training_corpus(settings, vocabulary, settings.given.get("data_dir", ""))
+    runner = model.runner(1, model.context)
+    tgt_len = model.context.tgt_len
+    config = choose_cache_config(settings, read_input, corpus, vocabulary, lambda: runner, tgt_len)
+    return ContinuousCache(runner, config, model.ends_a_word)
 
 
 def values_to_share(settings: CommandSettings, model: TextModel) -> dict[str, Any]:
-    """With a few hashes, by which the text that they were fitted on will be known."""
-    if corpus := own_corpus(settings, model.vocabulary):
+    """Returns theta and lambda for a folder that is handed on without the model's corpus.
+
+    With them go a few hashes of the text that they were fitted on, so that it can be recognized.
+    """
+    corpus = training_corpus(settings, model.vocabulary, settings.given.get("data_dir", ""))
+    if corpus:
         with contextlib.suppress(UserError):  # Too short a split is no reason not to share.
-            valid = _start_of(corpus, "valid", model.context)
-            passages = _passages_of(valid, model.vocabulary)[:_KEPT_PASSAGES].tolist()
-            return fit(model.runner(1, model.context), valid, CacheConfig()) | {
-                "passages": passages
-            }
+            batches = _start_of_split(corpus, "valid", model.context.tgt_len)
+            values = grid_search(model.runner(1, model.context), batches, CacheConfig())
+            hashes = _sorted_hashes(batches, model.vocabulary)[:_SHARED_HASHES]
+            return {**values, "passages": hashes.tolist()}
     return dict(settings.fitted)
 
 
-def own_corpus(
-    settings: CommandSettings, vocabulary: Vocabulary, named: str | None = None
+def training_corpus(
+    settings: CommandSettings, vocabulary: Vocabulary, data_dir: str
 ) -> Corpus | None:
-    """The corpus that --data_dir has `named`, or else the model's own if that is as it was."""
-    named = settings.given.get("data_dir", "") if named is None else named
+    """Opens the corpus at `data_dir`, or else where the model was trained on it.
+
+    Returns None if `data_dir` is empty and that corpus is gone or has changed.
+    """
     record = settings.corpus_record
-    if place := named or (record or {}).get("path"):
-        paths = DataPaths.of({**settings.chosen, "data_dir": place})
-        with contextlib.nullcontext() if named else contextlib.suppress(UserError, OSError):
-            return Corpus.open(
-                paths, CorpusConfig(), read_only=True, vocabulary=vocabulary, recorded=record
-            )
+
+    def open_at(path: str) -> Corpus:
+        paths = DataPaths.of({**settings.chosen, "data_dir": path})
+        return Corpus.open(
+            paths, CorpusConfig(), read_only=True, vocabulary=vocabulary, recorded=record
+        )
+
+    if data_dir:
+        return open_at(data_dir)
+    if record and record.get("path"):
+        with contextlib.suppress(UserError, OSError):
+            return open_at(record["path"])
     return None
 
 
-def _start_of(corpus: Corpus, split: str, context: ContextConfig) -> list[Batch]:
-    """One stream, which is long enough to fill its cache."""
-    batches = corpus.records(split, 1, context.tgt_len).batches()
-    return list(itertools.islice(batches, -(-_FITTING_TOKENS // context.tgt_len)))
+# The search.
 
 
-def _passages_of(batches: list[Batch], vocabulary: Vocabulary | None) -> np.ndarray:
-    assert vocabulary
+def grid_search(scorer: Scorer, batches: Sequence[Batch], config: CacheConfig) -> dict[str, float]:
+    """Returns the theta and lambda with the lowest loss on `batches`, which have one sequence.
+
+    A value that `config` sets is kept. The model reads the text only once for all of the others.
+    """
+    thetas = _THETAS if config.cache_theta is None else [config.cache_theta]
+    lambdas = _LAMBDAS if config.cache_lambda is None else [config.cache_lambda]
+    model_losses, predictions = _read_once(scorer, batches, config.cache_size, thetas)
+
+    candidates = []
+    for theta, prediction in zip(thetas, predictions, strict=True):
+        for lambda_ in lambdas:
+            losses = mix_losses(
+                model_losses, prediction.label_prob, prediction.log_total_weight, lambda_
+            )
+            candidates.append((losses.mean(), round(float(lambda_), 6), float(theta)))
+    _, best_lambda, best_theta = min(candidates)
+    return {"cache_theta": best_theta, "cache_lambda": best_lambda}
+
+
+def _read_once(
+    scorer: Scorer, batches: Sequence[Batch], cache_size: int, thetas: Sequence[float]
+) -> tuple[np.ndarray, list[CachePrediction]]:
+    """Returns the model's losses, and the cache's prediction for each theta."""
+    cache = None
+    losses = []
+    predictions = []
+    scorer.restore()
+    for _, ids, labels in grouped_batches(batches, scorer.segments_at_once):
+        result = scorer.read(ids, labels, hidden=True)
+        cache = cache or RecentStates(cache_size, d_model=result.hidden.shape[-1])
+        losses.append(result.losses[0])
+        predictions.append(cache.predict(result.hidden[0], labels[0], thetas))
+    scorer.restore()  # Dynamic evaluation must forget what it has learnt from this text.
+    by_theta = np.concatenate(predictions, axis=-1)
+    return np.concatenate(losses), [CachePrediction(*parts) for parts in by_theta]
+
+
+# Finding text that is not the scored text.
+
+
+def _held_out_text(
+    corpus: Corpus, scored: str | ReadIds, vocabulary: Vocabulary | None, tgt_len: int
+) -> tuple[str, list[Batch]]:
+    """Returns the name and the first batches of a held-out split that is not scored, if any."""
+    for split in ("valid", "test"):
+        if split == scored or not corpus.has(split):
+            continue
+        batches = _start_of_split(corpus, split, tgt_len)
+        if isinstance(scored, str):
+            return split, batches
+        assert vocabulary
+        if not _is_mostly_the_same_text(_sorted_hashes(batches, vocabulary), scored, vocabulary):
+            return split, batches
+    return "", []
+
+
+def _start_of_split(corpus: Corpus, split: str, tgt_len: int) -> list[Batch]:
+    """Returns batches of a single sequence, because a sequence must be long to fill its cache."""
+    batches = corpus.records(split, 1, tgt_len).batches()
+    return list(itertools.islice(batches, math.ceil(_FITTING_TOKENS / tgt_len)))
+
+
+def _is_mostly_the_same_text(hashes: np.ndarray, read_ids: ReadIds, vocabulary: Vocabulary) -> bool:
+    """Returns whether most of the shorter of two texts is in the other.
+
+    The first text is given by its `hashes`, or by the lowest of them, which are a random sample of
+    its passages. The second text's passages are counted in the same range of hashes.
+    """
+    in_both = 0
+    in_second = 0
+    for other_hashes in _passage_hashes(read_ids(), vocabulary):
+        in_both += int(np.isin(other_hashes, hashes).sum())
+        in_second += int((other_hashes <= hashes.max(initial=0)).sum())
+    return in_both > min(len(hashes), in_second) / 2
+
+
+def _sorted_hashes(batches: list[Batch], vocabulary: Vocabulary) -> np.ndarray:
     ids = np.hstack([batch.labels[0] for batch in batches])
-    return np.unique(np.concatenate([_PASSAGE[:0], *_passages([ids], vocabulary)]))
+    no_hashes = np.zeros(0, np.int64)
+    return np.unique(next(_passage_hashes([ids], vocabulary), no_hashes))
 
 
-def _passages(pieces: Iterable[np.ndarray], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
-    """They go by the tokens' spelling, as `share` may give those other ids."""
-    codes = np.array([zlib.crc32(token.encode()) for token in vocabulary.tokens])
-    for ids in (ids for ids in pieces if len(ids) >= len(_PASSAGE)):
-        yield np.convolve(codes[ids], _PASSAGE, "valid") >> 32 & 0xFFFFFFFF
+def _passage_hashes(pieces: Iterable[np.ndarray], vocabulary: Vocabulary) -> Iterator[np.ndarray]:
+    """Yields a 32-bit polynomial hash of each passage in each piece of a text."""
+    # The hashes are of the tokens' spelling, because `share` may give the tokens other ids.
+    codes = np.array([zlib.crc32(token.encode()) for token in vocabulary.tokens], np.int64)
+    for ids in pieces:
+        if len(ids) >= _PASSAGE_LENGTH:
+            yield np.convolve(codes[ids], _HASH_MULTIPLIERS, "valid") >> 32 & 0xFFFFFFFF

@@ -274,7 +274,7 @@ def _log_probs(
         shares = (np.exp(block[:, model.ends_a_word], dtype=np.float64).sum(1) for block in blocks)
         endings[places] = np.log(np.concatenate([[], *shares]))
         if isinstance(runner, ContinuousCache):
-            endings = np.where(places, -runner.mixed(-endings, of_endings=True), 0)
+            endings = np.where(places, -runner.mix_word_end_losses(-endings), 0)
     return np.stack([0 - losses, endings], -1)
 
 

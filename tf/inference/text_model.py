@@ -45,8 +45,8 @@ class TextModel:
     ) -> None:
         self.backend, self.vocabulary, self.context = runtime, vocabulary, context
         self.hide_empty, self._free_memory = hide_empty, available_host_memory()
-        self.opening = opening_ids(vocabulary)
-        self.line_opening = opening_ids(vocabulary, line=True)
+        self.opening = start_ids(vocabulary)
+        self.line_opening = start_ids(vocabulary, line=True)
         self.knows_line_ends = UNKNOWN not in vocabulary.lookup("\n")
         self.runner = functools.lru_cache(4)(self._runner)  # Each holds keys and values.
         self._spare_steppers: dict[int, Runner] = {}
@@ -148,7 +148,7 @@ def _is_text(begun: bytes, spelling: bytes, controls: str) -> bool:
     return not (surrogate or lacking or (begun and not spelling))
 
 
-def opening_ids(vocabulary: Vocabulary, *, line: bool = False) -> np.ndarray:
+def start_ids(vocabulary: Vocabulary, *, line: bool = False) -> np.ndarray:
     """What a text starts after: the mark, a line end, or a space for a model that has neither."""
     if vocabulary.document_end_id is not None and (not line or vocabulary.lines_are_documents):
         return np.array([vocabulary.document_end_id], np.int32)
