@@ -23,7 +23,6 @@ from .system import startup
 from .system.console import start_logging
 from .system.errors import UserError, explain
 from .system.text_files import MAX_SCORED_LENGTH
-from .training import start
 
 Texts = str | Iterable[str]  # Several texts give a list of results.
 
@@ -177,12 +176,14 @@ def train(
             raise UserError(f"`{name}` must be a path, not a {type(path).__name__}.")
     if "data_dir" in flags:
         raise UserError("Give the corpus as the first argument, not as `data_dir`.")
+    from . import main  # Not at the top, because main.py imports this package when it is run.
+
     flags |= {"data_dir": data, "model_dir": model_dir}
     start_logging()
     startup.start_tensorflow(as_library=True)
     with _as_user_errors():
         settings = resolve(RunSettings, {n: v for n, v in flags.items() if v is not None})
-        status = start.run(settings)
+        status = main.train(settings)
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt  # The run is saved, and the caller's program is to stop too.
     if status:

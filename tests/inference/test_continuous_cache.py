@@ -21,7 +21,7 @@ class Uniform:
 
     segments_at_once = 1
 
-    def read(self, ids, labels, hidden):
+    def read(self, ids, labels, hidden, outputs):
         return ReadResult(np.full(labels.shape, np.log(WORDS), np.float32), STATES[ids])
 
 

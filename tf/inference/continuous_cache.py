@@ -16,13 +16,13 @@ This is unrelated to the KV cache.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from ..config.inference_options import CacheConfig
 from ..nn.padding import PADDING
-from .runner import ReadResult, Runner, Scorer
+from .runner import ReadResult, Scorer
 
 _LONGEST_MATCH = 8
 _QUERIES_AT_ONCE = 128  # Bounds the arrays of [queries, remembered states].
@@ -70,10 +70,7 @@ class ContinuousCache:
     ) -> ReadResult:
         """Does what `Runner.read` does, but the losses are those of the mixture."""
         assert labels is not None
-        if outputs:
-            result = cast(Runner, self._scorer).read(ids, labels, outputs=True)
-        else:
-            result = self._scorer.read(ids, labels, hidden=True)
+        result = self._scorer.read(ids, labels, hidden=True, outputs=outputs)
         if not self._caches:
             d_model = result.hidden.shape[-1]
             self._caches = [RecentStates(self._size, d_model, self._ends_a_word) for _ in labels]

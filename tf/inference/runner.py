@@ -174,7 +174,12 @@ class Scorer(Protocol):
     segments_at_once: int
 
     def read(
-        self, ids: np.ndarray, labels: np.ndarray | None = None, *, hidden: bool = False
+        self,
+        ids: np.ndarray,
+        labels: np.ndarray | None = None,
+        *,
+        hidden: bool = False,
+        outputs: bool = False,
     ) -> ReadResult: ...
 
     def restore(self) -> None: ...
