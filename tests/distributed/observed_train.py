@@ -18,40 +18,49 @@ def instrument(rank):
     import tensorflow as tf
 
     from transformer_xl.distributed.backend import DistributedBackend
+    from transformer_xl.nn.weight_specs import NGRAM_EMBEDDINGS
     from transformer_xl.training.step import Trainer
 
     seen = {"sent": [], "steps": []}
     sum_gradients = DistributedBackend.sum_gradients
-    update = Trainer.update
+    train_step = Trainer.train_step
 
     def observed_sum(backend, tensors):
         seen["sent"].append([(isinstance(t, tf.Tensor), tuple(t.shape)) for t in tensors])
         return sum_gradients(backend, tensors)
 
-    def observed_update(trainer, *micro_batches):
-        run_chunk = trainer.run_chunk
+    def observed_step(trainer, *micro_batches):
+        run_micro_batch = trainer.run_micro_batch
         micro_batches_done = []
 
         def observed_micro_batch(*arguments):
-            sent = run_chunk(*arguments)
+            sent = run_micro_batch(*arguments)
             if rank == 1 and trainer.progress.step == 1 and not micro_batches_done:
-                total = trainer.optimizer.gradients.parts[-1]
+                total = trainer.optimizer.gradients.flat()[-1]
                 total.assign_add(tf.fill(total.shape, np.inf))
             micro_batches_done.append(True)
             return sent
 
-        trainer.run_chunk = observed_micro_batch
-        update(trainer, *micro_batches)
-        trainer.run_chunk = run_chunk
-        weights = np.concatenate([part.numpy().ravel() for part in trainer.model.weights.parts])
+        trainer.run_micro_batch = observed_micro_batch
+        train_step(trainer, *micro_batches)
+        trainer.run_micro_batch = run_micro_batch
+        [ngram_embeddings] = trainer.model.weights.shards(NGRAM_EMBEDDINGS)
+        dense = [
+            weight for weight in trainer.model.weights.flat() if weight is not ngram_embeddings
+        ]
         # Layer 0's memory has the embeddings after dropout, so its zeros are the mask.
-        dropped = trainer.backward.state["memory/layer_0"].numpy() == 0
-        skipped = int(trainer.metrics.skipped)
-        seen["steps"].append({"weights": weights, "dropped": dropped, "skipped": skipped})
+        dropped = trainer.accumulator.memories["memory/layer_0"].numpy() == 0
+        step = {
+            "weights": np.concatenate([weight.numpy().ravel() for weight in dense]),
+            "ngram_embeddings": ngram_embeddings.numpy(),
+            "dropped": dropped,
+            "skipped": int(trainer.metrics.skipped),
+        }
+        seen["steps"].append(step)
         Path(f"seen-{rank}.pkl").write_bytes(pickle.dumps(seen))
 
     DistributedBackend.sum_gradients = observed_sum
-    Trainer.update = observed_update
+    Trainer.train_step = observed_step
 
 
 if __name__ == "__main__":

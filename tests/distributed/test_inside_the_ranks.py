@@ -20,6 +20,7 @@ def folder(request, tmp_path_factory):
         "--batch_chunk=2",
         "--train_steps=3",
         "--dropout=0.5",
+        "--ngram_rows=101",
         *rank_flags(request.param, 2),
     ]
     (folder / "output").write_text(
@@ -39,6 +40,12 @@ def test_the_ranks_keep_identical_weights(ranks):
         np.testing.assert_array_equal(first["weights"], second["weights"])
 
 
+def test_the_ranks_keep_identical_ngram_embeddings(ranks):
+    first, second = (rank["steps"][-1]["ngram_embeddings"] for rank in ranks)
+    assert first.any()  # They start at 0.
+    np.testing.assert_array_equal(first, second)
+
+
 def test_an_infinite_gradient_on_one_rank_is_skipped_on_all(ranks, folder):
     for rank in ranks:
         before, skipped, after = (step["weights"] for step in rank["steps"])
@@ -48,10 +55,12 @@ def test_an_infinite_gradient_on_one_rank_is_skipped_on_all(ranks, folder):
     assert "Skipped 1 " in (folder / "output").read_text()
 
 
-def test_each_weight_is_sent_once_and_dense_although_the_embedding_is_tied(ranks, folder):
+def test_each_dense_gradient_is_sent_once_although_the_embedding_is_tied(ranks, folder):
     (sent,) = ranks[0]["sent"]
     assert all(dense for dense, _ in sent)
-    weights = read_weights(folder / "model").values()
+    weights = [
+        value for name, value in read_weights(folder / "model").items() if "ngram" not in name
+    ]
     assert sum(math.prod(shape) for _, shape in sent) == sum(weight.size for weight in weights)
 
 

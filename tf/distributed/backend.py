@@ -57,10 +57,6 @@ class DistributedBackend:
             results.append(tf.cast(gathered, tensor.dtype))
         return results
 
-    def stack(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        """The former name of `all_gather`, which training/step.py still calls."""
-        return self.all_gather(tensors)
-
     def sum(self, array: np.ndarray) -> np.ndarray:
         """Returns `array` summed over the ranks, as floats."""
         array = _as_floats(array)
