@@ -23,10 +23,15 @@ def model():
     return toy(WIKITEXT)[0]
 
 
-def test_the_public_names():
-    assert {"Model", "Reader", "Score", "UserError", "Word", "load"} <= set(transformer_xl.__all__)
-    methods = [name for name in dir(transformer_xl.Model) if not name.startswith("_")]
-    assert methods == ["generate", "hidden_states", "next_tokens", "reader", "score", "stream"]
+def test_the_package_exports_its_public_names():
+    names = ["Evaluation", "Model", "Reader", "Score", "UserError", "Word", "load", "train"]
+    assert transformer_xl.__all__ == names
+
+
+def test_a_model_has_only_the_documented_methods():
+    public = {name for name in dir(transformer_xl.Model) if not name.startswith("_")}
+    manual = (ROOT / "docs" / "using.md").read_text(encoding="utf-8")
+    assert public == set(re.findall(r"^\| `Model\.(\w+)", manual, re.M))
 
 
 def test_a_score_has_the_released_fields_in_their_order(model):
@@ -37,13 +42,15 @@ def test_a_score_has_the_released_fields_in_their_order(model):
 
 
 ARGUMENTS = {
-    "score": ["text", "context", "end_of_line", "per_word", "batch_size"],
-    "hidden_states": ["text", "batch_size"],
+    "score": ["text", "context", "end_of_line", "per_word", "entropy", "batch_size"],
+    "hidden_states": ["text", "layer", "batch_size"],
+    "attention": ["text", "context"],
     "next_tokens": ["prompt", "k"],
     "generate": ["prompt", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"],
     "stream": ["prompt", "no_repeat_ngram", "stop_at_line_end"],
     "reader": ["text"],
 }
+CONTEXT_OPTIONS = ["mem_len", "tgt_len", "same_length", "clamp_len"]
 WRONG = [-3, float("nan"), b"the cat", [3], ["a", None], {"a": 1}, object(), np.zeros((2, 2))]
 
 
@@ -56,7 +63,7 @@ def test_a_wrong_argument_raises_user_error_and_is_named(model, method, name):
             getattr(model, method)(**{ARGUMENTS[method][0]: "a"} | {name: value})
 
 
-@pytest.mark.parametrize("name", ["path", "mem_len", "hide_empty", "data_dir", "amp"])
+@pytest.mark.parametrize("name", ["path", *CONTEXT_OPTIONS, "hide_empty", "data_dir", "amp"])
 def test_load_raises_only_user_error(folder, name):
     for value in [*WRONG, "a\0b", "x" * 5000, "~nobody-at-all/model"]:
         if name != "data_dir" or not isinstance(value, str | bytes):  # It is not needed here.
@@ -77,7 +84,7 @@ def test_load_raises_only_user_error(folder, name):
         (lambda model: model.reader().read(None), "text must be a string"),
     ],
 )
-def test_messages(model, call, message):
+def test_a_message_says_what_is_wrong(model, call, message):
     with pytest.raises(UserError, match=message):
         call(model)
 
@@ -93,7 +100,8 @@ def test_numpy_values_are_taken_as_python_ones(model):
 @pytest.mark.slow
 def test_bfloat16_is_close_to_float32(folder):
     model = transformer_xl.load(folder)
-    narrow, text = transformer_xl.load(folder, amp="bfloat16"), "the cat sat on a mat"
+    narrow = transformer_xl.load(folder, amp="bfloat16")
+    text = "the cat sat on a mat"
     assert narrow.score(text).log_prob != model.score(text).log_prob
     assert narrow.score(text).log_prob == pytest.approx(model.score(text).log_prob, rel=0.02)
     assert dict(narrow.next_tokens(text, 30)) == pytest.approx(
@@ -106,7 +114,8 @@ def test_the_manuals_savedmodel_example_writes_the_greedy_text(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     write_model(tmp_path / "MODEL", subwords(), n_layer=1)
     run_here("export", "--model_dir=MODEL", "--export_dir=served/1")
-    names, model = {}, transformer_xl.load("MODEL")
+    model = transformer_xl.load("MODEL")
+    names = {}
     text = (ROOT / "docs" / "import-export.md").read_text(encoding="utf-8")
     capsys.readouterr()
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)

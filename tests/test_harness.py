@@ -47,7 +47,8 @@ def test_a_continuation_gets_the_spaces_at_its_border(harnessed, model):
     pairs = [("the cat", " sat"), ("the cat ", "sat"), ("", "the dog"), ("a\n", "dog"), ("a", "")]
     pairs += [("the cat sat " * 100, text) for text in ("on", "on the mat.", "a")]
     found = [log_prob for log_prob, _ in harnessed.loglikelihood(requests(*pairs))]
-    pairs[1], pairs[3] = pairs[0], ("a", "\ndog")
+    pairs[1] = ("the cat", " sat")
+    pairs[3] = ("a", "\ndog")
     expected = [model.score(text, context=c, end_of_line=False).log_prob for c, text in pairs]
     assert found == pytest.approx(expected, abs=1e-4)
 
@@ -67,14 +68,19 @@ def test_the_greedy_flag_tells_whether_generation_writes_the_continuation(harnes
 def test_generation_in_batches_equals_one_prompt_at_a_time(harnessed, model):
     prompts = ["", "the cat", "a dog ran to the shop, " * 9, "the", "sat on the ", "a"]
     stop = model.generate("the cat", max_tokens=12, temperature=0)[4:6]
-    options = [{"until": [stop, ""], "max_gen_toks": 12}] * 5 + [
-        {"max_new_tokens": 3, "num_beams": 1}
-    ]
+    options = [{"until": [stop, ""], "max_gen_toks": 12}] * 5
+    options.append({"max_new_tokens": 3, "num_beams": 1})
     found = harnessed.generate_until(requests(*zip(prompts, options, strict=True)))
     expected = [model.generate(p, max_tokens=12, temperature=0, stop=stop) for p in prompts[:5]]
     assert found == [*expected, model.generate("a", max_tokens=3, temperature=0)]
+
+
+def test_equal_requests_for_samples_get_different_ones(harnessed):
     sampled = ("a", {"do_sample": True, "temperature": 1, "max_gen_toks": 9})
     assert len(set(harnessed.generate_until(requests(*[sampled] * 4)))) == 4
+
+
+def test_an_option_that_would_be_ignored_is_refused(harnessed):
     with pytest.raises(transformer_xl.UserError, match="num_beams=4"):
         harnessed.generate_until(requests(("a", {"num_beams": 4})))
 
@@ -135,7 +141,7 @@ def test_wrong_model_arguments_are_named(harness, folder):
             harness.HarnessModel.create_from_arg_string(arguments)
 
 
-def test_a_missing_extra_is_named(harness, monkeypatch):
+def test_a_missing_library_is_named(harness, monkeypatch):
     monkeypatch.delitem(sys.modules, "transformer_xl.harness")
     monkeypatch.setitem(sys.modules, "lm_eval.models", None)
-    assert 'pip install ".[harness]"' in run_here("harness", "--tasks", "x", status=1).stderr
+    assert 'pip install "lm-eval' in run_here("harness", "--tasks", "x", status=1).stderr

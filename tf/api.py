@@ -1,195 +1,347 @@
-"""The Python API. TensorFlow is imported when the first model that needs it is loaded."""
+"""The Python API: `train`, `load`, and the `Model` that they return.
+
+It calls the same functions as the commands do. TensorFlow is imported when a model first needs it.
+"""
 
 import contextlib
+import copy
+import dataclasses
 import os
 import signal
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .config.command_settings import RunSettings
-from .config.inference_options import GenerateConfig, ScoreConfig
-from .config.model_options import DeviceConfig
+from .config.command_settings import EvalSettings, RunSettings
+from .config.inference_options import GenerateConfig, ScoreConfig, override_context
+from .config.model_options import ContextConfig, DeviceConfig
 from .config.resolve import resolve
-from .exp_utils import MISSED_TARGET
-from .inference import generation, scoring
-from .inference.loading import load_text_model
+from .inference import api_arguments as arguments
+from .inference import generation
+from .inference.api_evaluation import evaluate_model
+from .inference.evaluation import Evaluation
+from .inference.inspection import Inspector
+from .inference.loading import model_folder, open_text_model
+from .inference.scored_texts import Text
+from .inference.scoring import score_groups
 from .inference.text_model import Prefix, TextModel
+from .inference.training_history import Curve, training_curves
 from .nn.execution import Execution, choose_execution
-from .system import startup
+from .system import exit_status, startup
 from .system.console import start_logging
 from .system.errors import UserError, explain
-from .system.text_files import MAX_SCORED_LENGTH
 
 Texts = str | Iterable[str]  # Several texts give a list of results.
+PathLike = str | os.PathLike[str]
+
+_SCORE_OPTIONS = ("end_of_line", "per_word", "entropy", "batch_size")
+
+
+def train(data: PathLike | None, model_dir: PathLike, **flags: Any) -> "Model":
+    """Does what `transformer-xl train --data_dir=DATA --model_dir=MODEL_DIR` does, and loads it.
+
+    `flags` are the command's, as in `preset="wt2_small", cutoffs=[2000, 10000]`; None leaves one
+    out. So `train(None, model_dir)` resumes. Bad input and a failed run raise `UserError`.
+    """
+    from . import main  # Not at the top, because main.py imports this package when it is run.
+
+    for name, path in {"data": "" if data is None else data, "model_dir": model_dir}.items():
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"`{name}` must be a path, not a {type(path).__name__}.")
+    if "data_dir" in flags:
+        raise UserError("Give the corpus as the first argument, not as `data_dir`.")
+    start_logging()
+    startup.start_tensorflow(as_library=True)
+    with _as_user_errors():
+        given = arguments.without_none(data_dir=data, model_dir=model_dir, **flags)
+        settings = resolve(RunSettings, given)
+        status = main.train(settings)
+    _require_success(status, settings.model_dir)
+    return load(settings.model_dir, data_dir=settings.given.get("data_dir"))
+
+
+def load(
+    path: PathLike,
+    *,
+    mem_len: int | None = None,
+    tgt_len: int | None = None,
+    same_length: bool | None = None,
+    clamp_len: int | None = None,
+    hide_empty: bool = False,
+    data_dir: PathLike | None = None,
+    amp: bool | str = False,
+) -> "Model":
+    """Loads a model folder, a checkpoint or an ONNX export. Bad input raises `UserError`.
+
+    `mem_len`, `tgt_len`, `same_length` and `clamp_len` replace the model's own. `hide_empty` masks
+    the memory of zeros that a text starts on. `data_dir` is the corpus, for a checkpoint without a
+    vocabulary or a corpus that has moved. `amp` computes in 16 bits: it is True, "bfloat16" or
+    "float16".
+    """
+    paths = {"model_dir": arguments.checked_path(path, "path")}
+    if data_dir is not None:
+        paths["data_dir"] = arguments.checked_path(data_dir, "data_dir")
+    context_flags = arguments.without_none(
+        mem_len=mem_len, tgt_len=tgt_len, same_length=same_length, clamp_len=clamp_len
+    )
+    device_flags = {"amp": True, "amp_dtype": amp} if isinstance(amp, str) else {"amp": amp}
+    flags = {**paths, **context_flags, **device_flags, "hide_empty": hide_empty}
+
+    with _as_user_errors():
+        text_model, description = open_text_model(flags, _start_as_library)
+        folder = model_folder(Path(paths["model_dir"]))
+        origin = _Origin(
+            description.context,
+            context_flags,
+            {name: str(Path(path).absolute()) for name, path in paths.items() if path},
+            description.corpus_record(folder.path),
+            training_curves(folder.history()),
+        )
+    return Model(text_model, origin)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """What `load` was given, and what the model's folder held at that time."""
+
+    context: ContextConfig  # The model's own.
+    context_flags: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    paths: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    corpus_record: Mapping[str, Any] | None = None
+    curves: dict[str, Curve] = dataclasses.field(default_factory=lambda: training_curves([]))
 
 
 class Model:
-    """A trained model, from `load`. Calls share no memory, and threads take turns."""
+    """A trained model, from `load` or `train`.
 
-    def __init__(self, model: TextModel) -> None:
-        self._model, self._lock = model, threading.Lock()
+    No call remembers the text of another. Threads may share a model, and then take turns.
+    """
+
+    def __init__(self, model: TextModel, origin: _Origin | None = None) -> None:
+        self._model = model
+        self._origin = origin or _Origin(model.context)
+        self._inspector = Inspector(model)
+        self._lock = threading.Lock()
+
+    # Scoring and evaluating.
 
     def score(self, text: Texts, *, context: Texts = "", **options: Any) -> Any:
-        """The `Score` of a text, or of each of several, after a line end and with its own.
+        """Returns the `Score` of a text, or a list of them for several texts.
 
-        `context` comes first on that line and is not scored: one string for all, or one for each.
-        The options are `end_of_line=True`, `per_word=False` and `batch_size=None`.
+        A text is scored as a line: after a line end, and with its own. `context` comes first on
+        that line and is not scored. It is one string for all texts, or one for each. The options
+        are `end_of_line=True`, `per_word=False`, `entropy=False` and `batch_size=None`.
         """
-        one = isinstance(context, str)
-        return self._score(text, _text(context, "context") if one else context, options)
-
-    def hidden_states(self, text: Texts, *, batch_size: int | None = None) -> Any:
-        """The last layer's output for a text, or for each of several, as float32 [tokens, d_model].
-
-        Row i is the state after token i of `Score.per_token`, so the last has seen the whole text.
-        """
-        texts, config = _listed(text, "text"), ScoreConfig(batch_size=batch_size)
-        with self._lock:
-            states = scoring.hidden_states(self._model, texts, config)
-        return states[0] if isinstance(text, str) else states
-
-    def next_tokens(self, prompt: str = "", k: int = 10) -> list[tuple[str, float]]:
-        """The `k` likeliest tokens after `prompt`, best first, each with its log-probability."""
-        return self._prompted(prompt).next_tokens(k)
-
-    def generate(self, prompt: str = "", **options: Any) -> str:
-        """A continuation, spaced so that `prompt + continuation` is the whole text.
-
-        The options are `max_tokens=100`, `temperature=1.0` (0 is greedy), `top_k=0`, `top_p=1.0`,
-        `seed`, `stop`, `stop_at_line_end`, `no_repeat_ngram` and `allow_unknown`.
-        """
-        return self._prompted(prompt).generate(**options)
-
-    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
-        """As `generate`, but yields the text piece by piece, as soon as each is certain."""
-        return self._prompted(prompt).stream(**options)
-
-    def reader(self, text: str = "") -> "Reader":
-        """A `Reader` that has read `text`."""
-        return Reader(self, Prefix(self._model, _text(text, "text"), lasting=True))
-
-    def _prompted(self, prompt: str) -> "Reader":
-        (prefix := Prefix(self._model)).add_prompt(_text(prompt, "prompt"))
-        return Reader(self, prefix)
-
-    def _score(self, text: Texts, context: Texts | Prefix, options: Mapping[str, Any]) -> Any:
-        texts, shared = _listed(text, "text"), isinstance(context, str | Prefix)
-        contexts: list[Any] = [context] * len(texts) if shared else _listed(context, "context")
+        texts, is_single = arguments.checked_texts(text, "text")
+        contexts, is_common = arguments.checked_texts(context, "context")
+        if is_common:
+            contexts *= len(texts)
         if len(contexts) != len(texts):
             raise UserError(
                 f"There are {len(texts)} texts and {len(contexts)} contexts. Give one context for"
                 " each text, or one string for all."
             )
-        _require_known(options, ("end_of_line", "per_word", "batch_size"))
-        config, group = ScoreConfig(per_token=True, **options), map(scoring.Text, texts, contexts)
+        scores = self._score(list(map(Text, texts, contexts)), options)
+        return scores[0] if is_single else scores
+
+    def evaluate(
+        self,
+        text: Any = None,
+        *,
+        split: str | None = None,
+        mem_len: int | None = None,
+        tgt_len: int | None = None,
+        same_length: bool | None = None,
+        clamp_len: int | None = None,
+        cache: bool = False,
+        batch_size: int | None = None,
+    ) -> Evaluation:
+        """Returns the loss on a text or a split, as `transformer-xl eval --json` prints it.
+
+        `text` is a string, or a `pathlib.Path` of a file or a folder. Without it, a `split` of the
+        model's corpus is evaluated: "valid" by default, or "test" or "train". `cache` adds the
+        continuous cache. The context options apply to this call only.
+        """
+        if text is not None and split is not None:
+            raise UserError("`text` and `split` each name a text to evaluate. Give one of them.")
+        context_flags = arguments.without_none(
+            mem_len=mem_len, tgt_len=tgt_len, same_length=same_length, clamp_len=clamp_len
+        )
+        origin = self._origin
+        context = override_context(origin.context, {**origin.context_flags, **context_flags})
+        flags = arguments.without_none(eval_split=split, eval_batch_size=batch_size, cache=cache)
+        with _as_user_errors():
+            settings = self._evaluation_settings(flags, has_text=text is not None)
+            with self._lock:
+                return evaluate_model(self._model, text, settings, context)
+
+    @property
+    def history(self) -> dict[str, Curve]:
+        """The run's curves, as they were when the model was loaded.
+
+        `history["train"]` and `history["valid"]` each hold lists of one length: `step`, `loss`,
+        `perplexity`, and whatever else the run logged. They are empty if the folder has no history.
+        """
+        return copy.deepcopy(self._origin.curves)
+
+    # Looking inside.
+
+    def hidden_states(self, text: Texts, *, layer: int = -1, batch_size: int | None = None) -> Any:
+        """Returns a layer's output for a text as float32 [tokens, d_model], or a list for several.
+
+        Row i is the state after token i of `Score.per_token`, so the last has seen the whole text.
+        `layer` is 0 for the embedding and 1 for the first layer. Negative ones count from the end.
+        """
+        texts, is_single = arguments.checked_texts(text, "text")
+        batch_size = ScoreConfig(batch_size=batch_size).batch_size  # This checks it.
+        n_layer = self._model.backend.config.n_layer
+        if not (arguments.is_whole_number(layer) and -n_layer - 1 <= layer <= n_layer):
+            raise UserError(
+                f"layer must be from 0, the embedding, to {n_layer}, the last, not {layer!r:.40}."
+            )
+        depth = int(layer) % (n_layer + 1)
         with self._lock:
-            scores = next(scoring.score_groups(self._model, [list(group)], config))
-        return scores[0] if isinstance(text, str) else scores
+            states = self._inspector.hidden_states(list(map(Text, texts)), depth, batch_size)
+        return states[0] if is_single else states
+
+    def attention(self, text: str, *, context: str = "") -> np.ndarray:
+        """Returns the attention weights of a text, as float32 [layer, head, query, key].
+
+        Query i is token i of `Score.per_token`, and each query's weights add up to 1. The last keys
+        are the same tokens, so `weights[..., -tokens:]` is square. The keys before them are the
+        memory, oldest first: the zeros that a text starts on, the start token, and the `context`.
+        """
+        text = arguments.checked_text(text, "text")
+        context = arguments.checked_text(context, "context")
+        with self._lock:
+            return self._inspector.attention(Text(text, context))
+
+    # Generating.
+
+    def next_tokens(self, prompt: str = "", k: int | None = 10) -> list[tuple[str, float]]:
+        """Returns the `k` likeliest tokens after `prompt`, each with its log-probability.
+
+        The likeliest comes first. With `k=None`, this is the whole distribution.
+        """
+        return self._after_prompt(prompt).next_tokens(k)
+
+    def generate(self, prompt: str = "", **options: Any) -> str:
+        """Returns a continuation, spaced so that `prompt + continuation` is the whole text.
+
+        The options are `max_tokens=100`, `temperature=1.0` (0 is greedy), `top_k=0`, `top_p=1.0`,
+        `seed`, `stop`, `stop_at_line_end`, `no_repeat_ngram` and `allow_unknown`.
+        """
+        return self._after_prompt(prompt).generate(**options)
+
+    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+        """Does what `generate` does, but yields each piece of text as soon as it is certain."""
+        return self._after_prompt(prompt).stream(**options)
+
+    def reader(self, text: str = "") -> "Reader":
+        """Returns a `Reader` that has read `text`."""
+        text = arguments.checked_text(text, "text")
+        return Reader(self, Prefix(self._model, text, lasting=True))
+
+    def _after_prompt(self, prompt: str) -> "Reader":
+        prefix = Prefix(self._model)
+        prefix.add_prompt(arguments.checked_text(prompt, "prompt"))
+        return Reader(self, prefix)
+
+    def _score(self, texts: list[Text], options: Mapping[str, Any]) -> list[Any]:
+        arguments.require_known_options(options, _SCORE_OPTIONS)
+        config = ScoreConfig(per_token=True, **options)
+        with self._lock:
+            return next(score_groups(self._model, [texts], config))
+
+    def _evaluation_settings(self, flags: dict[str, Any], *, has_text: bool) -> EvalSettings:
+        """Returns the settings that `eval` would have. They say where the model's corpus is."""
+        settings = EvalSettings.build(flags, given=flags)
+        if has_text and not settings.cache.cache:  # This needs nothing of the model's folder.
+            return settings
+        flags = {**flags, **self._origin.paths}
+        if has_text:
+            flags["input"] = "-"  # With any --input, a corpus that is gone is no error.
+        settings = resolve(EvalSettings, flags)
+        if settings.corpus_record != self._origin.corpus_record:
+            raise UserError(
+                f"The run in {settings.paths.model_dir} has another corpus than when this model was"
+                " loaded. Load the model again."
+            )
+        return settings
 
 
 class Reader:
-    """A growing text, from `Model.reader`. It keeps the model's memory, so that each part of the
-    text is read once. Its methods are `Model`'s, with that text as the context or the prompt."""
+    """A growing text, from `Model.reader`. It keeps the KV cache, so each part is read only once.
+
+    Its methods are `Model`'s, with the text so far as the context or the prompt.
+    """
 
     def __init__(self, model: Model, prefix: Prefix) -> None:
-        self._owner, self._prefix = model, prefix
-        self._taken: list[str] = []  # Pieces of a stream. They are cut into tokens as one text.
+        self._owner = model
+        self._prefix = prefix
+        self._streamed: list[str] = []  # Generated pieces that are not in the prefix yet.
 
     def read(self, text: str) -> None:
         """Adds `text` to the end, as it is: no space or line end is put before or after it."""
-        self._so_far().extend(_text(text, "text"))
+        self._text_so_far().extend(arguments.checked_text(text, "text"))
 
     def score(self, text: Texts, **options: Any) -> Any:
         """Scores what might come next, and adds none of it."""
-        return self._owner._score(text, self._so_far(), options)
+        texts, is_single = arguments.checked_texts(text, "text")
+        prefix = self._text_so_far()
+        scores = self._owner._score([Text(text, prefix) for text in texts], options)
+        return scores[0] if is_single else scores
 
-    def next_tokens(self, k: int = 10) -> list[tuple[str, float]]:
-        if not isinstance(k, int | np.integer) or k < 1:
-            raise UserError(f"k must be a whole number of at least 1, not {k!r:.40}.")
+    def next_tokens(self, k: int | None = 10) -> list[tuple[str, float]]:
+        """Returns the `k` likeliest next tokens, or all of them, and adds none."""
+        if k is not None and not (arguments.is_whole_number(k) and k >= 1):
+            raise UserError(f"k must be a whole number of at least 1, or None, not {k!r:.40}.")
         with self._owner._lock:
-            return generation.next_tokens(self._owner._model, self._so_far(), k)
+            return generation.next_tokens(self._owner._model, self._text_so_far(), k)
 
     def generate(self, **options: Any) -> str:
         """Continues the text, and adds the continuation to it."""
         return "".join(self.stream(**options))
 
     def stream(self, *, stop: Texts | None = None, **options: Any) -> Iterator[str]:
-        """As `generate`, piece by piece. Each piece is added as you take it."""
-        _require_known(options, GenerateConfig.flags())
-        config = GenerateConfig(**options, stop=() if stop is None else (*_listed(stop, "stop"),))
-        return self._taking(generation.generate(self._owner._model, [self._so_far()], config))
+        """Does what `generate` does, piece by piece. Each piece is added as you take it."""
+        arguments.require_known_options(options, GenerateConfig.flags())
+        stops = [] if stop is None else arguments.checked_texts(stop, "stop")[0]
+        config = GenerateConfig(**options, stop=tuple(stops))
+        samples = generation.generate(self._owner._model, [self._text_so_far()], config)
+        return self._add_while_yielding(piece for _, piece in samples)
 
-    def _taking(self, pieces: Iterator[tuple[generation.Sample, str]]) -> Iterator[str]:
+    def _add_while_yielding(self, pieces: Iterator[str]) -> Iterator[str]:
         while True:
-            with self._owner._lock:  # For one token, so that the caller may use the model too.
-                sample, piece = next(pieces, (None, ""))
-            if sample is None:
+            with self._owner._lock:  # Only for one token, so that the caller can use the model too.
+                piece = next(pieces, None)
+            if piece is None:
                 return
             if piece:
                 if self._prefix.lasting:
-                    self._taken.append(piece)
+                    self._streamed.append(piece)
                 yield piece
 
-    def _so_far(self) -> Prefix:
-        if self._taken:
-            self._prefix.extend("".join(self._taken))
-            self._taken.clear()
+    def _text_so_far(self) -> Prefix:
+        if self._streamed:  # The pieces are joined first, so that they are tokenized as one text.
+            self._prefix.extend("".join(self._streamed))
+            self._streamed.clear()
         return self._prefix
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    mem_len: int | None = None,
-    hide_empty: bool = False,
-    data_dir: str | os.PathLike[str] | None = None,
-    amp: bool | str = False,
-) -> Model:
-    """Loads a model folder, a checkpoint or an ONNX export. Bad input raises `UserError`.
-
-    `mem_len` replaces the model's own memory length, and `hide_empty` masks the memory of zeros
-    that a text starts on. `data_dir` is the corpus, for a checkpoint without a vocabulary. `amp`
-    computes in 16 bits: True, or the type's name, "bfloat16" or "float16".
-    """
-    flags: dict[str, Any] = {"model_dir": _path(path, "path"), "hide_empty": hide_empty}
-    flags |= {"amp": True, "amp_dtype": amp} if isinstance(amp, str) else {"amp": amp}
-    flags |= {} if mem_len is None else {"mem_len": mem_len}
-    flags |= {} if data_dir is None else {"data_dir": _path(data_dir, "data_dir")}
-    with _as_user_errors():
-        return Model(load_text_model(flags, _start_as_library))
-
-
-def train(
-    data: str | os.PathLike[str] | None, model_dir: str | os.PathLike[str], **flags: Any
-) -> Model:
-    """Does what `transformer-xl train --data_dir=DATA --model_dir=MODEL_DIR` does, and loads it.
-
-    `flags` are the command's, as in `preset="wt2_small", cutoffs=[2000, 10000]`; None leaves one
-    out. So `train(None, model_dir)` resumes. Bad input and a failed run raise `UserError`.
-    """
-    for name, path in {"data": "" if data is None else data, "model_dir": model_dir}.items():
-        if not isinstance(path, str | os.PathLike):
-            raise UserError(f"`{name}` must be a path, not a {type(path).__name__}.")
-    if "data_dir" in flags:
-        raise UserError("Give the corpus as the first argument, not as `data_dir`.")
-    from . import main  # Not at the top, because main.py imports this package when it is run.
-
-    flags |= {"data_dir": data, "model_dir": model_dir}
-    start_logging()
-    startup.start_tensorflow(as_library=True)
-    with _as_user_errors():
-        settings = resolve(RunSettings, {n: v for n, v in flags.items() if v is not None})
-        status = main.train(settings)
-    if status == 128 + signal.SIGINT:
-        raise KeyboardInterrupt  # The run is saved, and the caller's program is to stop too.
-    if status:
-        cause = "missed its target" if status == MISSED_TARGET else f"ended with status {status}"
-        raise UserError(f"The run {cause}; see its log. What it saved is in {model_dir}.")
-    return load(settings.model_dir, data_dir=settings.given.get("data_dir"))
+def _require_success(status: int, model_dir: Path) -> None:
+    """Raises the exception that stands for a run's exit status."""
+    if status == exit_status.SUCCESS:
+        return
+    if status == exit_status.after_signal(signal.SIGINT):
+        raise KeyboardInterrupt  # The run is saved, and the caller's program should stop too.
+    outcome = f"ended with status {status}"
+    if status == exit_status.MISSED_TARGET:
+        outcome = "missed its target"
+    raise UserError(f"The run {outcome}; see its log. What it saved is in {model_dir}.")
 
 
 @contextlib.contextmanager
@@ -201,34 +353,6 @@ def _as_user_errors() -> Iterator[None]:
 
 
 def _start_as_library(device: DeviceConfig) -> Execution:
+    """Starts TensorFlow without the settings that would affect the rest of the caller's program."""
     startup.start_tensorflow(as_library=True)
     return choose_execution(device, inference_only=True)
-
-
-def _path(value: Any, name: str) -> str:
-    with contextlib.suppress(TypeError, RuntimeError):
-        if "\0" not in (text := os.fsdecode(value)):
-            return text and str(Path(text).expanduser())
-    raise UserError(f"{name} must be the path of a folder or a file, not {value!r:.40}.")
-
-
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(f"{name} must be a string, not {value!r:.40} ({type(value).__name__}).")
-    if len(value) > MAX_SCORED_LENGTH:
-        raise UserError(
-            f"{name} has {len(value):,} characters, and the limit is {MAX_SCORED_LENGTH:,}."
-            " Give it to a `Model.reader()` in parts."
-        )
-    return value
-
-
-def _listed(value: Any, name: str) -> list[str]:
-    if isinstance(value, str | bytes | bytearray | Mapping) or not np.iterable(value):
-        return [_text(value, name)]
-    return [_text(item, f"{name}[{i}]") for i, item in enumerate(value)]
-
-
-def _require_known(options: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in options.keys() - known:
-        raise UserError(f"There is no option {name}. The options are {', '.join(known)}.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 from tiny_models import WIKITEXT, subwords
 from toy_backend import toy
 
@@ -9,7 +10,7 @@ from transformer_xl.vocabulary import Vocabulary
 
 BYTES = Vocabulary([str(byte) for byte in range(256)], "byte")
 LETTERS = Vocabulary([*"\n abcdefghijklmnopqrstuvwxyz"], "char")
-POEMS = LETTERS.with_document_end()
+POEMS = LETTERS.with_document_end()  # Documents of several lines.
 NAMES = dataclasses.replace(POEMS, lines_are_documents=True)
 VOCABULARIES = {
     "crlf": Vocabulary([*"\r\n abcdefghijklmnopqrstuvwxyz"], "char"),
@@ -23,3 +24,17 @@ VOCABULARIES = {
     "names": NAMES,
 }
 MODELS = {kind: toy(vocabulary)[0] for kind, vocabulary in VOCABULARIES.items()}
+
+
+def corpus_ids(vocabulary, documents):
+    """Returns the ids of documents as training sees them, each between end-of-document tokens."""
+    end = [vocabulary.document_end_id]
+    return np.concatenate([end, *(np.append(vocabulary.lookup(text), end) for text in documents)])
+
+
+def tokens_of(score):
+    return [token for token, _ in score.per_token]
+
+
+def log_probs_of(score):
+    return [log_prob for _, log_prob in score.per_token]

@@ -11,15 +11,15 @@ def any_model_dir(tmp_path_factory):
 
 @pytest.fixture
 def command(any_model_dir, tmp_path, monkeypatch):
-    """Runs a command on a toy model. `text` goes to a file with that `suffix`, as --input."""
+    """Runs a command on a toy model. `text` is written to a file with that `suffix`, as --input."""
 
-    def run(model, name, *flags, text=None, suffix=".txt"):
-        monkeypatch.setattr(
-            "transformer_xl.cli.model_flags.load_text_model", lambda *_: model._model
-        )
+    def run(model, name, *flags, text=None, suffix=".txt", status=0):
+        loader = "transformer_xl.cli.model_flags.load_text_model"
+        monkeypatch.setattr(loader, lambda *_: model._model)
         if text is not None:
-            (path := tmp_path / f"input{suffix}").write_bytes(text.encode())
+            path = tmp_path / f"input{suffix}"
+            path.write_bytes(text.encode())
             flags = (*flags, f"--input={path}")
-        return run_here(name, f"--model_dir={any_model_dir}", *flags)
+        return run_here(name, f"--model_dir={any_model_dir}", *flags, status=status)
 
     return run

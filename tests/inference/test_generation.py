@@ -1,4 +1,4 @@
-"""Generation on TensorFlow's backend, against the same model without a cache."""
+"""Generation on TensorFlow's backend, against the same model without a KV cache."""
 
 import re
 import subprocess
@@ -36,25 +36,32 @@ def random_text(length):
     return "".join(np.random.default_rng(0).choice(LETTERS.tokens[:-1], length))
 
 
-def greedy_by_recomputing(uncached, prompt, count, ngram=0):
+def tokens_that_repeat_an_ngram(ids, n):
+    ngrams = [ids[start : start + n] for start in range(len(ids) - n + 1)]
+    return [ngram[-1] for ngram in ngrams if ngram[:-1] == ids[len(ids) - n + 1 :]]
+
+
+def greedy_by_recomputing(uncached, prompt, count, no_repeat_ngram=0):
+    """Runs the model on the whole text for each token, without a KV cache."""
     ids = LETTERS.lookup(f"\n{prompt}").tolist()
     for _ in range(count):
-        log_probs = uncached(ids)[1][-1]
+        _, distributions = uncached(ids)
+        log_probs = distributions[-1]
         log_probs[LETTERS.unk_id] = -np.inf
-        runs = [ids[i : i + ngram] for i in range(1, len(ids) - ngram + 1)] if ngram else []
-        log_probs[[run[-1] for run in runs if run[:-1] == ids[len(ids) - ngram + 1 :]]] = -np.inf
+        if no_repeat_ngram:
+            log_probs[tokens_that_repeat_an_ngram(ids[1:], no_repeat_ngram)] = -np.inf
         ids.append(int(log_probs.argmax()))
     return "".join(LETTERS.tokens[id] for id in ids[-count:])
 
 
 @pytest.mark.parametrize("length", [0, 3, 32, 40])  # The memory holds 12.
-def test_greedy_with_the_cache_equals_recomputing_everything(model, uncached, length):
+def test_greedy_with_the_kv_cache_equals_recomputing_everything(model, uncached, length):
     found = model.generate(random_text(length), max_tokens=20, temperature=0)
     assert found == greedy_by_recomputing(uncached, random_text(length), 20)
 
 
 @pytest.mark.parametrize("ngram", [1, 2, 3])
-def test_the_ban_takes_away_only_what_would_repeat_a_run(model, uncached, ngram):
+def test_no_repeat_ngram_bans_only_what_would_repeat_one(model, uncached, ngram):
     prompt = greedy_by_recomputing(uncached, "", 4)
     found = model.generate(prompt, max_tokens=20, temperature=0, no_repeat_ngram=ngram)
     assert found == greedy_by_recomputing(uncached, prompt, 20, ngram)
@@ -65,22 +72,33 @@ def test_the_ban_takes_away_only_what_would_repeat_a_run(model, uncached, ngram)
 def test_next_tokens_are_the_whole_distribution_in_order(model, uncached, length):
     prompt = random_text(length)
     expected = uncached(LETTERS.lookup(f"\n{prompt}"))[1][-1]
-    tokens, log_probs = zip(*model.next_tokens(prompt, 1000), strict=True)
+    tokens, log_probs = zip(*model.next_tokens(prompt, k=None), strict=True)
     assert tokens == tuple(LETTERS.tokens[id] for id in np.argsort(-expected))
     np.testing.assert_allclose(log_probs, np.sort(expected)[::-1], atol=1e-4)
     assert [token for token, _ in model.next_tokens(prompt, 3)] == list(tokens[:3])
 
 
-def test_samples_side_by_side_match_the_model_and_the_sample_alone(folder, model, uncached):
-    prompt, count = random_text(300), 1500  # So long that one stream reads it for all.
-    flags = [f"--prompt={prompt}", f"--samples={count}", "--max_tokens=4", "--temperature=1.5"]
+LONG_PROMPT = random_text(300)  # One row reads it, and all others get a copy of its KV cache.
+
+
+@pytest.fixture(scope="module")
+def batched_samples(folder):
+    flags = [f"--prompt={LONG_PROMPT}", "--samples=1500", "--max_tokens=4", "--temperature=1.5"]
     result = run_here("generate", f"--model_dir={folder}", *flags, "--seed=0", "--json")
-    texts = [row["text"] for row in json_lines(result.stdout)]
-    assert texts[0] == model.generate(prompt, max_tokens=4, temperature=1.5, seed=0)
-    weights = np.exp(uncached(LETTERS.lookup(prompt[-40:]))[1][-1] / 1.5)  # Two layers see 24.
+    return [row["text"] for row in json_lines(result.stdout)]
+
+
+def test_the_first_sample_of_a_batch_is_the_one_that_is_drawn_alone(model, batched_samples):
+    assert batched_samples[0] == model.generate(LONG_PROMPT, max_tokens=4, temperature=1.5, seed=0)
+
+
+def test_the_samples_of_a_batch_follow_the_models_distribution(uncached, batched_samples):
+    _, distributions = uncached(LETTERS.lookup(LONG_PROMPT[-40:]))  # Two layers see back 24 tokens.
+    weights = np.exp(distributions[-1] / 1.5)
     weights[LETTERS.unk_id] = 0
-    expected = count * weights / weights.sum()
-    seen = np.bincount(LETTERS.lookup("".join(text[0] for text in texts)), minlength=len(LETTERS))
+    expected = len(batched_samples) * weights / weights.sum()
+    first_tokens = LETTERS.lookup("".join(text[0] for text in batched_samples))
+    seen = np.bincount(first_tokens, minlength=len(LETTERS))
     np.testing.assert_array_less(abs(seen - expected), 4 * np.sqrt(expected) + 1)
 
 
@@ -94,7 +112,7 @@ def test_a_model_without_memory_still_sees_its_prompt(tmp_path):
 
 
 @pytest.mark.slow
-def test_streams_may_be_read_in_turns(model):
+def test_two_streams_that_are_read_in_turns_keep_their_own_kv_caches(model):
     options = {"max_tokens": 15, "seed": 1}
     expected = [model.generate(prompt, **options) for prompt in ("a dog", "the cat sat")]
     turns = zip(*(model.stream(p, **options) for p in ("a dog", "the cat sat")), strict=True)
@@ -102,7 +120,8 @@ def test_streams_may_be_read_in_turns(model):
 
 
 def test_a_reader_goes_on_as_if_it_were_given_the_whole_text(model):
-    options, text = {"max_tokens": 9, "seed": 2}, "the cat sat on a mat " * 3
+    options = {"max_tokens": 9, "seed": 2}
+    text = "the cat sat on a mat " * 3
     reader = model.reader(text)
     for added in ("\na dog", " in a shop"):
         expected = model.generate(text, **options)
@@ -132,7 +151,8 @@ def test_a_reader_goes_on_as_if_it_were_given_the_whole_text(model):
 )
 def test_bad_flags_are_named(folder, flags):
     result = run_here("generate", f"--model_dir={folder}", *flags.split(), status=1)
-    assert flags.split("=")[0] in result.stderr and not result.stdout
+    assert flags.split("=")[0] in result.stderr
+    assert not result.stdout
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The sampler against the whole distribution, sorted, tempered and cut in the obvious way."""
+"""Sampling agrees with the usual way: compute the whole distribution, sort it and truncate it."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from transformer_xl.config.inference_options import GenerateConfig
-from transformer_xl.inference.sampling import NextToken
-
-EDGES = (0, 5, 9, 20)
+from transformer_xl.inference.sampling import choose_token
 
 
 def log_softmax(logits):
@@ -16,43 +14,54 @@ def log_softmax(logits):
 
 
 class Distribution:
-    def __init__(self, *logits):
-        self.clusters = [log_softmax(np.float64(part)) for part in logits]
-        self.cluster_edges = np.cumsum(
-            [0, len(logits[0]) - len(logits[1:]), *map(len, logits[1:])]
-        ).tolist()
-        self.opened = 0
+    """An adaptive softmax's output. The head's logits end with one for each tail."""
+
+    def __init__(self, head, *tails):
+        self.clusters = [log_softmax(np.float64(logits)) for logits in (head, *tails)]
+        sizes = [len(head) - len(tails), *map(len, tails)]
+        self.cluster_edges = np.cumsum([0, *sizes]).tolist()
+        self.tails_computed = 0
 
     @classmethod
-    def random(cls, seed, scale=1.5):
+    def random(cls, seed):
+        """Has 5 tokens in the head, and tails of 4 and 11."""
         random = np.random.default_rng(seed)
-        head, *tails = (random.normal(0, scale, size) for size in (7, 4, 11))
-        head[5:] += 1.5  # So that some tail words are among the likeliest.
+        head, *tails = (random.normal(0, 1.5, size) for size in (7, 4, 11))
+        head[5:] += 1.5  # So that some tokens of the tails are among the likeliest.
         return cls(head, *tails)
 
-    def cluster(self, number):
-        self.opened += number > 0
-        return self.clusters[number][None]
+    def without_tails(self):
+        return Distribution(self.whole_log_probs())
+
+    def cluster_log_probs(self, cluster):
+        if cluster > 0:
+            self.tails_computed += 1
+        return self.clusters[cluster]
 
     def draw(self, count, config, banned=()):
-        random, banned = np.random.default_rng(0), np.array(sorted(banned), int)
-        return [
-            NextToken(self.cluster, 0, self.cluster_edges, banned).choose(config, random)
-            for _ in range(count)
-        ]
+        random = np.random.default_rng(0)
+        banned = np.array(sorted(banned), int)
+        arguments = (self.cluster_log_probs, self.cluster_edges, banned, config, random)
+        return [choose_token(*arguments) for _ in range(count)]
 
-    def without_tails(self):
-        return Distribution(np.log(self.expected(GenerateConfig())))
-
-    def expected(self, config, banned=()):
+    def whole_log_probs(self):
         head, *tails = self.clusters
-        words, ways = np.split(head, [self.cluster_edges[1]])
-        log_probs = np.concatenate([words, *(w + t for w, t in zip(ways, tails, strict=True))])
+        head_tokens, tail_totals = np.split(head, [self.cluster_edges[1]])
+        tail_tokens = [total + tail for total, tail in zip(tail_totals, tails, strict=True)]
+        return np.concatenate([head_tokens, *tail_tokens])
+
+    def expected_probs(self, config, banned=()):
+        log_probs = self.whole_log_probs()
         log_probs[list(banned)] = -np.inf
-        order = np.argsort(-log_probs)[: (config.top_k or None) if config.temperature else 1]
-        probs = np.exp(log_softmax(log_probs[order] / (config.temperature or 1)))
-        probs *= (np.cumsum(probs) - probs < config.top_p) | (config.top_p == 1)
-        return np.bincount(order, probs / probs.sum(), len(log_probs))
+        kept = np.argsort(-log_probs)
+        if config.temperature == 0:
+            return np.eye(len(log_probs))[kept[0]]
+        if config.top_k:
+            kept = kept[: config.top_k]
+        probs = np.exp(log_softmax(log_probs[kept] / config.temperature))
+        if config.top_p < 1:
+            probs[np.cumsum(probs) - probs >= config.top_p] = 0
+        return np.bincount(kept, probs / probs.sum(), len(log_probs))
 
 
 @pytest.mark.parametrize(
@@ -71,57 +80,66 @@ class Distribution:
         (GenerateConfig(temperature=1.5, top_p=0.85), {1, 3, 5, 6, 7, 8, 12}),  # A whole tail.
     ],
 )
-@pytest.mark.parametrize("tails", [True, False])
-def test_frequencies_match_the_full_distribution(config, banned, tails):
-    distribution, count = Distribution.random(1), 3000
-    distribution = distribution if tails else distribution.without_tails()
-    expected = count * distribution.expected(config, banned)
-    assert expected[: EDGES[1]].sum() > 100 < expected[EDGES[1] :].sum()
-    seen = np.bincount(distribution.draw(count, config, banned), minlength=EDGES[-1])
+@pytest.mark.parametrize("has_tails", [True, False])
+def test_frequencies_match_the_whole_distribution(config, banned, has_tails):
+    distribution = Distribution.random(1)
+    if not has_tails:
+        distribution = distribution.without_tails()
+    count = 3000
+    expected = count * distribution.expected_probs(config, banned)
+    assert min(expected[:5].sum(), expected[5:].sum()) > 100  # The head and the tails both matter.
+
+    seen = np.bincount(distribution.draw(count, config, banned), minlength=len(expected))
     assert not seen[expected == 0].any()
     np.testing.assert_array_less(abs(seen - expected), 4 * np.sqrt(expected) + 1)
 
 
 @settings(max_examples=80)
 @given(
-    st.integers(0, 1000),
-    st.sampled_from([0, 1e-9, 0.01, 0.5, 1, 3, 1e9]),
-    st.sampled_from([0, 1, 2, 5, 6, 19, 100]),
-    st.sampled_from([1e-9, 0.33, 0.71, 0.99, 1]),
-    st.sets(st.integers(0, 19), max_size=19),
+    seed=st.integers(0, 1000),
+    temperature=st.sampled_from([0, 1e-9, 0.01, 0.5, 1, 3, 1e9]),
+    top_k=st.sampled_from([0, 1, 2, 5, 6, 19, 100]),
+    top_p=st.sampled_from([1e-9, 0.33, 0.71, 0.99, 1]),
+    banned=st.sets(st.integers(0, 19), max_size=19),
 )
-def test_exactly_the_words_that_survive_the_cut_are_drawn(seed, temperature, top_k, top_p, banned):
-    distribution, config = Distribution.random(seed), GenerateConfig(temperature, top_k, top_p)
-    expected = distribution.expected(config, banned)
-    for form in (distribution, distribution.without_tails()):
-        drawn = set(form.draw(80, config, banned))
-        assert set(np.flatnonzero(expected > 0.15)) <= drawn <= set(np.flatnonzero(expected))
+def test_only_the_tokens_that_truncation_keeps_are_drawn(seed, temperature, top_k, top_p, banned):
+    distribution = Distribution.random(seed)
+    config = GenerateConfig(temperature, top_k, top_p)
+    expected = distribution.expected_probs(config, banned)
+    likely = set(np.flatnonzero(expected > 0.15))
+    possible = set(np.flatnonzero(expected))
+    assert likely <= set(distribution.draw(80, config, banned)) <= possible
+    assert likely <= set(distribution.without_tails().draw(80, config, banned)) <= possible
 
 
 @pytest.mark.parametrize(
-    ("config", "most"),
+    ("config", "most_tails"),
     [
         (GenerateConfig(temperature=0), 0),
-        (GenerateConfig(), 0.06),
-        (GenerateConfig(temperature=0.7), 0.03),
+        (GenerateConfig(), 60),
+        (GenerateConfig(temperature=0.7), 30),
         (GenerateConfig(top_k=3), 0),
-        (GenerateConfig(top_k=10), 0.12),
-        (GenerateConfig(top_p=0.85), 0.06),
+        (GenerateConfig(top_k=10), 120),
+        (GenerateConfig(top_p=0.85), 60),
     ],
 )
-def test_tails_stay_closed_unless_they_can_matter(config, most):
+def test_a_tail_is_computed_only_when_it_can_matter(config, most_tails):
     head = np.log([0.5, 0.25, 0.15, 0.04, 0.02, 0.03, 0.01])
     distribution = Distribution(head, np.linspace(0, 1, 100), np.linspace(0, 1, 1000))
     distribution.draw(1000, config)
-    assert distribution.opened <= 1000 * most
+    assert distribution.tails_computed <= most_tails
 
 
-def test_a_softmax_without_tails():
+def test_top_p_keeps_the_token_that_crosses_it():
     distribution = Distribution(np.log([0.1, 0.6, 0.3]))
     assert set(distribution.draw(50, GenerateConfig(top_p=0.7))) == {1, 2}
-    assert set(distribution.draw(5, GenerateConfig(temperature=0), banned={1})) == {2}
 
 
-def test_words_that_tie_for_the_last_place_are_all_kept():
+def test_greedy_decoding_takes_the_likeliest_token_that_is_not_banned():
+    distribution = Distribution(np.log([0.1, 0.6, 0.3]))
+    assert distribution.draw(1, GenerateConfig(temperature=0), banned={1}) == [2]
+
+
+def test_top_k_keeps_all_tokens_that_tie_for_its_last_place():
     distribution = Distribution(np.log([0.4, 0.2, 0.2, 0.2]), np.zeros(2))
     assert set(distribution.draw(100, GenerateConfig(top_k=2))) == {0, 1, 2}

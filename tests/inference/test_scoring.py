@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 from support import MAIN, run_here, shared
 from tiny_models import CONTEXT, WIKITEXT, Uncached, json_lines, subwords, write_model
+from toy_models import log_probs_of
 
 import transformer_xl
 from transformer_xl.config.model_options import ContextConfig
 from transformer_xl.vocabulary import Vocabulary
 
 LINES = ["the cat sat on the mat .", "", "a dog ran", "zebra yak", "café 東京", "the dog sat " * 6]
+CONTINUATIONS = ["-known", " ran", ".", ""]
 
 
 @pytest.fixture(scope="module")
@@ -33,18 +35,33 @@ def as_line(text):
     return WIKITEXT.resolve(WIKITEXT.lookup(f"\n{text}\n"))
 
 
-def log_probs(score):
-    return [log_prob for _, log_prob in score.per_token]
+@pytest.fixture(scope="module")
+def uncached(folder):
+    """The same model without a KV cache, with the memory of zeros hidden."""
+    return Uncached(folder, mem_len=0)
 
 
-def test_a_line_starts_on_nothing_after_a_line_end(folder, model):
-    hidden, _ = (uncached := Uncached(folder, mem_len=0))(as_line(LINES[0]))
+def test_a_line_is_scored_after_a_line_end_and_with_its_own(model, uncached):
+    expected = uncached.log_probs(as_line(LINES[0]))
+    np.testing.assert_allclose(log_probs_of(model.score(LINES[0])), expected, atol=1e-4)
+
+
+def test_a_score_adds_up_its_tokens(model):
     score = model.score(LINES[0])
-    np.testing.assert_allclose(log_probs(score), uncached.log_probs(as_line(LINES[0])), atol=1e-4)
     assert (score.text, score.tokens, score.unknown) == (LINES[0], 8, 0)
-    assert score.log_prob == pytest.approx(sum(log_probs(score)))
+    assert score.log_prob == pytest.approx(sum(log_probs_of(score)))
     assert score.perplexity == pytest.approx(np.exp(-score.log_prob / 8))
+
+
+def test_a_hidden_state_is_the_one_after_its_token(model, uncached):
+    hidden, _ = uncached(as_line(LINES[0]))
     np.testing.assert_allclose(model.hidden_states(LINES[0]), hidden[1:], atol=1e-4)
+
+
+def test_the_entropy_covers_every_cluster(model, uncached):
+    _, log_probs = uncached(as_line(LINES[0])[:-1])
+    expected = -(np.exp(log_probs) * log_probs).sum(axis=1)
+    np.testing.assert_allclose(model.score(LINES[0], entropy=True).entropy, expected, atol=1e-4)
 
 
 def test_alone_reordered_and_in_one_batch_give_the_same_scores(model):
@@ -53,18 +70,25 @@ def test_alone_reordered_and_in_one_batch_give_the_same_scores(model):
     backwards = [score.log_prob for score in model.score(reversed(LINES), batch_size=4)]
     np.testing.assert_allclose(together, alone, atol=1e-4)
     np.testing.assert_allclose(backwards[::-1], alone, atol=1e-4)
+
+
+def test_alone_and_in_one_batch_give_the_same_hidden_states(model):
     for line, states in zip(LINES, model.hidden_states(LINES, batch_size=4), strict=True):
         np.testing.assert_allclose(states, model.hidden_states(line), atol=1e-4)
+
+
+def test_no_texts_give_no_scores(model):
     assert model.score([]) == []
 
 
 @pytest.mark.slow
 def test_short_segments_change_no_score(tmp_path):
     write_model(tmp_path, context=ContextConfig(tgt_len=48, mem_len=20), n_layer=1)
-    model, uncached = transformer_xl.load(tmp_path, hide_empty=True), Uncached(tmp_path, 0)
+    model = transformer_xl.load(tmp_path, hide_empty=True)
+    uncached = Uncached(tmp_path, mem_len=0)
     for line in ("the cat sat " * 6, "the cat sat " * 15):  # Within the memory, and beyond it.
         expected = uncached.log_probs(as_line(line))
-        np.testing.assert_allclose(log_probs(model.score(line)), expected, atol=1e-4)
+        np.testing.assert_allclose(log_probs_of(model.score(line)), expected, atol=1e-4)
 
 
 def test_many_short_lines_score_as_each_does_alone(tmp_path):
@@ -72,29 +96,40 @@ def test_many_short_lines_score_as_each_does_alone(tmp_path):
     model = transformer_xl.load(tmp_path)
     lines = ["the cat " * 3 + "sat " * count for count in (0, 3, 9, 39, 40, 41, 42)]
     alone = [model.score(line, batch_size=1).log_prob for line in lines]
-    assert [s.log_prob for s in model.score(lines, batch_size=2)] == pytest.approx(alone, rel=1e-5)
+    together = [score.log_prob for score in model.score(lines, batch_size=2)]
+    assert together == pytest.approx(alone, rel=1e-5)
 
 
 @pytest.fixture(scope="module")
 def bpe(tmp_path_factory):
-    """Without `same_length`, so that a token's place in its segment matters."""
+    """Without `same_length`, so that a token's position in its segment matters."""
     path = write_model(tmp_path_factory.mktemp("bpe"), subwords(), ContextConfig(8, 6), n_layer=1)
     return transformer_xl.load(path)
 
 
 @pytest.mark.parametrize("kind", ["model", "bpe"])
 @pytest.mark.parametrize("repeats", [1, 60])  # A long context is read once, and a short one not.
-def test_a_text_after_a_context_is_the_end_of_their_whole(request, kind, repeats):
+def test_a_text_after_a_context_scores_as_the_end_of_both_together(request, kind, repeats):
     model = request.getfixturevalue(kind)
-    context, texts = "the cat sat on the mat " * repeats + "well", ["-known", " ran", ".", ""]
+    context = "the cat sat on the mat " * repeats + "well"
     start = model.score(context, end_of_line=False)
-    scores = model.score(texts, context=context, batch_size=4)
-    kept = model.reader(context).score(texts, batch_size=4)
-    for text, score, again in zip(texts, scores, kept, strict=True):
+    scores = model.score(CONTINUATIONS, context=context, batch_size=4)
+    for text, score in zip(CONTINUATIONS, scores, strict=True):
         whole = model.score(context + text)
-        assert score.text == text and start.pieces + score.pieces == whole.pieces
-        np.testing.assert_allclose(log_probs(start) + log_probs(score), log_probs(whole), atol=1e-4)
-        assert again.log_prob == pytest.approx(score.log_prob, abs=1e-4)
+        assert score.text == text
+        assert start.pieces + score.pieces == whole.pieces
+        in_two_parts = log_probs_of(start) + log_probs_of(score)
+        np.testing.assert_allclose(in_two_parts, log_probs_of(whole), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["model", "bpe"])
+@pytest.mark.parametrize("repeats", [1, 60])
+def test_a_readers_text_is_the_context_of_its_scores(request, kind, repeats):
+    model = request.getfixturevalue(kind)
+    context = "the cat sat on the mat " * repeats + "well"
+    expected = [s.log_prob for s in model.score(CONTINUATIONS, context=context, batch_size=4)]
+    found = [s.log_prob for s in model.reader(context).score(CONTINUATIONS, batch_size=4)]
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_each_text_may_have_its_own_context(model):
@@ -105,7 +140,7 @@ def test_each_text_may_have_its_own_context(model):
     assert len(set(expected)) == 3
 
 
-def test_a_words_ending_is_read_from_every_cluster(bpe):
+def test_the_probability_that_a_word_ends_covers_every_cluster(bpe):
     """These subwords lie in the head and in both tails."""
     spaced = [piece.decode() for piece in subwords().spellings if piece[:1].isspace()]
     scores = bpe.score(spaced, context="the", end_of_line=False, batch_size=4)
@@ -116,34 +151,54 @@ def test_a_words_ending_is_read_from_every_cluster(bpe):
     assert [word.surprisal for word in score.per_word] == pytest.approx([expected], abs=1e-3)
 
 
-def test_the_command_prints_a_line_of_json_for_each_line(folder, tmp_path):
-    (file := tmp_path / "lines.txt").write_text("\n".join(LINES), encoding="utf-8")
-    flags = [f"--model_dir={folder}", f"--input={file}", "--per_token", "--nohide_empty"]
-    uncached = Uncached(folder, CONTEXT.mem_len)
+def run_score(folder, *flags):
+    lines = folder.parent / "lines.txt"
+    lines.write_text("\n".join(LINES), encoding="utf-8")
+    return run_here("score", f"--model_dir={folder}", f"--input={lines}", "--per_token", *flags)
 
-    result = run_here("score", *flags, "--batch_size=1")
-    rows = json_lines(result.stdout)
+
+@pytest.fixture(scope="module")
+def scored_lines(folder):
+    return run_score(folder, "--batch_size=1")
+
+
+def test_the_command_prints_a_line_of_json_for_each_line(scored_lines):
+    rows = json_lines(scored_lines.stdout)
     assert [row["text"] for row in rows] == LINES
     assert [(row["tokens"], row["unknown"]) for row in rows[:4]] == [(8, 0), (1, 0), (4, 0), (3, 2)]
-    for row in rows:
+    assert "東京" in scored_lines.stdout
+
+
+def test_the_command_logs_the_totals(scored_lines):
+    assert "38 tokens" in scored_lines.stderr
+    assert "2 unknown (5.26%)" in scored_lines.stderr
+
+
+def test_by_default_each_line_starts_on_a_memory_of_zeros(folder, scored_lines):
+    uncached = Uncached(folder, CONTEXT.mem_len)
+    for row in json_lines(scored_lines.stdout):
         expected = uncached.log_probs(as_line(row["text"])).sum()
         assert row["log_prob"] == pytest.approx(expected, abs=1e-4)
-    assert "東京" in result.stdout
-    assert "38 tokens" in result.stderr and "2 unknown (5.26%)" in result.stderr
 
-    rows = json_lines(run_here("score", *flags, "--document").stdout)
+
+def test_with_document_each_line_follows_those_before_it(folder):
+    rows = json_lines(run_score(folder, "--document").stdout)
     assert [row["text"] for row in rows] == LINES
     found = [log_prob for row in rows for _, log_prob in row["per_token"]]
-    np.testing.assert_allclose(found, uncached.log_probs(as_line("\n".join(LINES))), atol=1e-4)
+    expected = Uncached(folder, CONTEXT.mem_len).log_probs(as_line("\n".join(LINES)))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_nvidias_checkpoint_asks_for_the_corpus_to_rebuild_its_vocabulary():
+    with pytest.raises(transformer_xl.UserError, match=r"holds no vocabulary.* --data_dir"):
+        transformer_xl.load(shared("reference/div_val_2"))
 
 
 @pytest.mark.slow
-def test_without_same_length_a_document_is_cut_as_eval_cuts_it(tmp_path):
-    """A checkpoint of the original has no vocabulary, so this one is rebuilt from its corpus."""
+def test_without_same_length_a_document_has_the_segments_of_eval(tmp_path):
     original = shared("reference/div_val_2")
     corpus = shutil.copytree(shared("reference/corpus"), tmp_path / "corpus")
     flags = ["score", f"--model_dir={original}", "--document", "--per_token"]
-    assert "--data_dir" in run_here(*flags, f"--input={corpus}/test.txt", status=1).stderr
 
     # Evaluation does not score its first token, which here is the line end of an empty line.
     first, *rest = (corpus / "test.txt").read_text("utf-8").splitlines(keepends=True)[:5]
@@ -160,13 +215,29 @@ def test_without_same_length_a_document_is_cut_as_eval_cuts_it(tmp_path):
     np.testing.assert_allclose(found, np.load(tmp_path / "nll.npy")[0], atol=1e-4)
 
 
+@pytest.fixture(scope="module")
+def diverged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("diverged")
+    (folder.parent / "line.txt").write_text("the cat\n")
+    return write_model(folder, context=ContextConfig(4, 0), biases={"the": np.nan}, n_layer=1)
+
+
 @pytest.mark.slow
-def test_a_diverged_model_without_memory_still_gives_json(tmp_path):
-    broken = write_model(tmp_path, context=ContextConfig(4, 0), biases={"the": np.nan}, n_layer=1)
-    (tmp_path / "line.txt").write_text("the cat\n")
-    result = run_here("score", f"--model_dir={broken}", f"--input={tmp_path}/line.txt")
+def test_a_diverged_model_scores_null_in_valid_json(diverged):
+    result = run_here("score", f"--model_dir={diverged}", f"--input={diverged.parent}/line.txt")
     assert json_lines(result.stdout)[0]["log_prob"] is None
-    assert "not numbers" in run_here("generate", f"--model_dir={broken}", status=1).stderr
+
+
+@pytest.mark.slow
+def test_a_diverged_model_evaluates_to_null_in_valid_json(diverged, tmp_path):
+    flags = [f"--input={diverged.parent}/line.txt", f"--raport_file={tmp_path}/report", "--json"]
+    [printed] = json_lines(run_here("eval", f"--model_dir={diverged}", *flags).stdout)
+    assert printed == {"loss": None, "perplexity": None, "bits_per_byte": None, "tokens": 3}
+
+
+@pytest.mark.slow
+def test_a_diverged_model_refuses_to_generate(diverged):
+    assert "not numbers" in run_here("generate", f"--model_dir={diverged}", status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -180,11 +251,12 @@ def test_a_diverged_model_without_memory_still_gives_json(tmp_path):
         ("--cache", "--document"),
     ],
 )
-def test_bad_input(folder, flag, message, tmp_path, monkeypatch):
+def test_bad_input_gets_a_message_and_no_output(folder, flag, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café\n".encode("latin-1"))))
     result = run_here("score", f"--model_dir={folder}", flag, status=1)
-    assert message in result.stderr and not result.stdout
+    assert message in result.stderr
+    assert not result.stdout
 
 
 def test_another_models_vocabulary_is_refused(tmp_path):

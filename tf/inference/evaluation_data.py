@@ -23,7 +23,7 @@ from ..system.host import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
 from .fitting import training_corpus
 from .runner import column_slices
-from .text_model import start_ids
+from .text_model import text_start_ids
 
 # Each sequence of a batch starts on an empty memory. At this length, that barely changes the loss.
 _SHORTEST_SEQUENCE = 100_000
@@ -188,7 +188,7 @@ def _read_whole_text(
     path: Path, name: str, vocabulary: Vocabulary, config: CorpusConfig
 ) -> WholeText:
     max_tokens = available_host_memory() // _BYTES_PER_TOKEN
-    pieces = [start_ids(vocabulary)[-1:]]
+    pieces = [text_start_ids(vocabulary)[-1:]]
     text_bytes = 0
     tokens = 0
     unknown = 0

@@ -1,4 +1,17 @@
-"""Continues prompts, one token at a time."""
+"""Generates text one token at a time, with a KV cache.
+
+A `Runner` owns the KV cache: every layer's keys and values for the last `mem_len` tokens (see
+kv_cache.py). With it, no token goes through the model twice. Generation has two phases:
+
+1. Prefill. The runner reads all of the prompt but its last token, which fills the cache. A prompt
+   that has been read before is not read again: its snapshot is copied into the cache.
+2. Decode. The runner reads one token, starting with the prompt's last. It attends to the cache,
+   adds its own keys and values in place of the oldest, and gives the next token's distribution. A
+   token is drawn from that (sampling.py), and is the input of the next step.
+
+The cache has a fixed size, so every step costs the same, however long the text becomes. Several
+samples are generated as one batch, and each row of the batch has its own part of the cache.
+"""
 
 import collections
 import functools
@@ -9,163 +22,159 @@ import numpy as np
 
 from ..config.inference_options import GenerateConfig
 from ..system.errors import UserError
-from .runner import Runner, whole_distribution
-from .sampling import NextToken, require_number
-from .text_model import Prefix, TextModel, unfinished
+from .banned_tokens import BannedTokens, ngram_continuations
+from .generated_text import Sample
+from .runner import LazyClusters, Runner, whole_distribution
+from .sampling import choose_token, require_number
+from .text_model import Prefix, TextModel
 
-_LONG_PROMPT = 256  # From here on, one stream reads it for all.
-_LONGEST_LINE = 1024  # Tokens of a prompt that can decide the spacing after it.
-Followers = dict[tuple[int, ...], set[int]]  # The tokens that have come after each run.
-
-
-class Sample:
-    """One continuation: the tokens that it may not write next, its text, and why it has `ended`.
-
-    A character that the last token leaves unfinished is no part of the text.
-    """
-
-    def __init__(
-        self, model: TextModel, prompt: Prefix, config: GenerateConfig, followers: Followers
-    ) -> None:
-        self.prompt, self.tokens, self.ended = prompt, 0, ""
-        self.pieces: list[str] = []  # Text that is sure, and has not been taken.
-        self._model, self._config, vocabulary = model, config, model.vocabulary
-        self._decoder, self._begun, self._held = vocabulary.decoder(), b"", ""
-        last = prompt.ids[prompt.opened :][-_LONGEST_LINE:]
-        line_start = np.flatnonzero(last == vocabulary.eos_id).max(initial=1) - 1
-        for id in last[max(0, line_start) :].tolist():
-            self._decoder.push(id)
-        self._spaced = prompt.space or (vocabulary.kind == "word" and prompt.tail[-1:].isspace())
-        self._followers = collections.ChainMap({}, followers)
-        self._run = collections.deque(last.tolist(), max(0, config.no_repeat_ngram - 1))
-        self._not_first = model.unspaced if prompt.space else []
-        if prompt.ids[-1] == vocabulary.document_end_id:  # No document is empty.
-            self._not_first = [*self._not_first, int(prompt.ids[-1])]
-        self._endings = {vocabulary.document_end_id: "document_end"}
-        if config.stop_at_line_end:
-            self._endings[vocabulary.eos_id] = "line_end"
-
-    def banned(self) -> np.ndarray:
-        model, unknown = self._model, self._model.vocabulary.unk_id
-        more = [] if unknown is None or self._config.allow_unknown else [unknown]
-        if self._config.no_repeat_ngram:
-            more += self._followers.get(tuple(self._run), ())
-        if not self.tokens:
-            more += self._not_first
-        banned = model.unwritable(self._begun)
-        return np.append(banned, more) if more else banned
-
-    def push(self, id: int) -> None:
-        text, self.tokens = self._decoder.push(id), self.tokens + 1
-        if self._spaced and text:  # The prompt has written this space.
-            text, self._spaced = text.removeprefix(" "), False
-        if spellings := self._model.vocabulary.spellings:
-            self._begun = unfinished(self._begun + spellings[id])
-        if self._config.no_repeat_ngram:
-            run = tuple(self._run)
-            self._followers[run] = {id, *self._followers.get(run, ())}
-            self._run.append(id)
-        limit = "max_tokens" if self.tokens == self._config.max_tokens else ""
-        self.release(text, self._endings.get(id, limit))
-
-    def release(self, text: str, ended: str) -> None:
-        """Cuts the text before a stop string, and holds back an end that may grow into one."""
-        self.ended, stops, text = ended, self._config.stop, self._held + text
-        cut = len(text)
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            self.ended, cut = "stop", min(found)
-        elif stops and not ended:
-            begun = (at for at in range(cut) if any(stop.startswith(text[at:]) for stop in stops))
-            cut = next(begun, cut)
-        self.pieces.append(text[:cut])
-        self._held = text[cut:]
+# If all rows have the same prompt, and it is longer than this, only one row reads it.
+_LONG_PROMPT = 256
 
 
 def generate(
-    model: TextModel, prompts: Iterable[Prefix], config: GenerateConfig, streams: int = 1
+    model: TextModel, prompts: Iterable[Prefix], config: GenerateConfig, batch_size: int = 1
 ) -> Iterator[tuple[Sample, str]]:
-    """A sample for each prompt, piece by piece and in order. A piece may be empty.
+    """Generates a sample for each prompt, and yields (sample, its next piece of text).
 
-    So many `streams` are written side by side, and the later ones wait for their turn.
+    All pieces of one sample come before those of the next. A piece may be empty.
     """
+    # This check is outside the generator below, so that it runs before the first piece is taken.
     if config.stop_at_line_end and model.vocabulary.eos_id is None:
         raise UserError("This model has no end-of-line token. Leave --stop_at_line_end out.")
-    followers = functools.lru_cache(1)(lambda prompt: _followers(prompt, config.no_repeat_ngram))
-    samples = (Sample(model, prompt, config, followers(prompt)) for prompt in prompts)
-    groups = iter(lambda: list(itertools.islice(samples, streams)), [])
-    seeds = np.random.default_rng(config.seed)
-    return (piece for group in groups for piece in _write(model, group, config, seeds, streams))
+    return _generate_in_batches(model, iter(prompts), config, batch_size)
 
 
 def sample(model: TextModel, config: GenerateConfig) -> str:
-    """One text, from the start of a document."""
+    """Returns one generated text, from the start of a document."""
     return "".join(piece for _, piece in generate(model, [Prefix(model)], config))
 
 
-def next_tokens(model: TextModel, prompt: Prefix, count: int) -> list[tuple[str, float]]:
-    """The likeliest tokens, spelt to follow the prompt, with their log-probabilities."""
-    with model.stepper(1) as runner:
-        _start(model, runner, [prompt])
+def next_tokens(model: TextModel, prompt: Prefix, count: int | None) -> list[tuple[str, float]]:
+    """Returns the `count` likeliest next tokens, or all, with their log-probabilities.
+
+    The likeliest comes first, and each is spelt to follow the prompt.
+    """
+    with model.decoding_runner(1) as runner:
+        _prefill(model, runner, [prompt])
         [log_probs] = whole_distribution(runner.decode(prompt.ids[-1:]), model.backend.config)
     require_number(log_probs.max())
+
     ids = np.arange(len(log_probs))
-    if prompt.space:
+    if prompt.pending_space:  # The next token must start with the prompt's last space.
         ids = np.setdiff1d(ids, model.unspaced)
         log_probs -= np.logaddexp.reduce(log_probs[ids])
-    best = ids[np.argsort(-log_probs[ids], kind="stable")[:count]].tolist()
-    spelling = model.vocabulary.spelling
-    return [(spelling(id).removeprefix(prompt.space), float(log_probs[id])) for id in best]
+    likeliest = ids[np.argsort(-log_probs[ids], kind="stable")[:count]]
+    spellings = map(model.vocabulary.spelling, likeliest.tolist())
+    pieces = [spelling.removeprefix(prompt.pending_space) for spelling in spellings]
+    return list(zip(pieces, log_probs[likeliest].tolist(), strict=True))
 
 
-def _write(
-    model: TextModel,
-    samples: list[Sample],
-    config: GenerateConfig,
-    seeds: np.random.Generator,
-    streams: int,
+def _generate_in_batches(
+    model: TextModel, prompts: Iterator[Prefix], config: GenerateConfig, batch_size: int
 ) -> Iterator[tuple[Sample, str]]:
-    # Random numbers for each sample, so that it is the same however many are drawn beside it.
-    randoms, waiting = seeds.spawn(len(samples)), collections.deque(samples)
-    # Spare streams repeat the last prompt, which is cheaper than compiling for fewer.
-    prompts = [own.prompt for own in samples + samples[-1:] * (streams - len(samples))]
-    edges, texts = model.backend.config.cluster_edges, [prompt.ids for prompt in prompts]
-    with model.stepper(streams) as runner:
-        place = _start(model, runner, prompts)
-        last = np.array([ids[place] for ids in texts], np.int32)
-        while waiting:
-            clusters, place = runner.decode(last), place + 1
-            for stream, own in enumerate(samples):
-                if place < len(texts[stream]):  # A longer prompt is still being read.
-                    last[stream] = texts[stream][place]
-                elif not own.ended:
-                    token = NextToken(clusters, stream, edges, own.banned())
-                    if (id := token.choose(config, randoms[stream])) is None:
-                        own.release("", "no_token_left")
-                    else:
-                        last[stream] = id
-                        own.push(id)
-            while waiting:
-                piece, waiting[0].pieces = "".join(waiting[0].pieces), []
-                yield waiting[0], piece
-                if not waiting[0].ended:
-                    break
-                waiting.popleft()
+    seeds = np.random.default_rng(config.seed)
+
+    @functools.lru_cache(maxsize=1)  # Consecutive samples often have the same prompt.
+    def ngrams_of(prompt: Prefix) -> dict[tuple[int, ...], set[int]]:
+        return ngram_continuations(prompt.text_ids, config.no_repeat_ngram)
+
+    while True:
+        batch = list(itertools.islice(prompts, batch_size))
+        if not batch:
+            return
+        # Each sample has its own random numbers, so it is the same for any batch size.
+        rows = [
+            _Row(model, prompt, config, BannedTokens(model, prompt, config, ngrams_of(prompt)), rng)
+            for prompt, rng in zip(batch, seeds.spawn(len(batch)), strict=True)
+        ]
+        # Filling the last batch with copies of a prompt is cheaper than compiling for fewer rows.
+        padded_batch = batch + batch[-1:] * (batch_size - len(batch))
+        yield from _generate_batch(model, padded_batch, rows)
 
 
-def _start(model: TextModel, runner: Runner, prompts: Sequence[Prefix]) -> int:
-    """Has each stream read its prompt, up to the last id of the shortest. Returns that place."""
-    first, place = prompts[0], min(len(prompt.ids) for prompt in prompts) - 1
-    shared = first.lasting or (len(prompts) > 1 and place > _LONG_PROMPT)
-    if shared and all(prompt is first for prompt in prompts):
-        runner.restore(first.state(model.stepping))
+def _generate_batch(
+    model: TextModel, prompts: Sequence[Prefix], rows: Sequence["_Row"]
+) -> Iterator[tuple[Sample, str]]:
+    unfinished = collections.deque(row.sample for row in rows)
+    with model.decoding_runner(len(prompts)) as runner:
+        position = _prefill(model, runner, prompts)
+        tokens = np.array([prompt.ids[position] for prompt in prompts], np.int32)
+        while unfinished:
+            # Only the newest token of each row goes in. All earlier ones are in the KV cache.
+            distributions = runner.decode(tokens)
+            position += 1
+            for index, row in enumerate(rows):
+                token = row.token_at(position, distributions, index)
+                if token is not None:
+                    tokens[index] = token
+            yield from _take_pieces_in_order(unfinished)
+
+
+def _prefill(model: TextModel, runner: Runner, prompts: Sequence[Prefix]) -> int:
+    """Fills the KV cache with a prompt in each row, and returns how many ids each row has read.
+
+    All rows stay at the same position, so this stops before the last id of the shortest prompt.
+    """
+    length = min(len(prompt.ids) for prompt in prompts) - 1
+    first = prompts[0]
+    is_worth_a_snapshot = first.lasting or (len(prompts) > 1 and length > _LONG_PROMPT)
+    if is_worth_a_snapshot and all(prompt is first for prompt in prompts):
+        runner.restore(first.snapshot(model.stepping))  # Every row gets a copy.
     else:
-        runner.restore()
-        runner.prefill(np.stack([prompt.ids[:place] for prompt in prompts]))
-    return place
+        runner.restore()  # Empties the cache.
+        runner.prefill(np.stack([prompt.ids[:length] for prompt in prompts]))
+    return length
 
 
-def _followers(prompt: Prefix, size: int) -> Followers:
-    found, ids = collections.defaultdict(set), prompt.ids[prompt.opened :].tolist()
-    for *run, id in zip(*(itertools.islice(ids, i, None) for i in range(size)), strict=False):
-        found[tuple(run)].add(id)
-    return dict(found)
+class _Row:
+    """One row of a batch: its prompt, and the sample that continues it."""
+
+    def __init__(
+        self,
+        model: TextModel,
+        prompt: Prefix,
+        config: GenerateConfig,
+        banned: BannedTokens,
+        random: np.random.Generator,
+    ) -> None:
+        self.sample = Sample(model.vocabulary, prompt, config)
+        self._prompt_ids = prompt.ids  # A `Reader` may extend its prefix in the meantime.
+        self._cluster_edges = model.backend.config.cluster_edges
+        self._config = config
+        self._banned = banned
+        self._random = random
+
+    def token_at(self, position: int, distributions: LazyClusters, index: int) -> int | None:
+        """Returns the row's next input, or None once its sample has ended.
+
+        That is the prompt's token, if the prompt is longer than others in the batch. Otherwise it
+        is drawn from the row `index` of the distributions, and added to the sample.
+        """
+        if position < len(self._prompt_ids):
+            return int(self._prompt_ids[position])
+        if self.sample.ended:
+            return None
+        token = choose_token(
+            lambda cluster: distributions(cluster)[index],
+            self._cluster_edges,
+            self._banned.ids(),
+            self._config,
+            self._random,
+        )
+        if token is None:
+            self.sample.end("no_token_left")
+        else:
+            self.sample.add(token)
+            self._banned.update(token)
+        return token
+
+
+def _take_pieces_in_order(unfinished: collections.deque[Sample]) -> Iterator[tuple[Sample, str]]:
+    """Yields the first sample's new text. If it has ended, it is removed, and the next follows."""
+    while unfinished:
+        first = unfinished[0]
+        yield first, first.take_text()
+        if not first.ended:
+            return
+        unfinished.popleft()

@@ -1,10 +1,12 @@
-"""A trained model with its vocabulary and its context, ready to read text on either runtime."""
+"""What scoring and generation start from: a model that reads text, and a text to continue.
 
-import codecs
+`TextModel` joins a backend to its vocabulary and context, and keeps the runners that it has made.
+`Prefix` is a prompt or a context. It can keep a snapshot of the KV cache, so that it is read once.
+"""
+
 import contextlib
 import dataclasses
 import functools
-import re
 import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,193 +19,275 @@ from ..system.console import log
 from ..system.host import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
 from .runner import InferenceBackend, Runner, RunnerConfig
+from .unwritable_tokens import UnwritableTokens
 
-_MAX_STREAMS = 256  # More side by side are no faster.
-_SMALL_CACHE = 2**27  # Bytes.
-_PROMPT_SEGMENT = 32  # The cache has this many slots beyond the memory, which every step reads.
-_TAIL = 32  # Characters that can decide how the text after them is cut.
-_CONTROL = re.compile("[\0-\t\v-\x1f\x7f-\x9f]")
+_MAX_BATCH_SIZE = 256  # Larger batches are no faster.
+_SMALL_KV_CACHE_BYTES = 2**27
+_CACHED_RUNNERS = 4
+# Generation reads a prompt in segments of this length. The KV cache has so many slots beyond
+# `mem_len`, and decoding attends over all slots, so longer segments would slow every token.
+_PREFILL_SEGMENT = 32
+_TAIL_CHARACTERS = 32  # So much of a text can affect how the text after it is tokenized.
 
 
-class Cut(NamedTuple):
-    """The `ids` of `text`, with UNKNOWN among them, as it is cut when it follows `before`."""
+class EncodedText(NamedTuple):
+    """The result of tokenizing `text` as the continuation of `before`."""
 
-    ids: np.ndarray
-    text: str
+    ids: np.ndarray  # Of `text` alone. A token that the vocabulary lacks is UNKNOWN.
+    text: str  # As it was tokenized, which may be in another Unicode normal form.
     before: str
+
+    @property
+    def unknown_tokens(self) -> int:
+        return int(np.count_nonzero(self.ids == UNKNOWN))
 
 
 class TextModel:
-    """A text starts after `opening`: the mark between documents, or else a line end."""
+    """A trained model with its vocabulary and its context, on either backend.
+
+    `context` is for scoring, and `stepping` for generation. A text starts after the ids `opening`.
+    """
 
     def __init__(
         self,
-        runtime: InferenceBackend,
+        backend: InferenceBackend,
         vocabulary: Vocabulary,
         context: ContextConfig,
         hide_empty: bool = False,
     ) -> None:
-        self.backend, self.vocabulary, self.context = runtime, vocabulary, context
-        self.hide_empty, self._free_memory = hide_empty, available_host_memory()
-        self.opening = start_ids(vocabulary)
-        self.line_opening = start_ids(vocabulary, line=True)
-        self.knows_line_ends = UNKNOWN not in vocabulary.lookup("\n")
-        self.runner = functools.lru_cache(4)(self._runner)  # Each holds keys and values.
-        self._spare_steppers: dict[int, Runner] = {}
-        self._unwritable: dict[tuple[bytes, int], np.ndarray] = {}
-        # Single tokens have no segment to look back into, so the prompt gets the same window, and
-        # a model without memory gets a segment's worth.
-        window = context.mem_len or (0 if context.same_length else context.tgt_len - 1)
-        self.stepping = ContextConfig(_PROMPT_SEGMENT, window, True, context.clamp_len)
-        self.streams_that_fit(1, context)
+        self.backend = backend
+        self.vocabulary = vocabulary
+        self.context = context
+        self.stepping = _context_for_decoding(context)
+        self.hide_empty = hide_empty
 
-    def _runner(self, streams: int, context: ContextConfig, longest: int | None = None) -> Runner:
-        return self.backend.runner(RunnerConfig(streams, context, self.hide_empty, longest))
+        self.opening = text_start_ids(vocabulary)
+        self.line_start_ids = text_start_ids(vocabulary, of_a_line=True)
+        self.has_line_ends = UNKNOWN not in vocabulary.lookup("\n")
+        self.unwritable = UnwritableTokens(vocabulary)
+
+        # A runner is compiled for its shape, so it is worth keeping. But each holds a KV cache.
+        self.cached_runner = functools.lru_cache(_CACHED_RUNNERS)(backend.runner)
+        self._idle_decoding_runners: dict[int, Runner] = {}
+        self._free_memory = available_host_memory()
+        self._require_memory(context)
+
+    # Runners.
+
+    def runner(self, batch_size: int, context: ContextConfig) -> Runner:
+        """Returns a runner that other calls use too. Call its `restore` before reading."""
+        return self.cached_runner(RunnerConfig(batch_size, context, self.hide_empty))
 
     @contextlib.contextmanager
-    def stepper(self, streams: int) -> Iterator[Runner]:
-        """Lends a runner out, since other calls may come between the tokens of a streamed text."""
-        runner = self._spare_steppers.pop(streams, None) or self._runner(streams, self.stepping)
+    def decoding_runner(self, batch_size: int) -> Iterator[Runner]:
+        """Lends out a runner for generation, which nothing else uses until the block ends.
+
+        A caller who streams a text may use the model between two of its tokens.
+        """
+        runner = self._idle_decoding_runners.pop(batch_size, None)
+        if runner is None:
+            runner = self.backend.runner(RunnerConfig(batch_size, self.stepping, self.hide_empty))
         try:
             yield runner
         finally:
-            self._spare_steppers = {streams: runner}
+            self._idle_decoding_runners = {batch_size: runner}
 
     def streams_that_fit(self, wanted: int | None, context: ContextConfig) -> int:
-        """At most `wanted`, and so few that they take a quarter of the free memory.
+        """Returns the batch size `wanted`, or as much as fits in a quarter of the free memory."""
+        self._require_memory(context)
+        config = self.backend.config
+        one_distribution = 4 * config.vocab_size
+        one_sequence = memory_estimate.inference_bytes(config, context, 1) + one_distribution
+        fitting = int(self._free_memory / 4 / one_sequence)
+        wanted = wanted or self._default_batch_size(context)
+        return max(1, min(wanted, fitting, _MAX_BATCH_SIZE))
 
-        Unless a number is wanted it is 16, or more for a small model, which needs more to be fast.
-        """
-        config, free = self.backend.config, self._free_memory
-        one = memory_estimate.inference_bytes(config, context, 1)
+    def _default_batch_size(self, context: ContextConfig) -> int:
+        """Returns 16, or more for a small model, which needs a larger batch to be fast."""
+        one_token = dataclasses.replace(context, tgt_len=1)
+        for batch_size in (64, 32):
+            needed = memory_estimate.inference_bytes(self.backend.config, one_token, batch_size)
+            if needed <= _SMALL_KV_CACHE_BYTES:
+                return batch_size
+        return 16
+
+    def _require_memory(self, context: ContextConfig) -> None:
+        needed = 2 * memory_estimate.inference_bytes(self.backend.config, context, 1)
         job = f"--mem_len={context.mem_len} with --tgt_len={context.tgt_len}"
-        memory_estimate.require_memory(2 * one, job, "Lower them.", free)
-        stepping = dataclasses.replace(context, tgt_len=1)
-        small = (
-            n
-            for n in (64, 32)
-            if memory_estimate.inference_bytes(config, stepping, n) <= _SMALL_CACHE
-        )
-        fitting = int(free / 4 / (one + 4 * config.vocab_size))
-        return max(1, min(wanted or next(small, 16), _MAX_STREAMS, fitting))
+        memory_estimate.require_memory(needed, job, "Lower them.", self._free_memory)
 
-    def cut(self, text: str, before: str = "", *, row: bool = False) -> Cut:
-        """Loose accents join their letters, if that finds more tokens in the vocabulary.
+    # Tokens.
 
-        Where lines are documents each gets its mark, unless the text is a table's `row`.
+    def cut(self, text: str, before: str = "", *, is_record: bool = False) -> EncodedText:
+        """Tokenizes `text`, spelt as the model's corpus was, as the continuation of `before`.
+
+        If each line of the corpus was a document, each line end gets an end-of-document token. But
+        a record, such as a row of a table, is one document however many lines it has.
         """
-        found, vocabulary = self._cut(text, before), self.vocabulary
-        if UNKNOWN in found.ids and not unicodedata.is_normalized("NFC", text):
-            joined = self._cut(unicodedata.normalize("NFC", text), before)
-            found = min(joined, found, key=lambda cut: np.count_nonzero(cut.ids == UNKNOWN))
-        if row or not vocabulary.lines_are_documents:
-            return found
-        line_ends = np.flatnonzero(found.ids == vocabulary.eos_id)
-        return found._replace(ids=np.insert(found.ids, line_ends + 1, self.opening[0]))
+        vocabulary = self.vocabulary
+        encoded = self._encode_in_normal_form(text, before)
+        if is_record or not vocabulary.lines_are_documents:
+            return encoded
+        after_line_ends = np.flatnonzero(encoded.ids == vocabulary.eos_id) + 1
+        return encoded._replace(ids=np.insert(encoded.ids, after_line_ends, self.opening[0]))
 
-    def _cut(self, text: str, before: str) -> Cut:
-        ids = self.vocabulary.lookup(before + text)
-        earlier = self.vocabulary.lookup(before) if before else ids[:0]
-        merged = self.vocabulary.kind == "word" and UNKNOWN in earlier[-1:] and text[:1].strip()
-        if before and (merged or not np.array_equal(ids[: len(earlier)], earlier)):
-            return self._cut(text, "")  # No token may lie across the border.
-        return Cut(ids[len(earlier) :], text, before)
+    def _encode_in_normal_form(self, text: str, before: str) -> EncodedText:
+        encoded = self._encode_after(text, before)
+        if UNKNOWN in encoded.ids and not unicodedata.is_normalized("NFC", text):
+            composed = self._encode_after(unicodedata.normalize("NFC", text), before)
+            if composed.unknown_tokens <= encoded.unknown_tokens:
+                return composed
+        return encoded
+
+    def _encode_after(self, text: str, before: str) -> EncodedText:
+        """Tokenizes `text` together with `before`, unless a token would then span the two."""
+        vocabulary = self.vocabulary
+        if before:
+            ids = vocabulary.lookup(before + text)
+            ids_before = vocabulary.lookup(before)
+            keeps_ids_before = np.array_equal(ids[: len(ids_before)], ids_before)
+            # An unknown word that gains letters is still unknown, so its id would not show that.
+            ends_in_unknown_word = vocabulary.kind == "word" and UNKNOWN in ids_before[-1:]
+            if keeps_ids_before and not (ends_in_unknown_word and text[:1].strip()):
+                return EncodedText(ids[len(ids_before) :], text, before)
+        return EncodedText(vocabulary.lookup(text), text, before="")
 
     @functools.cached_property
     def ends_a_word(self) -> np.ndarray:
-        """[V]: whether a token starts with white space, or is the mark. No word's does."""
-        spellings = self.vocabulary.spellings or [b""] * len(self.vocabulary)
-        mark = self.vocabulary.spellings and self.vocabulary.document_end_id
-        return np.array([own[:1].isspace() or id == mark for id, own in enumerate(spellings)])
+        """[V]: whether a token ends the word before it, with white space or by ending a document.
+
+        In a vocabulary of words all are False, because each word's token includes its end.
+        """
+        spellings = self.vocabulary.spellings
+        if spellings is None:
+            return np.zeros(len(self.vocabulary), bool)
+        ends_a_word = np.array([spelling[:1].isspace() for spelling in spellings])
+        if self.vocabulary.document_end_id is not None:
+            ends_a_word[self.vocabulary.document_end_id] = True
+        return ends_a_word
 
     @functools.cached_property
     def unspaced(self) -> list[int]:
-        """The ids that do not start with a space."""
-        return [id for id, own in enumerate(self.vocabulary.spellings or ()) if own[:1] != b" "]
-
-    def unwritable(self, begun: bytes) -> np.ndarray:
-        """The ids that, after these first bytes of a character, would break it, or would write a
-        control character that the corpus lacks. Words and characters all come from the corpus."""
-        if (key := (begun[:1], len(begun))) not in self._unwritable:
-            vocabulary, allowed = self.vocabulary, self.vocabulary.controls
-            allowed = "\t" + vocabulary.line_end("\r\n") if allowed is None else allowed
-            spellings = vocabulary.spellings if vocabulary.kind in ("byte", "bpe") else ()
-            bad = [not _is_text(begun, spelling, allowed) for spelling in spellings or ()]
-            self._unwritable[key] = np.flatnonzero(bad)
-        return self._unwritable[key]
+        """The ids whose text does not start with a space."""
+        spellings = self.vocabulary.spellings or ()
+        return [id for id, spelling in enumerate(spellings) if not spelling.startswith(b" ")]
 
 
-def unfinished(data: bytes) -> bytes:
-    """The first bytes of a character, if UTF-8 ends in such."""
-    return data[codecs.utf_8_decode(data, "replace", False)[1] :]
+def text_start_ids(vocabulary: Vocabulary, *, of_a_line: bool = False) -> np.ndarray:
+    """Returns the ids from which a text's first token is predicted.
 
-
-def _is_text(begun: bytes, spelling: bytes, controls: str) -> bool:
-    try:
-        text, used = codecs.utf_8_decode(data := begun + spelling, "strict", False)
-    except UnicodeDecodeError:
-        return False
-    surrogate = b"\xed\xa0" <= data[used:] < b"\xee"  # Python refuses these a byte later.
-    lacking = any(found not in controls for found in _CONTROL.findall(text))
-    return not (surrogate or lacking or (begun and not spelling))
-
-
-def start_ids(vocabulary: Vocabulary, *, line: bool = False) -> np.ndarray:
-    """What a text starts after: the mark, a line end, or a space for a model that has neither."""
-    if vocabulary.document_end_id is not None and (not line or vocabulary.lines_are_documents):
+    They are what came before a text in the corpus: the end-of-document token if there is one, or
+    else a line end, or else a space. A line within a document starts after a line end.
+    """
+    starts_a_document = not of_a_line or vocabulary.lines_are_documents
+    if starts_a_document and vocabulary.document_end_id is not None:
         return np.array([vocabulary.document_end_id], np.int32)
-    known = (ids for ids in map(vocabulary.lookup, "\n ") if len(ids) and UNKNOWN not in ids)
-    return next(known, np.zeros(1, np.int32))
+    for separator in ("\n", " "):
+        ids = vocabulary.lookup(separator)
+        if len(ids) and UNKNOWN not in ids:
+            return ids
+    return np.zeros(1, np.int32)
+
+
+def _context_for_decoding(context: ContextConfig) -> ContextConfig:
+    """Returns the context of generation, in which every token sees the `mem_len` tokens before it.
+
+    A token that is decoded alone has no segment to look back into. `same_length` gives the prompt's
+    tokens the same view. A model without memory gets as many tokens as its segments gave it.
+    """
+    mem_len = context.mem_len
+    if mem_len == 0 and not context.same_length:
+        mem_len = context.tgt_len - 1
+    return ContextConfig(_PREFILL_SEGMENT, mem_len, same_length=True, clamp_len=context.clamp_len)
+
+
+class _SavedCache(NamedTuple):
+    tokens_read: int
+    snapshot: Any  # From `Runner.snapshot`. None stands for an empty cache.
 
 
 class Prefix:
-    """A text that others continue, and the `states` that it leaves, so that it is read only once.
+    """A text that others continue: the prompt of a sample, or the context of a scored text.
 
-    It starts a document, or else a `line`. A subword holds the space before it, so a last space is
-    kept out of `ids`, in `space`, for what comes next. A `lasting` one is continued in later calls.
+    It starts a document, or with `starts_a_line` a line. One that is `lasting` will be continued
+    again by later calls, so its KV cache is worth keeping.
     """
 
     def __init__(
-        self, model: TextModel, text: str = "", *, line: bool = False, lasting: bool = False
+        self,
+        model: TextModel,
+        text: str = "",
+        *,
+        starts_a_line: bool = False,
+        lasting: bool = False,
     ) -> None:
-        self._model, self.lasting = model, lasting
-        self.ids = model.line_opening if line else model.opening
-        self.opened, self.tail, self.space = len(self.ids), "", ""
-        self.states: dict[tuple[int, bool], tuple[int, Any]] = {}
+        self._model = model
+        self.lasting = lasting
+        self.ids = model.line_start_ids if starts_a_line else model.opening  # Then the text's.
+        self.tail = ""  # The end of the text that `ids` stand for.
+        # A subword includes the space before it. So a space at the end of the text gets no id here,
+        # and is left for the continuation's first token.
+        self.pending_space = ""
+        self._start_tokens = len(self.ids)
+        self._saved_caches: dict[tuple[int, bool], _SavedCache] = {}
         if text:
             self.extend(text)
 
-    def extend(self, text: str) -> np.ndarray:
-        """Returns the new ids, with UNKNOWN among them."""
-        model, text = self._model, self.space + text
-        subwords = model.vocabulary.kind == "bpe" and text.endswith(" ")
-        self.space = " " if subwords and len(model.unspaced) < len(model.vocabulary) else ""
-        text = text.removesuffix(self.space)
-        ids = model.cut(text, self.tail).ids
-        self.ids = np.concatenate([self.ids, model.vocabulary.resolve(ids)])
-        self.tail = (self.tail + text)[-_TAIL:]
-        return ids
+    @property
+    def text_ids(self) -> np.ndarray:
+        """The ids without those that every text starts after."""
+        return self.ids[self._start_tokens :]
+
+    def extend(self, text: str) -> EncodedText:
+        """Appends `text`, and returns its tokens."""
+        model = self._model
+        text = self.pending_space + text
+        self.pending_space = " " if text.endswith(" ") and self._tokens_include_spaces() else ""
+        encoded = model.cut(text.removesuffix(self.pending_space), self.tail)
+        self.ids = np.concatenate([self.ids, model.vocabulary.resolve(encoded.ids)])
+        self.tail = (self.tail + encoded.text)[-_TAIL_CHARACTERS:]
+        return encoded
 
     def add_prompt(self, text: str) -> None:
-        if unknown := np.count_nonzero((ids := self.extend(text)) == UNKNOWN):
-            log.warning(f"{unknown} of the prompt's {len(ids)} tokens are not in the vocabulary")
+        """Appends `text`, with a warning if the vocabulary lacks some of its tokens."""
+        encoded = self.extend(text)
+        if encoded.unknown_tokens:
+            log.warning(
+                f"{encoded.unknown_tokens} of the prompt's {len(encoded.ids)} tokens are not in the"
+                " vocabulary"
+            )
 
-    def shareable(self, context: ContextConfig) -> int:
-        """How many ids `state` holds. The last is always left, to predict the next from.
+    def _tokens_include_spaces(self) -> bool:
+        vocabulary = self._model.vocabulary
+        return vocabulary.kind == "bpe" and len(self._model.unspaced) < len(vocabulary)
 
-        Without `same_length`, what a token sees depends on its place in a segment. So only whole
-        segments are held, and a text scores the same wherever the prefix ends.
+    # The KV cache after this text.
+
+    def snapshot_length(self, context: ContextConfig) -> int:
+        """Returns how many of the ids `snapshot` covers.
+
+        The last id is always left, because reading it is what predicts the next token. Without
+        `same_length`, what a token sees depends on its position in its segment. Then only whole
+        segments are covered, so that a snapshot changes no score.
         """
-        count = len(self.ids) - 1
-        return count if context.same_length else count - count % context.tgt_len
+        length = len(self.ids) - 1
+        return length if context.same_length else length - length % context.tgt_len
 
-    def state(self, context: ContextConfig) -> Any:
-        """A snapshot of one stream that has read the first `shareable` ids."""
-        key, count = (context.mem_len, context.same_length), self.shareable(context)
-        done, state = self.states.get(key, (0, None))
-        if state is None or done < count:
+    def snapshot(self, context: ContextConfig) -> Any:
+        """Returns the KV cache after the first `snapshot_length` ids, for `Runner.restore`.
+
+        The result is kept. If the text grows, only its new part is read.
+        """
+        key = (context.mem_len, context.same_length)
+        saved = self._saved_caches.get(key, _SavedCache(tokens_read=0, snapshot=None))
+        length = self.snapshot_length(context)
+        if saved.snapshot is None or saved.tokens_read < length:
             runner = self._model.runner(1, context)
-            runner.restore(state)
-            runner.read(self.ids[None, done:count])
-            self.states[key] = count, (state := runner.snapshot())
-        return state
+            runner.restore(saved.snapshot)
+            runner.read(self.ids[None, saved.tokens_read : length])
+            self._saved_caches[key] = _SavedCache(length, runner.snapshot())
+        return self._saved_caches[key].snapshot
+
+    def drop_snapshots(self) -> None:
+        """Frees the snapshots, each of which is as large as a KV cache."""
+        self._saved_caches.clear()
