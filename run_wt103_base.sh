@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The base recipe on WikiText-103. Further flags are passed on, and override the recipe's.
+# The base model on WikiText-103. Further flags are passed on, and override the preset's.
 set -euo pipefail
 
 root=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
@@ -12,7 +12,7 @@ if [[ -z ${PYTHON:-} ]]; then
 fi
 main=("$PYTHON" "$root/tf/main.py")
 data=("--data_dir=$root/data/wikitext-103")
-recipe=("${data[@]}" --preset=wt103_base "--model_dir=$root/tf/LM-TFM")
+base=("${data[@]}" --preset=wt103_base "--model_dir=$root/tf/LM-TFM")
 
 usage() {
     cat <<USAGE
@@ -25,6 +25,33 @@ Usage: bash run_wt103_base.sh COMMAND [FLAGS]
 
 COMMAND --help lists the flags.
 USAGE
+}
+
+# The default model folder is tf/LM-TFM, which NVIDIA's instructions call LM-TFM because they run in
+# tf/. This prints the path of a model or a checkpoint, from tf/ if it is there and not here.
+find_model() {
+    local in_tf=$root/tf/$1
+    if [[ ! -e $1 && ! -e $1.index && (-f $in_tf/checkpoint || -f $in_tf.index) ]]; then
+        printf %s "$in_tf"
+    else
+        printf %s "$1"
+    fi
+}
+
+evaluate() {
+    local flags=("${base[@]}") previous='' word
+    [[ " $*" == *" --input"* ]] || flags+=(--eval_split=test)
+    for word in "$@"; do
+        if [[ $previous =~ ^--(model_dir|eval_ckpt_path)$ ]]; then
+            flags+=("$(find_model "$word")")
+        elif [[ $word =~ ^--(model_dir|eval_ckpt_path)= ]]; then
+            flags+=("${word%%=*}=$(find_model "${word#*=}")")
+        else
+            flags+=("$word")
+        fi
+        previous=$word
+    done
+    exec "${main[@]}" eval "${flags[@]}"
 }
 
 command=${1:-}
@@ -42,11 +69,10 @@ train)
         ranks=$1
         shift
     fi
-    exec "${main[@]}" "${recipe[@]}" "--ranks=$ranks" "$@"
+    exec "${main[@]}" "${base[@]}" "--ranks=$ranks" "$@"
     ;;
 eval)
-    [[ " $*" == *" --input"* ]] || recipe+=(--eval_split=test)
-    exec "${main[@]}" eval "${recipe[@]}" "$@"
+    evaluate "$@"
     ;;
 -h | --help)
     usage

@@ -73,7 +73,7 @@ def count_training(repeats: int) -> dict[str, float]:
 
     from transformer_xl.model import TransformerXL
     from transformer_xl.nn.initialization import zeros
-    from transformer_xl.training.resource_check import Room
+    from transformer_xl.training.resource_check import MemoryNeed
 
     settings, config = base_recipe()
     model = TransformerXL(config, zeros, choose_execution(settings.device))
@@ -85,7 +85,7 @@ def count_training(repeats: int) -> dict[str, float]:
 
     cost = cost_of(update, repeats)
     peak = tf.config.experimental.get_memory_info("GPU:0")["peak"]
-    estimate = Room(config, settings, itemsize=2).tensor_bytes()
+    estimate = MemoryNeed.of(config, settings, itemsize=2).tensor_bytes()
     waits = cost["syncs"] + waits_for_the_device(lambda: update(repeats + 1), cost["launches"])
     return {
         "Launches and copies on the device, an update of one chunk": cost["launches"],

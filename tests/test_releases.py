@@ -21,6 +21,7 @@ FIRST_OF_EACH = [(release, models[0]) for release, models in MODELS.items()]
 
 
 def mostly_slow(cases):
+    """Marks all cases as slow but the first model of each release."""
     return [
         case if case in FIRST_OF_EACH else pytest.param(*case, marks=pytest.mark.slow)
         for case in cases
@@ -51,11 +52,13 @@ def test_every_released_flag_is_listed_and_parses(expected):
 
 @pytest.mark.parametrize(("release", "model"), mostly_slow(ALL))
 def test_a_stored_model_scores_generates_and_evaluates_as_it_did(expected, model):
-    run, loaded = expected["runs"][model], transformer_xl.load(model)
+    run = expected["runs"][model]
+    loaded = transformer_xl.load(model)
     Path("lines.txt").write_text("".join(f"{row['text']}\n" for row in run["scores"]), "utf-8")
     printed = run_here("score", f"--model_dir={model}", "--input=lines.txt").stdout
     for row, score in zip(map(json.loads, printed.splitlines()), run["scores"], strict=True):
-        assert row["text"] == (text := score.pop("text"))
+        text = score.pop("text")
+        assert row["text"] == text
         assert {name: row[name] for name in score} == pytest.approx(score, rel=1e-5)
         assert loaded.score(text).log_prob == pytest.approx(score["log_prob"], rel=1e-5)
     assert run_here(*run["generate"]).stdout == run["generated"]
@@ -74,7 +77,8 @@ def test_a_stopped_run_resumes_on_its_prepared_corpus(expected, model):
         made = [file for file in Path().rglob("*") if file.suffix in (".ids", ".tfrecords")]
         return {file: (file.stat().st_ino, file.stat().st_mtime_ns) for file in made}
 
-    run, before = expected["runs"][model], stored()
+    run = expected["runs"][model]
+    before = stored()
     assert "Resuming from" in run_here(*run["resume"], f"--model_dir={model}").stderr
     rows = [row for row in report_rows(Path("report")) if "train_loss" in row["data"]]
     assert rows[0]["step"] <= 60 and rows[-1]["step"] == 70  # With the history that it had.

@@ -1,4 +1,20 @@
-"""The table of commands, and the one place where errors become messages and exit codes."""
+"""Trains and evaluates Transformer-XL, in the order of NVIDIA's main.py.
+
+    1. The flags           `parse_flags`
+    2. The input function  `input_fn`
+    3. The model           `model_fn`
+    4. Training            `train`, `training_loop`
+    5. Evaluation          `Validator`, `evaluate`
+    6. The command line    `COMMANDS`, `main`
+
+    python main.py --data_dir=DIR --do_train --do_eval    NVIDIA's command line
+    python main.py COMMAND --help                         any command of section 6
+
+The Python API calls the same `train`. TensorFlow takes seconds to load, and --help, a mistyped flag
+and several commands have no use for it. So each function imports what needs TensorFlow itself.
+"""
+
+from __future__ import annotations
 
 import sys
 
@@ -7,122 +23,401 @@ if __name__ == "__main__" and not __package__:
 
     run_as_package_module("main")
 
-import contextlib
 import difflib
-import os
-import signal
-import traceback
+import importlib
+import itertools
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from .cli import evaluate, export, info, original, run_harness, score
-from .cli.average import average
-from .cli.flags import listing, parse
-from .cli.generate import generate
-from .cli.import_model import import_model
-from .cli.prepare import prepare
-from .cli.share import share
-from .config.command_settings import RunSettings
+import numpy as np
+from absl import flags as absl_flags
+
+from .cli import evaluate as eval_command
+from .cli import original
+from .cli.help_text import flag_listing
+from .config.command_settings import CommandSettings, EvalSettings, RunSettings
+from .config.fields import FlagValues
+from .config.model_options import ContextConfig
 from .config.resolve import resolve
-from .system import compile_cache
-from .system.console import replace_closed_streams, start_logging
-from .system.errors import UserError, explain, printable
+from .config.training_options import TrainConfig
+from .config.unknown_flags import unknown_flag_error
+from .data_utils import Batch, Corpus, Records
+from .distributed.cluster import placement
+from .inference.batch_scoring import score_batches
+from .inference.evaluation import evaluate_batches, explaining_out_of_memory
+from .inference.evaluation_log import EvaluationLog, log_evaluation_setup
+from .inference.runner import Runner, RunnerConfig
+from .system import exit_status, startup
+from .system.console import start_logging
+from .system.errors import UserError
 from .training import start
+
+if TYPE_CHECKING:
+    from .distributed.backend import DistributedBackend
+    from .model import TransformerXL
+    from .training.hooks import Hooks
+    from .training.run import Run
+    from .training.step import Trainer
+
+
+# 1. The flags
+#
+# Each flag is one field of a dataclass in config/: the model's in model_options.py, and those of
+# training in training_options.py. A new field of `ModelConfig` is all that a new flag of the model
+# needs. It is parsed here, stored in model.json, and reaches model.py as `config.NAME`.
+
+
+def parse_flags(
+    settings_class: type[CommandSettings], argv: Sequence[str]
+) -> tuple[FlagValues, list[str]]:
+    """Returns the flags that `argv` gives, as they were typed, and its other arguments.
+
+    `resolve` then checks the values, and takes the missing ones from the model folder, the preset
+    or the defaults. That is why absl is told of no types and no defaults here.
+    """
+    flags = settings_class.flags()
+    flags |= {name: RunSettings.flags()[name] for name in settings_class.IGNORED}
+    registry = absl_flags.FlagValues()  # Not absl's global one, as each command has other flags.
+    for name, flag in flags.items():
+        define: Callable[..., object] = absl_flags.DEFINE_string
+        if flag.kind is bool:
+            define = absl_flags.DEFINE_boolean
+        elif flag.repeated:
+            define = absl_flags.DEFINE_multi_string
+        define(name, None, flag.help, flag_values=registry, module_name=__name__)
+
+    try:
+        _program, *arguments = registry(["transformer-xl", *argv])
+    except absl_flags.UnrecognizedFlagError as error:
+        raise unknown_flag_error(error.flagname, settings_class.flags()) from None
+    except (absl_flags.Error, ValueError) as error:
+        raise UserError(f"Cannot read the flags: {error}") from None
+    return {name: registry[name].value for name in flags if registry[name].present}, arguments
+
+
+# 2. The input function
+
+
+class StepInput(NamedTuple):
+    """What one step reads on one rank."""
+
+    micro_batches: list[Batch]  # --batch_chunk consecutive segments of this rank's sequences.
+    upcoming: Batch  # The next step's first micro-batch, which is sent to the device early.
+
+
+def training_records(corpus: Corpus, config: TrainConfig, tgt_len: int) -> Records:
+    """Returns the training text as `micro_batch_size` long sequences, cut into segments."""
+    if config.rotate:
+        return corpus.rotations(config.micro_batch_size, tgt_len)
+    return corpus.records("train", config.micro_batch_size, tgt_len)
+
+
+def input_fn(records: Records, trainer: Trainer, seed: int) -> Iterator[StepInput]:
+    """Yields the input of every step, without end, from where `trainer` stands in the data.
+
+    Each sequence continues from one micro-batch to the next, so that its memory stays valid. Rank r
+    reads the sequences r, r + ranks, and so on.
+    """
+    batches = records.batches(
+        trainer.progress.micro_batches_read,
+        rank=trainer.backend.rank,
+        ranks=trainer.backend.size,
+        repeat=True,
+        seed=seed,
+    )
+    upcoming = next(batches)
+    while True:
+        others = itertools.islice(batches, trainer.train_config.batch_chunk - 1)
+        micro_batches = [upcoming, *others]
+        upcoming = next(batches)
+        yield StepInput(micro_batches, upcoming)
+
+
+# 3. The model
+
+
+def model_fn(run: Run) -> Trainer:
+    """Builds the model (model.py), and the trainer that has its optimizer (lamb.py)."""
+    from .model import TransformerXL
+    from .nn.initialization import initial_values, zeros
+    from .training.step import Trainer
+
+    settings = run.settings
+    first_weights = initial_values(settings.init) if run.draws_new_weights else zeros
+    # `run.execution` has the precision, which is 16 bits under --amp, and what XLA compiles.
+    model = TransformerXL(run.description.model, first_weights, run.execution)
+    return Trainer(
+        model,
+        run.backend,
+        train=settings.train,
+        optimizer=settings.optimizer,
+        context=settings.context,
+        dropout=settings.dropout,
+        seed=settings.init.seed,
+    )
+
+
+# 4. Training
 
 
 def train(settings: RunSettings) -> int:
-    """Runs the `train` command, and returns its exit status."""
-    return start.run(settings)
+    """Trains a model, or resumes the run in --model_dir. Returns the exit status.
+
+    With --ranks=N, this process only starts N others, which each call `train_on_this_rank`.
+    """
+    start_logging(quiet=placement().rank > 0)
+    status_of_ranks = start.launch_ranks(settings)
+    return train_on_this_rank(settings) if status_of_ranks is None else status_of_ranks
 
 
-# Each returns its exit status, or None for 0. The type of its `settings` says what its flags are.
-COMMANDS: dict[str, tuple[Callable[..., int | None], str]] = {
-    "prepare": (prepare, "Turn text into a vocabulary and tfrecords."),
-    "train": (train, "Train a model, or resume the run in --model_dir."),
-    "eval": (evaluate.run, "Measure a checkpoint's perplexity, speed and latency."),
-    "score": (score.score, "Print the log-probability of each line or record."),
-    "generate": (generate, "Continue a prompt."),
-    "info": (info.run, "Say what a model is and how good, or compare runs."),
-    "share": (share, "Write a model folder to hand on: weights and vocabulary only."),
-    "export": (export.export, "Write a SavedModel, or a model for ONNX Runtime."),
-    "import": (import_model, "Make a model folder of a Hugging Face model."),
-    "harness": (run_harness.forward, "Run lm-evaluation-harness on a model."),
-    "average": (average, "Write the mean of several checkpoints."),
-}
-_ARGUMENTS = {"info": " [FOLDER ...]", "import": " MODEL", "average": " [CHECKPOINT ...]"}
-_OVERVIEW = "Commands (each has its own --help; without one, --do_train and --do_eval decide):"
-_OVERVIEW += "".join(f"\n  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
+def train_on_this_rank(settings: RunSettings) -> int:
+    """Trains in this process, in step with the other ranks if there are any."""
+    corpus = start.open_corpus(settings)
+    startup.start_tensorflow(processes=placement().local_size)
+    from .cli.train import ClosingReport, command_line
+    from .training.hooks import make_hooks
+    from .training.run import open_run
+
+    with open_run(settings, corpus) as run:  # This joins the other ranks, and locks --model_dir.
+        if run is None:
+            return exit_status.SUCCESS  # It was finished already.
+        records = training_records(corpus, settings.train, settings.context.tgt_len)
+        run.announce(records.num_batch)
+        closing_report = ClosingReport(run)
+
+        trainer = model_fn(run)
+        validator = Validator(trainer.model, settings.evaluation_context, run.backend)
+        run.restore(trainer, validator.mean_loss)  # From a checkpoint, and from rank 0.
+
+        hooks = make_hooks(run, trainer, records)
+        inputs = input_fn(records, trainer, settings.init.seed)
+        stop_signal = training_loop(
+            trainer, inputs, lambda: validator.mean_loss(run.valid_batches), hooks
+        )
+        if stop_signal:
+            resume_command = command_line("train", settings.model_dir)
+            run.reporter.interrupted(trainer.progress.step, resume_command)
+            return exit_status.after_signal(stop_signal)
+
+        score = run.final_score(trainer, validator.mean_loss)
+        if run.backend.rank > 0:
+            return exit_status.SUCCESS
+        monitor = hooks.monitor
+        run.record_results(score, monitor.throughput)
+        run.reporter.conclude(closing_report.conclusion(trainer.progress, score, monitor.epochs))
+        return monitor.status_for_targets(settings.report)
 
 
-def _dispatch(argv: Sequence[str]) -> int | None:
-    name, *rest = argv if argv and not argv[0].startswith("-") else ("", *argv)
-    if name == start.RANK_COMMAND:
-        return start.run_as_a_rank(Path(*rest))
-    if name and name not in COMMANDS:
-        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"Use {', '.join(COMMANDS)}."
-        raise UserError(f"Unknown command {name!r}. {hint}")
-    function, summary = COMMANDS.get(name, (original.run, _OVERVIEW))
-    if name == "harness":  # Its flags are another program's.
-        return function(rest)
-    kind = typing.get_type_hints(function).get("settings", original.OriginalSettings)
-    if {"-h", "-help", "--help", "--helpfull", "--helpshort"} & set(rest):
-        print(f"Usage: transformer-xl {name or '[COMMAND]'} [FLAGS]{_ARGUMENTS.get(name, '')}")
-        print("", summary, *listing(kind), sep="\n")
+def training_loop(
+    trainer: Trainer, inputs: Iterator[StepInput], validate: Callable[[], float], hooks: Hooks
+) -> int:
+    """Takes steps until the run is finished, and logs, validates and saves when that is due.
+
+    Returns the number of the signal that stopped the run sooner, or 0. All ranks run this loop and
+    take the same turns in it. `Trainer.train_step`, in training/step.py, explains a step.
+    """
+    from .training.resume import has_steps_left
+    from .training.stop_signals import StopSignals
+
+    config = trainer.train_config
+    progress = trainer.progress
+    monitor, saver, pacer = hooks
+
+    def is_finished() -> bool:
+        return not has_steps_left(progress, config.patience)
+
+    def is_due(interval: int) -> bool:
+        return interval > 0 and (progress.step % interval == 0 or is_finished())
+
+    if is_finished():
         return 0
-    given, arguments = parse(kind, rest)
-    if arguments and name not in _ARGUMENTS:
+    with StopSignals(trainer.backend) as signals, monitor:
+        for micro_batches, upcoming in inputs:
+            with monitor.timing_step(micro_batches):
+                trainer.train_step(micro_batches, upcoming)
+                requests = signals.exchange(wants_to_save=saver.is_overdue())
+
+            if pacer:  # With --minutes, the clock corrects `progress.train_steps`.
+                pacer.after_step(on_last_change=monitor.note_length_is_fixed)
+            if is_due(config.log_interval):
+                monitor.log_interval()
+            if is_due(config.eval_interval):
+                monitor.note_validation(validate())  # With --patience, this may finish the run.
+
+            if is_finished() or requests.stop_signal:
+                break
+            if saver.is_due() or requests.save:
+                saver.save(is_last=False)
+
+        monitor.log_interval()  # Of the steps that are not logged yet, if there are any.
+        saver.save(is_last=True)
+    if not is_finished():
+        return requests.stop_signal
+    monitor.note_finished()
+    return 0
+
+
+# 5. Evaluation
+
+
+class Validator:
+    """Scores held-out text with the weights that are being trained. It has a memory of its own."""
+
+    def __init__(
+        self, model: TransformerXL, context: ContextConfig, backend: DistributedBackend
+    ) -> None:
+        from .inference.tensorflow_backend import TensorFlowBackend
+
+        self._model = TensorFlowBackend(model)
+        self._context = context
+        self._backend = backend
+        self._runners: dict[int, Runner] = {}  # Each is compiled for one batch size.
+
+    def mean_loss(self, batches: Sequence[Batch]) -> float:
+        """Returns the mean loss per token. The ranks divide the sequences among them."""
+        own = range(self._backend.rank, len(batches[0].inputs), self._backend.size)
+        own_loss = 0.0
+        if own:
+            own_batches = ((inputs[own], labels[own]) for inputs, labels in batches)
+            for scored in score_batches(self._runner(len(own)), own_batches):
+                own_loss += scored.losses.sum(dtype=np.float64)
+        [total_loss] = self._backend.sum(np.array([own_loss], np.float64))
+        return float(total_loss) / sum(batch.labels.size for batch in batches)
+
+    def _runner(self, batch_size: int) -> Runner:
+        if batch_size not in self._runners:
+            self._runners[batch_size] = self._model.runner(RunnerConfig(batch_size, self._context))
+        return self._runners[batch_size]
+
+
+def evaluate(settings: EvalSettings, *, after_training: bool = False) -> int:
+    """Measures a checkpoint's loss, speed and latency, on rank 0. Returns the exit status."""
+    if placement().rank > 0:
+        return exit_status.SUCCESS
+    data = eval_command.data_to_evaluate(settings)  # A split of the corpus, or all of --input.
+    model = eval_command.model_to_evaluate(settings, data.corpus)
+    context = eval_command.context_to_evaluate(settings, model.description.context)
+    batches = data.batches(settings, context.tgt_len)
+    log_evaluation_setup(model, context, batches)
+
+    with explaining_out_of_memory(model.backend):
+        scorer = eval_command.make_scorer(
+            settings, model.backend, context, batches.batch_size, data
+        )
+        with EvaluationLog(settings, batches.batch_count, keep_report=after_training) as progress:
+            totals = evaluate_batches(scorer, batches, on_scored=progress.add)
+    return progress.finish(totals, data.text.name)
+
+
+# 6. The command line
+
+
+def train_and_evaluate(given: FlagValues) -> int:
+    """Runs NVIDIA's command line, on which --do_train and --do_eval take a command's place."""
+    training, evaluation_flags = original.divide_flags(given)
+    status = train(training) if training else exit_status.SUCCESS
+    if evaluation_flags is None or status not in (exit_status.SUCCESS, exit_status.MISSED_TARGET):
+        return status
+    settings = resolve(EvalSettings, evaluation_flags)
+    return evaluate(settings, after_training=training is not None) or status
+
+
+class Command(NamedTuple):
+    """One of the commands. Its module is imported only when the command runs.
+
+    The function returns an exit status, or None for success. The annotation of its parameter
+    `settings` is the class that declares its flags.
+    """
+
+    module: str
+    function: str
+    summary: str
+    arguments: str = ""  # What it takes beside flags.
+
+    def load(self) -> Callable[..., int | None]:
+        module = importlib.import_module(f".{self.module}", __package__)
+        function: Callable[..., int | None] = getattr(module, self.function)
+        return function
+
+
+COMMANDS = {
+    "prepare": Command("cli.prepare", "prepare", "Turn text into a vocabulary and tfrecords."),
+    "train": Command("main", "train", "Train a model, or resume the run in --model_dir."),
+    "eval": Command("main", "evaluate", "Measure a checkpoint's perplexity, speed and latency."),
+    "score": Command("cli.score", "score", "Print the log-probability of each line or record."),
+    "generate": Command("cli.generate", "generate", "Continue a prompt."),
+    "info": Command("cli.info", "info", "Describe a model, or compare runs.", "[FOLDER ...]"),
+    "share": Command("cli.share", "share", "Write a model folder that can be published."),
+    "export": Command("cli.export", "export", "Write a SavedModel, or a model for ONNX Runtime."),
+    "import": Command("cli.import_model", "import_model", "Import a Hugging Face model.", "MODEL"),
+    "harness": Command("cli.run_harness", "forward", "Run lm-evaluation-harness on a model."),
+    "average": Command("cli.average", "average", "Average checkpoints.", "[CHECKPOINT ...]"),
+}
+_HELP_FLAGS = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
+
+
+def _run_command_line(argv: Sequence[str]) -> int | None:
+    if not argv or argv[0].startswith("-"):
+        return _run_nvidias_command_line(argv)
+    name, *argv = argv
+    if name == start.RANK_COMMAND:
+        start_logging(quiet=placement().rank > 0)
+        return train_on_this_rank(start.settings_of_rank(Path(*argv)))
+    if name not in COMMANDS:
+        similar = difflib.get_close_matches(name, COMMANDS, n=1)
+        advice = f"Did you mean {similar[0]}?" if similar else f"Use {', '.join(COMMANDS)}."
+        raise UserError(f"Unknown command {name!r}. {advice}")
+
+    command = COMMANDS[name]
+    function = command.load()
+    if name == "harness":  # Its flags are those of another program.
+        return function(argv)
+    settings_class = typing.get_type_hints(function)["settings"]
+    if _HELP_FLAGS.intersection(argv):
+        return _print_help(f"{name} [FLAGS] {command.arguments}", command.summary, settings_class)
+    given, arguments = parse_flags(settings_class, argv)
+    if not command.arguments:
+        _refuse_arguments(arguments)
+    return function(resolve(settings_class, given, arguments))
+
+
+def _run_nvidias_command_line(argv: Sequence[str]) -> int:
+    if _HELP_FLAGS.intersection(argv):
+        lines = [
+            "Commands (each has its own --help; without one, --do_train and --do_eval decide):"
+        ]
+        lines += [f"  {name:10}{command.summary}" for name, command in COMMANDS.items()]
+        return _print_help("[COMMAND] [FLAGS]", "\n".join(lines), original.OriginalSettings)
+    given, arguments = parse_flags(original.OriginalSettings, argv)
+    _refuse_arguments(arguments)
+    return train_and_evaluate(given)
+
+
+def _print_help(usage: str, summary: str, settings_class: type[CommandSettings]) -> int:
+    print(f"Usage: transformer-xl {usage.rstrip()}\n\n{summary}")
+    print("\n".join(flag_listing(settings_class)))
+    return exit_status.SUCCESS
+
+
+def _refuse_arguments(arguments: Sequence[str]) -> None:
+    if arguments:
         raise UserError(
             f"Unexpected argument {arguments[0]!r}. Flags look like --name=value,"
             " and a switch is turned off with --noname or --name=false."
         )
-    return function(resolve(kind, given, arguments) if name else given)
 
 
 def run(argv: Sequence[str]) -> int:
-    """Runs one command line and returns its exit status."""
+    """Runs one command line, and returns its exit status. Bad input becomes a short message."""
     start_logging()
-    try:
-        status = _dispatch(argv) or 0
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:
-        return 0  # The reader has what it wanted.
-    except (UserError, OSError, MemoryError) as error:
-        return _fail(explain(error))
-    except ModuleNotFoundError as error:
-        return _fail(f"{error.name} is not installed. Run `pip install -r requirements.txt`.")
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-
-
-def _fail(message: str, status: int = 1) -> int:
-    with contextlib.suppress(OSError):
-        print(f"Error: {printable(message)}", file=sys.stderr)
-    return status
+    return exit_status.run_command(lambda: _run_command_line(argv))
 
 
 def main() -> int:
-    replace_closed_streams()
-    try:
-        return run(sys.argv[1:])
-    except Exception as error:
-        if os.environ.get("TXL_TRACEBACK"):
-            raise
-        if complaint := compile_cache.complaint(error):
-            return _fail(complaint)
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        culprit = "transformer-xl has a bug" if package == __package__ else f"{package} failed"
-        cause = traceback.format_exception_only(error)[-1].strip()[:500]
-        return _fail(f"{culprit}: {cause}. TXL_TRACEBACK=1 shows where.", os.EX_SOFTWARE)
-    finally:
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except OSError:  # Python would complain again when it flushes the stream at exit.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    """The entry point of `transformer-xl` and of `python main.py`."""
+    return exit_status.run_program(lambda: run(sys.argv[1:]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""model.json and history.json, whatever has been done to them."""
+"""model.json and history.json are read or refused, whatever has been done to them."""
 
 import contextlib
 import json
@@ -7,7 +7,9 @@ import shutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import read_description
 
+from transformer_xl.checkpoints.description import ValidationScore
 from transformer_xl.checkpoints.model_folder import ModelFolder
 from transformer_xl.config.command_settings import RunSettings
 from transformer_xl.config.resolve import resolve
@@ -34,7 +36,9 @@ def folder(tiny_run, tmp_path_factory):
 @settings(max_examples=150)
 @given(data=st.data())
 def test_any_value_in_model_json_is_taken_or_refused(data, tiny_run, folder):
-    fields = json.loads((tiny_run.folder / "model.json").read_text())
+    fields = read_description(tiny_run.folder)
+    fields["score"] = vars(ValidationScore(12, 3.0, 1.5, 100, True, "abc")).copy()
+    fields["changed_at"] = {"train_steps": 8}
     parts = [fields, *(part for part in fields.values() if isinstance(part, dict))]
     parts.append(fields["corpus"]["settings"])
     part, key = data.draw(
@@ -60,10 +64,11 @@ def test_any_value_in_model_json_is_taken_or_refused(data, tiny_run, folder):
         ("context", "same_length", "false"),
         ("training", "train_batch_size", "4"),
         ("training", "train_steps", None),
+        ("score", "loss", "low"),
     ],
 )
 def test_a_wrong_field_is_named(part, key, value, tiny_run, folder):
-    fields = json.loads((tiny_run.folder / "model.json").read_text())
+    fields = read_description(tiny_run.folder) | {"score": {}}
     fields[part][key] = value
     (folder / "model.json").write_text(json.dumps(fields))
     with pytest.raises(UserError, match=f"model.json is damaged.*{key}"):
@@ -79,7 +84,7 @@ def test_a_wrong_field_is_named(part, key, value, tiny_run, folder):
     ],
     ids=["first release", "whole", "cut short"],
 )
-def test_the_history_goes_on_as_json(text, tmp_path):
+def test_a_resume_continues_the_history_as_valid_json(text, tmp_path):
     rest = '"timestamp": "1", "elapsedtime": "1", "data": {}, "step"'
     (tmp_path / "history.json").write_text(text.replace('"step"', rest))
     curves = Curves(ModelFolder(tmp_path), Report(tmp_path / "report"), {})

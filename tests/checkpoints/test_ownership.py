@@ -7,10 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tiny
-from support import run_here
-
-from transformer_xl.checkpoints import bundle
-from transformer_xl.checkpoints.model_folder import ModelFolder
+from support import as_flags, error_of
 
 USERS_FILES = {
     "model.json": '{"model": {"layers": 3}}',
@@ -34,16 +31,17 @@ def home(tiny_run, tmp_path, monkeypatch):
     return tmp_path
 
 
-def everything(folder):
-    """But for prepared ids, which a refused run may leave for the next try."""
+def contents(folder):
+    """Returns all files and folders but the prepared ids, which a refused run may leave."""
     paths = (path for path in folder.rglob("*") if "prepared" not in str(path.relative_to(folder)))
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 def refusal(home, *arguments):
-    before = everything(home)
-    message = run_here(*arguments, status=1).stderr.splitlines()[-1]
-    assert everything(home) == before
+    """Runs a command that must be refused without changing a file, and returns its message."""
+    before = contents(home)
+    message = error_of(*arguments)
+    assert contents(home) == before
     return message
 
 
@@ -53,6 +51,9 @@ def test_a_model_replaces_no_file_of_the_users(name, home):
     flags = tiny.train_flags("book.txt", ".", raport_file="report", tokenizer="bpe", max_vocab=300)
     assert name in refusal(home, *flags)
     assert name in refusal(home, *flags, "--restart")
+
+
+def test_a_new_model_is_not_written_into_a_folder_of_the_users(home):
     assert "already exists" in refusal(home, "average", "--model_dir=m", "--output=.")
 
 
@@ -82,8 +83,7 @@ def test_a_model_replaces_no_file_of_the_users(name, home):
     ],
 )
 def test_a_refused_run_changes_nothing(flags, message, home):
-    given = [f"--{name}={value}" for name, value in flags.items()]
-    assert message in refusal(home, *tiny.train_flags("book.txt", "new"), *given)
+    assert message in refusal(home, *tiny.train_flags("book.txt", "new"), *as_flags(**flags))
 
 
 @pytest.mark.parametrize(
@@ -102,22 +102,8 @@ def test_a_refused_evaluation_changes_nothing(flag, message, home):
     assert message in refusal(home, *tiny.eval_flags("book.txt", "m"), *flag.split())
 
 
-def test_a_restart_moves_the_run_and_nothing_else(home):
-    ours = {file.name for file in Path("m").iterdir()} - {".lock"}
-    theirs = ["plugins/mine.py", "model.ckpt.notes", "events.out.tfevents.1.host"]
-    Path("m/plugins").mkdir()
-    for name in theirs:
-        Path("m", name).write_text("Mine.")
-    aside = ModelFolder(Path("m")).set_run_aside()
-    assert {file.name for file in aside.iterdir()} == ours
-    assert all(Path("m", name).exists() for name in theirs)
-
-
-def test_another_programs_checkpoint_is_neither_pruned_nor_set_aside(home):
-    for prefix in ("m/model.ckpt-1", "other/model.ckpt-1"):
-        tf.raw_ops.SaveV2(prefix=prefix, tensor_names=["w"], shape_and_slices=[""], tensors=[2])
-    folder = ModelFolder(Path("m"))
-    folder.prune(1, 0, bundle.is_ours)
-    assert folder.checkpoints() == [folder.checkpoint(12), folder.checkpoint(1)]
+def test_another_programs_checkpoint_is_not_set_aside(home):
+    prefix = "other/model.ckpt-1"
+    tf.raw_ops.SaveV2(prefix=prefix, tensor_names=["w"], shape_and_slices=[""], tensors=[2])
     flags = tiny.train_flags("book.txt", "other", restart=True)
     assert "does not hold a Transformer-XL" in refusal(home, *flags)

@@ -16,7 +16,7 @@ from transformer_xl.model import TransformerXL
 from transformer_xl.nn.execution import Execution
 from transformer_xl.nn.initialization import zeros
 from transformer_xl.training.gradients import GradientAccumulator
-from transformer_xl.training.loop import Loop
+from transformer_xl.training.step import Trainer
 
 
 @pytest.mark.parametrize(
@@ -52,19 +52,20 @@ def test_nothing_compiles_after_the_first_step(precision, tiny_corpus, tmp_path)
 @pytest.mark.slow
 def test_one_trace_and_no_fetch_between_log_lines(tiny_corpus, tmp_path, monkeypatch):
     tensor_type, fetches, trainers = type(tf.constant(0)), [], []
-    fetch, run = tensor_type._numpy, Loop.run
+    fetch = tensor_type._numpy
+    train_step = Trainer.train_step
 
     def watched_fetch(tensor):
         fetches.append(trainers[0].progress.step)
         return fetch(tensor)
 
-    def watched_run(loop, batches):
-        trainers.append(loop.trainer)
-        with monkeypatch.context() as patch:
-            patch.setattr(tensor_type, "_numpy", watched_fetch)
-            return run(loop, batches)
+    def watched_step(trainer, *batches):
+        if not trainers:
+            trainers.append(trainer)
+            monkeypatch.setattr(tensor_type, "_numpy", watched_fetch)
+        train_step(trainer, *batches)
 
-    monkeypatch.setattr(Loop, "run", watched_run)
+    monkeypatch.setattr(Trainer, "train_step", watched_step)
     options = tiny.BUSY | {"log_interval": 6, "save_steps": 0, "execution": "xla"}
     run_here(*tiny.train_flags(tiny_corpus, tmp_path / "m", **options))
     assert set(fetches) - {0} == {6, 12}  # Step 0 traces.

@@ -1,4 +1,4 @@
-"""Real processes, really killed, end with the state of a run that never was."""
+"""Real processes that are really killed end with the same state as an undisturbed run."""
 
 import random
 import signal
@@ -15,7 +15,7 @@ from support import MAIN, read_checkpoint, run_here, run_process
 
 
 def start(flags, steps=1):
-    """A training process that has just logged that many steps."""
+    """Starts training, and returns the process once it has logged `steps` steps."""
     process = subprocess.Popen([sys.executable, MAIN, *flags], stderr=subprocess.PIPE, text=True)
     lines = []
     for line in process.stderr:
@@ -25,46 +25,56 @@ def start(flags, steps=1):
     raise AssertionError("".join(lines))
 
 
-def kill_during_run(flags, folder, chance, *, in_a_save):
-    """Returns whether the kill fell into a save."""
-    with start(flags, chance.randint(3, 6)) as process:  # Past a save, so each restart resumes.
-        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-        time.sleep(chance.uniform(0, 0.05))
-        while in_a_save and process.poll() is None:
-            if (folder / ".saving").exists():
-                # Held still, a lone process cannot finish the save before the kill arrives.
-                process.send_signal(signal.SIGSTOP)
-                while family[0].status() not in ("stopped", "zombie"):
-                    pass
-                if (folder / ".saving").exists():
-                    break
-                process.send_signal(signal.SIGCONT)
-        # Of several ranks, any one may die, or their launcher.
-        chance.choice(family).kill()
+def stop_within_a_save(process, folder):
+    """Suspends the process while it saves, so that it cannot finish before the kill arrives."""
+    while process.poll() is None:
+        if not (folder / ".saving").exists():
+            continue
+        process.send_signal(signal.SIGSTOP)
+        while psutil.Process(process.pid).status() not in ("stopped", "zombie"):
+            pass
+        if (folder / ".saving").exists():
+            return
+        process.send_signal(signal.SIGCONT)
+
+
+def kill_during_run(flags, folder, generator, *, in_a_save):
+    """Starts a run and kills it after its first save. Returns whether the kill hit a save."""
+    with start(flags, steps=generator.randint(3, 6)) as process:
+        parent = psutil.Process(process.pid)
+        ranks = parent.children(recursive=True)
+        time.sleep(generator.uniform(0, 0.05))
+        if in_a_save:
+            stop_within_a_save(process, folder)
+        generator.choice([parent, *ranks]).kill()  # Any one rank may die, or their launcher.
         process.send_signal(signal.SIGCONT)
         assert process.wait(90) != 0
-        assert not [p for p in psutil.wait_procs(family[1:], 60)[1] if p.status() != "zombie"]
+        _, survivors = psutil.wait_procs(ranks, 60)
+        assert all(survivor.status() == "zombie" for survivor in survivors)
     return (folder / ".saving").exists()
 
 
 @pytest.mark.parametrize(("kills", "ranks"), [(1, 1), soak(50, 1), soak(50, 2)])
-def test_sigkill_within_saves_and_at_random_moments(kills, ranks, tiny_corpus, tmp_path):
+def test_kills_within_saves_and_at_random_change_nothing(kills, ranks, tiny_corpus, tmp_path):
     steps = (100 + 20 * kills) // ranks
     options = tiny.BUSY | {"train_steps": steps, "save_steps": 2, "log_interval": 1, "ranks": ranks}
-    calm, killed = tmp_path / "calm", tmp_path / "killed"
     run = run_here if ranks == 1 else run_process  # Only what is killed has to be a process.
-    run(*tiny.train_flags(tiny_corpus, calm, **options), "--save_steps=0")
-    flags, chance = tiny.train_flags(tiny_corpus, killed, **options), random.Random(kills)
-    in_saves = sum(
-        kill_during_run(flags, killed, chance, in_a_save=i % 2 == 0) for i in range(kills)
-    )
-    assert in_saves
+    undisturbed = tmp_path / "undisturbed"
+    run(*tiny.train_flags(tiny_corpus, undisturbed, **options), "--save_steps=0")
+
+    killed = tmp_path / "killed"
+    flags = tiny.train_flags(tiny_corpus, killed, **options)
+    generator = random.Random(kills)
+    hit_a_save = [
+        kill_during_run(flags, killed, generator, in_a_save=kill % 2 == 0) for kill in range(kills)
+    ]
+    assert any(hit_a_save)
     assert "Resuming from" in run(*flags, "--save_steps=0").stderr
-    np.testing.assert_equal(read_checkpoint(killed), read_checkpoint(calm))
+    np.testing.assert_equal(read_checkpoint(killed), read_checkpoint(undisturbed))
 
 
 @pytest.mark.slow
-def test_sigterm_finishes_the_update_and_saves(tiny_corpus, tmp_path):
+def test_sigterm_finishes_the_step_and_saves(tiny_corpus, tmp_path):
     flags = tiny.train_flags(tiny_corpus, tmp_path / "m", train_steps=10**6, log_interval=1)
     with start(flags) as process:
         process.terminate()

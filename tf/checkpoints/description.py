@@ -1,4 +1,4 @@
-"""model.json: what a model is, and the recipe that trained it."""
+"""model.json: what a model is, how it was trained, and how good it is."""
 
 import dataclasses
 import os
@@ -10,139 +10,247 @@ from ..compat.model_formats import MODEL_FORMAT
 from ..config import VERSION
 from ..config.command_settings import RunSettings
 from ..config.corpus_options import CorpusConfig
-from ..config.fields import from_json, is_path
+from ..config.fields import FlagValues, Settings, is_path, lists_to_tuples, setting, without
 from ..config.inference_options import CacheConfig
 from ..config.model_options import ContextConfig, ModelConfig
-from ..config.training_options import ScheduleExtension
+from ..config.training_options import MAX_STEPS, ScheduleExtension
 from ..data_utils import Corpus
+from ..exp_utils import perplexity
 from ..nn.weight_specs import weight_specs
 from ..system.errors import UserError
 
+# The flags that name a run's inputs.
 INPUT_FLAGS = ("data_dir", "record_info_dir", "corpus_info_path", "vocabulary", "warm_start_path")
-# These only say which weights there are, so for some sizes they mean nothing.
-_OF_SHAPES_ALONE = ("div_val", "proj_share_all_but_first", "proj_same_dim")
-_NOT_OBJECTS = {"vocabulary": str | None, "written_by": str, "stretch": dict | None}
+# The keys of `Description.changed_at` that are not flags.
+TEXT_CHANGED = "train_text"
+VOCABULARY_GREW = "vocab_size"
+
+# These settings only decide which weights exist, so for some sizes two values give one model.
+_SETTINGS_OF_SHAPES = ("div_val", "proj_share_all_but_first", "proj_same_dim")
+_JSON_TYPES: dict[str, Any] = {
+    "model": dict,
+    "context": dict,
+    "vocabulary": str | None,
+    "training": dict,
+    "places": dict,
+    "corpus": dict,
+    "fitted": dict,
+    "stretch": dict | None,
+    "changed_at": dict,
+    "score": dict | None,
+    "awaits_score": bool,
+    "written_by": str,
+}
+
+
+class ValidationScore(Settings):
+    """A checkpoint's score on the valid split. What is not known is None.
+
+    No command has these flags. They are settings so that they are checked as model.json is read.
+    """
+
+    step: int = setting(0, "The step of the checkpoint.", minimum=0, maximum=MAX_STEPS)
+    loss: float = setting(0.0, "The mean loss, in nats per token.")
+    bits_per_byte: float | None = setting(None, "The same, if tokens stand for exact bytes.")
+    tokens: int | None = setting(None, "The number of tokens that were scored.", minimum=0)
+    is_whole_split: bool = setting(False, "Whether those are known to be all of the split.")
+    text_digest: str | None = setting(None, "Identifies their text, whatever the tokenizer.")
+
+    @property
+    def perplexity(self) -> float:
+        return perplexity(self.loss)
 
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """`context` is for evaluation, and `vocabulary` a fingerprint. `training` has the run's flags.
-
-    For each of its input paths, `places` has the way there from the model folder, then the whole
-    path. `corpus` has the `settings` that the text was read with, and its `train_tokens`. `fitted`
-    has a shared model's values for the continuous cache.
-    """
+    """The content of model.json."""
 
     model: ModelConfig
-    context: ContextConfig
-    vocabulary: str | None = None
-    training: dict[str, Any] = dataclasses.field(default_factory=dict)
+    context: ContextConfig  # That of evaluation. The context of training is in `training`.
+    vocabulary: str | None = None  # The vocabulary's fingerprint.
+    training: FlagValues = dataclasses.field(default_factory=dict)  # The run's other flags.
+    # For each of INPUT_FLAGS, its path from the model folder and then its absolute path.
     places: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # "settings" is `Corpus.settings()`, and "train_tokens" is the length of the training text.
     corpus: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The values for the continuous cache that were fitted when the model was shared.
     fitted: dict[str, Any] = dataclasses.field(default_factory=dict)
-    stretch: ScheduleExtension | None = None
+    schedule_extension: ScheduleExtension | None = None  # The last that --minutes has added.
+    # What resumes have changed about the training, each with the step of its first change.
+    changed_at: dict[str, int] = dataclasses.field(default_factory=dict)
+    score: ValidationScore | None = None  # From the last final validation.
+    awaits_score: bool = False  # Whether the run has still to reach its final validation.
     written_by: str = VERSION
 
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": MODEL_FORMAT.version, **dataclasses.asdict(self)}
+        fields = dataclasses.asdict(self)
+        fields["stretch"] = fields.pop("schedule_extension")
+        return {"format_version": MODEL_FORMAT.version, **fields}
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Description":
-        """Each setting is checked as if it had been typed."""
-        fields = {name: value for name, value in fields.items() if name in cls.__annotations__}
-        for name, value in fields.items():
-            _require(name, isinstance(value, _NOT_OBJECTS.get(name, dict)))
-        found: Any = cls(**fields)  # Its parts are still plain JSON.
-        read_as, tokens = found.corpus.get("settings", {}), found.corpus.get("train_tokens") or 0
-        _require("context", found.context.keys() == ContextConfig.flags().keys())
-        _require("train_tokens", type(tokens) is int and 0 <= tokens < 2**63)
-        _require("corpus", isinstance(read_as, dict) and is_path(read_as.get("path", "")))
-        _require("parts", all(isinstance(part, str) for part in read_as.get("parts", [])))
-        for paths in found.places.values():
-            _require("places", isinstance(paths, list) and all(map(is_path, paths)))
-        CorpusConfig.of(read_as)
-        CacheConfig.of(found.fitted)
-        _require("passages", all(type(n) is int for n in found.fitted.get("passages", [])))
-        flags = {name: flag for name, flag in RunSettings.flags().items() if flag.kept != "never"}
-        training = {n: v for n, v in from_json(found.training).items() if n in flags}
-        for name, value in training.items():
-            flags[name].check(value)
-        return dataclasses.replace(
-            found,
-            model=ModelConfig(**found.model),
-            context=ContextConfig(**found.context),
-            training=training,
-            stretch=ScheduleExtension(**found.stretch) if found.stretch else None,
-        )
+    def from_json(cls, content: Mapping[str, Any]) -> "Description":
+        """Reads what `to_json` gave. Anything may be damaged, so every value is checked."""
+        fields = {key: content[key] for key in _JSON_TYPES if key in content}
+        for key, value in fields.items():
+            _require_valid(key, isinstance(value, _JSON_TYPES[key]))
+        _require_valid("context", fields["context"].keys() == ContextConfig.flags().keys())
+        _check_corpus(fields.get("corpus", {}))
+        _check_fitted(fields.get("fitted", {}))
+        for paths in fields.get("places", {}).values():
+            _require_valid("places", isinstance(paths, list) and all(map(is_path, paths)))
+        _require_valid("changed_at", _are_integers(fields.get("changed_at", {}).values()))
 
-    def flags(self, folder: Path) -> dict[str, Any]:
-        """All that it records, as flags of `train`. An imported model has only one context."""
-        own = vars(self.context) | self.training | ModelConfig.among(vars(self.model))
-        return {n: v for n, v in own.items() if n not in INPUT_FLAGS} | self.inputs(folder)
+        extension = fields.pop("stretch", None)
+        score = fields.get("score")
+        fields["model"] = ModelConfig(**fields["model"])
+        fields["context"] = ContextConfig(**fields["context"])
+        fields["training"] = _checked_flags(fields.get("training", {}))
+        fields["schedule_extension"] = ScheduleExtension(**extension) if extension else None
+        fields["score"] = ValidationScore(**score) if score else None
+        return cls(**fields)
+
+    def flags(self, folder: Path) -> FlagValues:
+        """Returns everything that is recorded as flags of `train`, for a model in `folder`."""
+        # An imported model has no `training`, and so its one context is used for both.
+        flags = vars(self.context) | self.training | ModelConfig.among(vars(self.model))
+        return without(flags, INPUT_FLAGS) | self.inputs(folder)
 
     def inputs(self, folder: Path) -> dict[str, str]:
-        """Where the run's inputs are now, if they moved with `folder`, stayed, or are as typed."""
-        found = {}
-        for name, places in self.places.items():
-            if name in INPUT_FLAGS and places:
-                paths = [os.path.normpath(folder.resolve() / place) for place in places]
-                options = (*paths, self.training.get(name) or paths[-1])
-                found[name] = next(filter(_is_there, options), paths[-1])
-        return found
+        """Returns where the run's inputs are now, for a model in `folder`.
+
+        An input may have moved with the folder, have stayed, or be found by the path as it was
+        typed. One that is gone is given by its old absolute path.
+        """
+        inputs = {}
+        for name in INPUT_FLAGS:
+            recorded = self.places.get(name)
+            if recorded:
+                paths = [os.path.normpath(folder.resolve() / path) for path in recorded]
+                as_typed = self.training.get(name) or paths[-1]
+                existing = [path for path in (*paths, as_typed) if _exists(path)]
+                inputs[name] = existing[0] if existing else paths[-1]
+        return inputs
 
     def corpus_record(self, folder: Path) -> dict[str, Any] | None:
-        """What the model recorded of its corpus, with the place where that is now."""
-        record, place = self.corpus.get("settings"), self.inputs(folder).get("data_dir")
-        return record | {"path": os.path.realpath(place)} if record and place else record or None
+        """Returns the recorded `Corpus.settings()`, with the path that the corpus has now."""
+        record: dict[str, Any] | None = self.corpus.get("settings")
+        if not record:
+            return None
+        path = self.inputs(folder).get("data_dir")
+        return record | {"path": os.path.realpath(path)} if path else record
 
     def require_corpus(self, corpus: Corpus, given: Mapping[str, Any], where: Path) -> None:
-        """Refuses `given` flags, or a corpus, that the model at `where` contradicts."""
-        size, vocabulary = self.model.vocab_size, self.vocabulary and corpus.vocabulary()
-        is_other = vocabulary and vocabulary.fingerprint != self.vocabulary
-        if is_other or corpus.info.vocab_size != size:
+        """Refuses a corpus, or `given` flags, that contradict the model, which lies at `where`."""
+        vocabulary = corpus.vocabulary() if self.vocabulary else None
+        has_other_tokens = vocabulary is not None and vocabulary.fingerprint != self.vocabulary
+        if has_other_tokens or corpus.info.vocab_size != self.model.vocab_size:
             raise UserError(
-                f"{where} has a vocabulary of {size} tokens, and this corpus another vocabulary, of"
-                f" {corpus.info.vocab_size}. Name the model's own corpus with --data_dir, and leave"
-                " out flags for tokens. To train a new model, choose another --model_dir."
+                f"{where} has a vocabulary of {self.model.vocab_size} tokens, and this corpus"
+                f" another vocabulary, of {corpus.info.vocab_size}. Name the model's own corpus"
+                " with --data_dir, and leave out flags for tokens. To train a new model, choose"
+                " another --model_dir."
             )
-        cutoffs = {"cutoffs": corpus.info.cutoffs} if "cutoffs" in given else {}
-        require_agreement(self.model, ModelConfig.among(given) | cutoffs, where)
+        architecture = ModelConfig.among(given)
+        if "cutoffs" in given:
+            architecture["cutoffs"] = corpus.info.cutoffs
+        require_agreement(self.model, architecture, where)
+
+    def for_other_weights(self, old_folder: Path, new_folder: Path) -> "Description":
+        """Returns the description for a new folder whose weights derive from this run's.
+
+        What was measured with the run's own weights is left out.
+        """
+        places = places_of(self.inputs(old_folder), new_folder)
+        return dataclasses.replace(self, places=places, fitted={}, score=None, awaits_score=False)
 
     def without_paths(self) -> "Description":
+        """Returns the description without the paths of this machine."""
         flags = RunSettings.flags()
-        training = {name: value for name, value in self.training.items() if flags[name].is_recipe}
-        # Its text's digest stays, so that it will know that text's splits.
-        read_as = {n: v for n, v in self.corpus.get("settings", {}).items() if n != "path"}
-        corpus = {"settings": read_as, "train_tokens": self.corpus.get("train_tokens", 0)}
+        training = {name: value for name, value in self.training.items() if flags[name].is_portable}
+        record = without(self.corpus.get("settings", {}), ["path"])
+        corpus = {"settings": record, "train_tokens": self.corpus.get("train_tokens", 0)}
         return dataclasses.replace(self, training=training, places={}, corpus=corpus)
 
 
+def _checked_flags(training: Mapping[str, Any]) -> FlagValues:
+    """Checks the recorded flags as if they had been typed, and drops those that are unknown."""
+    known = RunSettings.flags()
+    checked = {}
+    for name, value in lists_to_tuples(training).items():
+        if name in known and known[name].kept != "never":
+            known[name].check(value)
+            checked[name] = value
+    return checked
+
+
+def _check_corpus(corpus: Mapping[str, Any]) -> None:
+    tokens = corpus.get("train_tokens") or 0
+    _require_valid("train_tokens", type(tokens) is int and 0 <= tokens < 2**63)
+    record = corpus.get("settings", {})
+    _require_valid("corpus", isinstance(record, dict) and is_path(record.get("path", "")))
+    _require_valid("parts", all(isinstance(part, str) for part in record.get("parts", [])))
+    CorpusConfig.of(record)  # Making the settings checks them.
+
+
+def _check_fitted(fitted: Mapping[str, Any]) -> None:
+    CacheConfig.of(fitted)
+    _require_valid("passages", _are_integers(fitted.get("passages", [])))
+
+
+def _are_integers(values: Any) -> bool:
+    return all(type(value) is int for value in values)
+
+
+def _require_valid(key: str, is_valid: bool) -> None:
+    if not is_valid:
+        raise UserError(f'"{key}" has no valid value.')
+
+
+def _exists(path: str) -> bool:
+    """Returns whether `path` is a file, a folder or the prefix of a checkpoint."""
+    # Unlike Path.exists, this also returns False for a name that is too long.
+    return os.path.exists(path) or os.path.exists(f"{path}.index")  # noqa: PTH110
+
+
 def places_of(flags: Mapping[str, Any], folder: Path) -> dict[str, list[str]]:
-    """The `places` of the input paths among `flags`, for a description in `folder`."""
-    # A link keeps its name: the prepared files of a linked text lie beside the link.
-    paths = {name: Path(flags[name]).absolute() for name in INPUT_FLAGS if flags.get(name)}
-    whole = {name: os.path.normpath(p.parent.resolve() / p.name) for name, p in paths.items()}
-    return {name: [os.path.relpath(path, folder.resolve()), path] for name, path in whole.items()}
+    """Returns `Description.places` for the inputs among `flags`, and a model in `folder`."""
+    places = {}
+    for name in INPUT_FLAGS:
+        if flags.get(name):
+            # A link itself is not followed, because a linked text is prepared beside the link.
+            path = Path(flags[name]).absolute()
+            absolute = os.path.normpath(path.parent.resolve() / path.name)
+            places[name] = [_relative_path(absolute, folder), absolute]
+    return places
+
+
+def _relative_path(path: str, folder: Path) -> str:
+    try:
+        # With forward slashes, the folder can be moved to any system.
+        return Path(os.path.relpath(path, folder.resolve())).as_posix()
+    except ValueError:  # On Windows, no relative path leads to another drive.
+        return path
 
 
 def differences(model: ModelConfig, fields: Mapping[str, Any]) -> list[str]:
-    """The names of those `fields` that describe another model."""
+    """Returns the names of those `fields` whose values describe another model than `model`."""
+    return [name for name, value in fields.items() if _describes_another(model, name, value)]
 
-    def differs(name: str) -> bool:
-        if name not in _OF_SHAPES_ALONE:
-            return bool(fields[name] != getattr(model, name))
-        try:
-            return weight_specs(dataclasses.replace(model, **{name: fields[name]})) != weight_specs(
-                model
-            )
-        except UserError:
-            return True
 
-    return list(filter(differs, fields))
+def _describes_another(model: ModelConfig, name: str, value: Any) -> bool:
+    if name not in _SETTINGS_OF_SHAPES:
+        return bool(value != getattr(model, name))
+    try:
+        changed = dataclasses.replace(model, **{name: value})
+    except UserError:
+        return True
+    return weight_specs(changed) != weight_specs(model)
 
 
 def require_agreement(model: ModelConfig, flags: Mapping[str, Any], where: Path) -> None:
-    if names := differences(model, flags):
+    """Refuses `flags` of the architecture that contradict `model`, which lies at `where`."""
+    names = differences(model, flags)
+    if names:
         listed = "; ".join(f"--{name}={getattr(model, name)}, not {flags[name]}" for name in names)
         raise UserError(
             f"{where} holds a model with {listed}. Leave the architecture's flags out, or choose"
@@ -150,10 +258,7 @@ def require_agreement(model: ModelConfig, flags: Mapping[str, Any], where: Path)
         )
 
 
-def _is_there(path: str) -> bool:
-    return os.path.exists(path) or os.path.exists(f"{path}.index")  # noqa: PTH110
-
-
-def _require(field: str, is_sound: bool) -> None:
-    if not is_sound:
-        raise UserError(f'"{field}" has no valid value.')
+def with_vocab_size(model: ModelConfig, vocab_size: int) -> ModelConfig:
+    """Returns `model` with more tokens. They join the last cluster, so the old ids stay valid."""
+    cutoffs = (*model.cutoffs[:-1], vocab_size) if model.cutoffs else ()
+    return dataclasses.replace(model, vocab_size=vocab_size, cutoffs=cutoffs)

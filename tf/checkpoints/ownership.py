@@ -1,10 +1,10 @@
-"""What a command may write: nothing that is an input of it, or a file of the user's."""
+"""Which files a command may write: never one of its own inputs, and never a file of the user's."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.command_settings import ReportConfig
 from ..exp_utils import REPORT_PREFIX
@@ -14,49 +14,76 @@ from . import onnx_folder
 from .description import INPUT_FLAGS
 from .model_folder import DESCRIPTION, OWN_NAMES, ModelFolder
 
-PLOT_MARK = "transformer-xl"  # Its "Software".
-_REPLACEABLE = {  # With how such a file starts.
-    "raport_file": ("report", rf"{REPORT_PREFIX}|\Z"),
-    "plot": ("plot", f".PNG.*Software.{PLOT_MARK}"),
+PLOT_SOFTWARE = "transformer-xl"  # The "Software" field of our PNG files, by which we know them.
+
+
+class _OutputKind(NamedTuple):
+    noun: str
+    start: str  # A pattern for the first bytes of such a file.
+
+
+# The flags whose output may replace an earlier one of its kind. An empty file counts as a report.
+_REPLACEABLE = {
+    "raport_file": _OutputKind("report", rf"{REPORT_PREFIX}|\Z"),
+    "plot": _OutputKind("plot", f".PNG.*Software.{PLOT_SOFTWARE}"),
 }
 
 
-def require_own(folder: Path, flag: str) -> None:
-    """A folder is ours if its description loads. Any other may hold a checkpoint, as NVIDIA's."""
-    model = ModelFolder(folder)
-    if model.description():
-        return
-    names = [file.name for file in model.own_files() if ".ckpt" not in file.name]
-    if foreign := [name for name in names if name != "checkpoint" or not model.checkpoints()]:
-        raise UserError(
-            f"A model in {folder} would replace {', '.join(foreign)}, which no {DESCRIPTION} there"
-            f" describes. Move that away, or name another folder with {flag}."
-        )
-
-
-def require_room_for_a_run(
-    flags: Mapping[str, Any], folder: ModelFolder, start: ModelFolder | None, resumes: bool
+def require_safe_run(
+    flags: Mapping[str, Any],
+    folder: ModelFolder,
+    weights_folder: ModelFolder | None,
+    *,
+    resumes: bool,
 ) -> None:
-    """`start` holds the weights that the run in `folder` begins with."""
+    """Refuses a run in `folder` that would replace or move a file that is not its own.
+
+    `weights_folder` is where its first weights come from, if they are not new.
+    """
     onnx_folder.refuse(folder.path, "Training")
-    require_own(folder.path, "--model_dir")
-    home, text = folder.path.resolve(), flags.get("data_dir")
-    if text and Path(text).resolve() == home and not folder.checkpoints():
+    _require_no_foreign_files(folder)
+    corpus = flags.get("data_dir")
+    if corpus and Path(corpus).resolve() == folder.path.resolve() and not folder.checkpoints():
         raise UserError(
             "--model_dir is the corpus's own folder, where the model's files would be taken for"
             f" text. Use another, such as {folder.path / 'model'}."
         )
-    for name in () if resumes or not folder.own_files() else INPUT_FLAGS:
-        path = Path(flags.get(name) or os.devnull).resolve()
-        is_own = path.parent == home and any(
-            OWN_NAMES.fullmatch(path.name + suffix) for suffix in ("", ".index")
+    if folder.own_files() and not resumes:
+        _require_no_input_from_old_run(flags, folder.path)
+    require_outputs(flags, [each.path for each in (folder, weights_folder) if each])
+
+
+def _require_no_foreign_files(folder: ModelFolder) -> None:
+    """Refuses a folder without a model.json of ours, if its files have the names that a run needs.
+
+    It may hold checkpoints and their list, as NVIDIA's folders do.
+    """
+    if folder.description():
+        return
+    foreign = [file.name for file in folder.own_files() if ".ckpt" not in file.name]
+    if folder.checkpoints():
+        foreign = [name for name in foreign if name != "checkpoint"]
+    if foreign:
+        raise UserError(
+            f"A model in {folder.path} would replace {', '.join(foreign)}, which no {DESCRIPTION}"
+            " there describes. Move that away, or name another folder with --model_dir."
         )
-        if is_own or (path == home and name != "data_dir"):
+
+
+def _require_no_input_from_old_run(flags: Mapping[str, Any], folder: Path) -> None:
+    """Refuses an input that a new run in `folder` would move away, with the old run's files."""
+    for name in INPUT_FLAGS:
+        if not flags.get(name):
+            continue
+        path = Path(flags[name]).resolve()
+        has_own_name = OWN_NAMES.fullmatch(path.name) or OWN_NAMES.fullmatch(f"{path.name}.index")
+        is_file_of_run = path.parent == folder.resolve() and has_own_name
+        is_run_itself = path == folder.resolve() and name != "data_dir"
+        if is_file_of_run or is_run_itself:
             raise UserError(
-                f"--{name}={flags[name]} belongs to the run in {folder.path}, which a new run there"
+                f"--{name}={flags[name]} belongs to the run in {folder}, which a new run there"
                 " would set aside. Choose another --model_dir."
             )
-    require_outputs(flags, [found.path for found in (folder, start) if found])
 
 
 def require_outputs(
@@ -64,31 +91,41 @@ def require_outputs(
     folders: Sequence[Path],
     outputs: Sequence[str] = ("raport_file", "token_losses"),
 ) -> None:
-    """A report or a plot may replace an earlier one, and nothing else replaces anything.
+    """Refuses any of the flags `outputs` whose file would replace something, or cannot be written.
 
-    `folders` are model folders, whose own names are taken even before their files exist.
+    Only a report or a plot may replace an earlier one. `folders` are the command's model folders,
+    in which a model's names are reserved even before its files exist.
     """
     flags = {"raport_file": ReportConfig.raport_file, **flags}
-    inputs = filter(None, map(flags.get, (*INPUT_FLAGS, "input")))
-    taken = {os.path.realpath(path): "an input of this command" for path in inputs}
+    inputs = [flags[flag] for flag in (*INPUT_FLAGS, "input") if flags.get(flag)]
+    in_use = {Path(os.path.realpath(path)): "is an input of this command" for path in inputs}
+    model_folders = [folder.resolve() for folder in folders]
     for flag in outputs:
-        if (name := flags.get(flag)) is None or Path(name).is_char_device() or Path(name).is_fifo():
-            continue
-        path, kind = Path(os.path.realpath(name)), _REPLACEABLE.get(flag)
-        if str(path) in taken:
-            problem = f"is {taken[str(path)]}"
-        elif path.is_dir() or any(f.resolve().is_relative_to(path) for f in folders):
-            problem = "is a folder"
-        elif OWN_NAMES.fullmatch(path.name) and path.parent in map(Path.resolve, folders):
-            problem = "is a file of the model"
-        elif path.exists() and not (kind and _starts_like(path, kind[1])):
-            problem = f"exists already, and is no earlier {kind[0]}" if kind else "exists already"
-        elif not is_writable(path) or any(parent.is_file() for parent in path.parents):
-            problem = "cannot be written"
-        else:
-            taken[str(path)] = f"also --{flag}"
-            continue
-        raise UserError(f"--{flag}={name} {problem}. Name another file.")
+        name = flags.get(flag)
+        if name is None or Path(name).is_char_device() or Path(name).is_fifo():
+            continue  # Writing to /dev/null or to a pipe replaces nothing.
+        path = Path(os.path.realpath(name))
+        problem = in_use.get(path) or _problem_with_output(path, flag, model_folders)
+        if problem:
+            raise UserError(f"--{flag}={name} {problem}. Name another file.")
+        in_use[path] = f"is also --{flag}"
+
+
+def _problem_with_output(path: Path, flag: str, model_folders: Sequence[Path]) -> str | None:
+    """Returns why `flag` must not write to `path`, or None if it may."""
+    if path.is_dir() or any(folder.is_relative_to(path) for folder in model_folders):
+        return "is a folder"
+    if OWN_NAMES.fullmatch(path.name) and path.parent in model_folders:
+        return "is a file of the model"
+    if path.exists():
+        kind = _REPLACEABLE.get(flag)
+        if kind is None:
+            return "exists already"
+        if not _starts_like(path, kind.start):
+            return f"exists already, and is no earlier {kind.noun}"
+    if not is_writable(path) or any(parent.is_file() for parent in path.parents):
+        return "cannot be written"
+    return None
 
 
 def _starts_like(path: Path, pattern: str) -> bool:

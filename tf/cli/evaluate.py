@@ -11,32 +11,11 @@ from ..config.command_settings import EvalSettings
 from ..config.inference_options import DynamicConfig, override_context
 from ..config.model_options import ContextConfig
 from ..data_utils import Corpus
-from ..distributed.cluster import placement
 from ..inference import evaluation
-from ..inference.evaluation import evaluate_batches, explaining_out_of_memory
 from ..inference.evaluation_data import EvaluationData, find_evaluation_data
-from ..inference.evaluation_log import EvaluationLog, log_evaluation_setup
 from ..inference.loading import OpenedModel, model_folder, open_model, random_model, start_device
 from ..inference.runner import InferenceBackend, RunnerConfig, Scorer
 from ..system.errors import UserError
-from ..system.exit_status import SUCCESS
-
-
-def run(settings: EvalSettings, *, after_training: bool = False) -> int:
-    """Evaluates a checkpoint, and returns the exit status. Only the first rank takes part."""
-    if placement().rank > 0:
-        return SUCCESS
-    data = data_to_evaluate(settings)
-    model = model_to_evaluate(settings, data.corpus)
-    context = context_to_evaluate(settings, model.description.context)
-    batches = data.batches(settings, context.tgt_len)
-    log_evaluation_setup(model, context, batches)
-
-    with explaining_out_of_memory(model.backend):
-        scorer = make_scorer(settings, model.backend, context, batches.batch_size, data)
-        with EvaluationLog(settings, batches.batch_count, keep_report=after_training) as progress:
-            totals = evaluate_batches(scorer, batches, on_scored=progress.add)
-    return progress.finish(totals, data.text.name)
 
 
 def data_to_evaluate(settings: EvalSettings) -> EvaluationData:

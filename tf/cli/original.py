@@ -1,65 +1,92 @@
-"""The original's two command lines: data_utils.py's, and main.py's, which names no command."""
+"""NVIDIA's command line, which names no command: --do_train and --do_eval say what to do.
 
-from typing import Any
+It takes the flags of both `train` and `eval`. This module divides them between the two.
+"""
+
+from typing import NamedTuple
 
 from ..checkpoints.model_folder import candidates
 from ..config.command_settings import CommandSettings, EvalSettings, ModelPaths, RunSettings
-from ..config.fields import Settings, as_path, setting
+from ..config.fields import FlagValues, Settings, as_path, setting, without
 from ..config.resolve import resolve
-from ..exp_utils import MISSED_TARGET
+from ..config.resolve_training import EVAL_ONLY_FLAGS
 from ..system.errors import UserError
-from ..training import start
-from . import evaluate
+from ..training.start import open_corpus
+from .evaluate import check_files
 
 
 class WorkConfig(Settings):
     """Run."""
 
     do_train: bool = setting(True, "Train.")
-    do_eval: bool = setting(False, "Evaluate; after training, if both are set.")
+    do_eval: bool = setting(False, "Evaluate. With --do_train, that comes after training.")
 
 
 class OriginalSettings(CommandSettings):
+    """Lists the flags of this command line. They are resolved as those of `train` and `eval`."""
+
     @classmethod
     def groups(cls) -> dict[str, type[Settings]]:
         return {"work": WorkConfig} | RunSettings.groups() | EvalSettings.groups()
 
 
-def run(given: dict[str, Any]) -> int:
-    work = WorkConfig.of(given)
-    flags = {name: value for name, value in given.items() if name not in WorkConfig.flags()}
-    if not (work.do_train or work.do_eval):
-        raise UserError("There is nothing to do. Set --do_train or --do_eval.")
-    if not work.do_train:
-        return evaluate.run(resolve(EvalSettings, flags))
-    later = EvalSettings.flags().keys() - RunSettings.flags().keys()
-    later |= {"eval_ckpt_path", "token_losses"}
-    if not work.do_eval:
-        for name in later & flags.keys():
-            raise UserError(f"--{name} has no effect without --do_eval. Give both, or neither.")
-        return start.run(resolve(RunSettings, flags))
+class Work(NamedTuple):
+    """What the command line asks for. None stands for a job that it leaves out."""
 
-    # The perplexity target is the evaluation's, and the speed target is training's.
-    later.add("target_perplexity")
-    training = resolve(RunSettings, {name: flags[name] for name in flags.keys() - later})
-    used = flags.keys() & EvalSettings.flags().keys() - {"target_throughput", "preset"}
-    flags = {name: flags[name] for name in used} | {"raport_file": training.report.raport_file}
-    _check_the_evaluation(training, flags)
-    if (status := start.run(training)) not in (0, MISSED_TARGET):
-        return status
-    return evaluate.run(resolve(EvalSettings, flags), after_training=True) or status
+    training: RunSettings | None
+    # These cannot be resolved yet, because `eval` inherits from the folder that training writes.
+    evaluation_flags: FlagValues | None
 
 
-def _check_the_evaluation(run: RunSettings, flags: dict[str, Any]) -> None:
-    """Refuses now what the evaluation after hours of training would."""
-    planned = resolve(EvalSettings, flags | {"eval_ckpt_path": "random"})
-    paths = ModelPaths(run.paths.model_dir, as_path(flags.get("eval_ckpt_path", "")))
-    if paths.which == "best" and not run.train.eval_interval:
+def divide_flags(given: FlagValues) -> Work:
+    """Returns the settings for training and the flags for evaluation."""
+    wanted = WorkConfig.of(given)
+    flags = without(given, WorkConfig.flags())
+    if not wanted.do_train:
+        if not wanted.do_eval:
+            raise UserError("There is nothing to do. Set --do_train or --do_eval.")
+        return Work(None, flags)
+
+    eval_only = {*EVAL_ONLY_FLAGS, *(EvalSettings.flags().keys() - RunSettings.flags().keys())}
+    if not wanted.do_eval:
+        for name in flags:
+            if name in eval_only:
+                raise UserError(f"--{name} has no effect without --do_eval. Give both, or neither.")
+        return Work(_resolve_training(flags), None)
+
+    # The perplexity target is the evaluation's, and the speed target is training's. The preset
+    # reaches the evaluation through the model folder.
+    training = _resolve_training(without(flags, [*eval_only, "target_perplexity"]))
+    evaluation = {name: value for name, value in flags.items() if name in EvalSettings.flags()}
+    evaluation = without(evaluation, ["target_throughput", "preset"])
+    evaluation["raport_file"] = training.report.raport_file
+    _check_evaluation(training, evaluation)
+    return Work(training, evaluation)
+
+
+def _resolve_training(flags: FlagValues) -> RunSettings:
+    """Resolves a run. One that NVIDIA's release could make gets no final validation by default."""
+    settings = resolve(RunSettings, flags)
+    if settings.is_auto or settings.train.eval_interval:
+        return settings
+    return settings.with_defaults(final_validation=False)
+
+
+def _check_evaluation(training: RunSettings, flags: FlagValues) -> None:
+    """Refuses now what the evaluation would refuse after hours of training."""
+    paths = ModelPaths(training.paths.model_dir, as_path(flags.get("eval_ckpt_path", "")))
+    if paths.which == "best" and not training.train.eval_interval:
         raise UserError("--eval_ckpt_path=best needs an --eval_interval.")
-    is_ours = paths.source.resolve().is_relative_to(run.model_dir.resolve())
-    if not is_ours and paths.eval_ckpt_path != "random":
-        candidates(paths.source)
-    evaluate.check_files(planned, [run.model_dir])
-    if planned.rows and not planned.file.input:
-        split, length = run.evaluation.eval_split, run.evaluation_context.tgt_len
-        start.open_corpus(run).records(split, planned.rows, length)
+    is_made_by_training = paths.source.resolve().is_relative_to(training.model_dir.resolve())
+    if not is_made_by_training and paths.eval_ckpt_path != "random":
+        candidates(paths.source)  # This refuses a path without a checkpoint.
+
+    # With random weights, the other flags can be resolved before the model exists.
+    evaluation = resolve(EvalSettings, flags | {"eval_ckpt_path": "random"})
+    check_files(evaluation, [training.model_dir])
+    if not evaluation.file.input:
+        reads_one_sequence = evaluation.dynamic.dynamic_eval and "eval_batch_size" not in flags
+        batch_size = 1 if reads_one_sequence else evaluation.evaluation.eval_batch_size
+        split = training.evaluation.eval_split
+        # This refuses a split that is too short for the batch.
+        open_corpus(training).records(split, batch_size, training.evaluation_context.tgt_len)

@@ -1,4 +1,7 @@
-"""What a command is told: a dataclass whose fields are its groups of settings."""
+"""The settings of a whole command: a dataclass whose fields are groups of settings.
+
+`train` and `eval` have theirs here. Every other command declares its own, in its file in cli/.
+"""
 
 import dataclasses
 import time
@@ -10,10 +13,10 @@ from typing import Any, ClassVar
 from typing_extensions import Self
 
 from .corpus_options import CorpusConfig, DataPaths
-from .fields import Flag, Frozen, Settings, setting
+from .fields import Flag, FlagValues, Frozen, Settings, setting, without
 from .inference_options import CacheConfig, DynamicConfig, EvalConfig, EvalInput
 from .model_options import ContextConfig, DeviceConfig, DropoutConfig, InitConfig, ModelConfig
-from .presets import PRESETS, PlanConfig, PresetConfig
+from .presets import AUTO, PRESETS, PlanConfig, PresetConfig
 from .training_options import ClusterConfig, OptimizerConfig, TrainConfig
 
 
@@ -21,22 +24,27 @@ class ModelPaths(Settings):
     """Model files."""
 
     KEPT = "never"
-    model_dir: str = setting("LM-TFM", "A run's folder: checkpoints, settings, tokens.", path=True)
+
+    model_dir: str = setting(
+        "LM-TFM", "The model folder, with its checkpoints, settings and vocabulary.", path=True
+    )
     eval_ckpt_path: str | None = setting(
         None,
-        "A checkpoint to use instead of the one that --model_dir stands for. `newest` and `best`"
-        " (at validation) choose within that folder, and `random` is fresh weights.",
+        "A checkpoint to use instead of the default one of --model_dir. `newest` and `best` (at"
+        " validation) choose within that folder, and `random` evaluates untrained weights.",
         path=True,
     )
 
     @property
     def source(self) -> Path:
-        """The folder or the checkpoint to look in."""
-        return Path(self.model_dir if self.which else self.eval_ckpt_path or self.model_dir)
+        """The folder or the checkpoint to load from."""
+        if self.eval_ckpt_path and not self.which:
+            return Path(self.eval_ckpt_path)
+        return Path(self.model_dir)
 
     @property
     def which(self) -> str:
-        """The choice within a folder, if one was made."""
+        """The checkpoint to take from a folder: "best", "newest", or "" for its default."""
         return self.eval_ckpt_path if self.eval_ckpt_path in ("best", "newest") else ""
 
 
@@ -48,70 +56,100 @@ class ReportConfig(Settings):
         None, "Exit with status 3 if the last perplexity is above this.", above=0
     )
     target_throughput: float | None = setting(
-        None, "Exit with status 3 if the mean tokens a second are below this.", above=0
+        None, "Exit with status 3 if the mean of the tokens per second is below this.", above=0
     )
     profile: bool = setting(
         False, "Trace a few steps into MODEL_DIR/plugins for TensorBoard.", kept="never"
     )
 
 
-class CommandSettings(Frozen):
-    """`given` has the flags that were typed, and `chosen` also those of the folder and the preset.
-
-    The weights come from the folder `start`, if any. `corpus_record` is what it recorded of its
-    corpus, and `fitted` of the continuous cache.
-    """
-
-    IGNORED: ClassVar[Sequence[str]] = ()  # Flags that the original accepts here without effect.
-    _: dataclasses.KW_ONLY
-    given: Mapping[str, Any]
-    chosen: Mapping[str, Any]
-    arguments: Sequence[str] = ()
-    start: str | None = None
-    corpus_record: Mapping[str, Any] | None = None
-    fitted: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    started: float = dataclasses.field(default_factory=time.time, compare=False)
-
-    @classmethod
-    def groups(cls) -> dict[str, type[Settings]]:
-        hints = typing.get_type_hints(cls).items()
-        return {name: kind for name, kind in hints if Settings in getattr(kind, "__mro__", ())}
-
-    @classmethod
-    def flags(cls) -> dict[str, Flag]:
-        return {n: flag for group in cls.groups().values() for n, flag in group.flags().items()}
-
-    @classmethod
-    def build(cls, chosen: Mapping[str, Any], **others: Any) -> Self:
-        groups: dict[str, Any] = {name: group.of(chosen) for name, group in cls.groups().items()}
-        return cls(chosen=chosen, **groups | others)
-
-    def new_model(self, vocab_size: int, cutoffs: tuple[int, ...]) -> ModelConfig:
-        """For fresh weights. A corpus without cutoffs gets those of the preset that fit."""
-        preset = PRESETS.get(self.chosen.get("preset") or "")
-        if preset and not (cutoffs or self.given.keys() & {"cutoffs", "corpus_info_path"}):
-            inner = [cutoff for cutoff in preset.cutoffs if cutoff < vocab_size]
-            cutoffs = (0, *inner, vocab_size) if inner else ()
-        return ModelConfig(**ModelConfig.among(self.chosen), vocab_size=vocab_size, cutoffs=cutoffs)
-
-    @classmethod
-    def evaluates(cls, given: Mapping[str, Any]) -> bool:
-        """Whether a preset is to supply its evaluation context, and not that of training."""
-        return True
-
-
 class EvaluationContext(Settings):
     """Context of validation and of the trained model, where it differs from training's."""
 
     KEPT = "model"
-    eval_tgt_len: int | None = setting(None, "Its --tgt_len.", minimum=1, maximum=2**20)
-    eval_mem_len: int | None = setting(None, "Its --mem_len.", minimum=0, maximum=2**24)
-    eval_same_length: bool | None = setting(None, "Its --same_length.")
-    eval_clamp_len: int | None = setting(None, "Its --clamp_len.", minimum=-1, maximum=2**24)
+
+    eval_tgt_len: int | None = setting(None, "--tgt_len in evaluation.", minimum=1, maximum=2**20)
+    eval_mem_len: int | None = setting(None, "--mem_len in evaluation.", minimum=0, maximum=2**24)
+    eval_same_length: bool | None = setting(None, "--same_length in evaluation.")
+    eval_clamp_len: int | None = setting(
+        None, "--clamp_len in evaluation.", minimum=-1, maximum=2**24
+    )
+
+
+def evaluation_context_of(flags: Mapping[str, Any]) -> ContextConfig:
+    """Returns the context of training in `flags`, with the changes of --eval_tgt_len and so on."""
+    changes = {
+        name.removeprefix("eval_"): value
+        for name, value in EvaluationContext.among(flags).items()
+        if value is not None
+    }
+    return ContextConfig.of({**flags, **changes})
+
+
+class CommandSettings(Frozen):
+    """The base of each command's settings. A subclass adds a field for each group that it takes.
+
+    `resolve.resolve` makes the settings, and also fills in the fields here.
+    """
+
+    IGNORED: ClassVar[Sequence[str]] = ()  # Flags that NVIDIA's release accepts without effect.
+
+    _: dataclasses.KW_ONLY
+    given: Mapping[str, Any]  # The flags that the user gave.
+    chosen: Mapping[str, Any]  # Those, and the flags from the model folder and from the preset.
+    arguments: Sequence[str] = ()  # The words of the command line that are not flags.
+    started: float = dataclasses.field(default_factory=time.time, compare=False)
+    # The model folder that the weights come from, if there is one, and two parts of its model.json.
+    weights_folder: str | None = None
+    corpus_record: Mapping[str, Any] | None = None
+    fitted: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def groups(cls) -> dict[str, type[Settings]]:
+        """Returns the class of each group, by the name of its field."""
+        annotations = typing.get_type_hints(cls).items()
+        return {
+            name: kind for name, kind in annotations if Settings in getattr(kind, "__mro__", ())
+        }
+
+    @classmethod
+    def flags(cls) -> dict[str, Flag]:
+        """Returns the flags of all groups."""
+        groups = cls.groups().values()
+        return {name: flag for group in groups for name, flag in group.flags().items()}
+
+    @classmethod
+    def build(cls, chosen: Mapping[str, Any], **others: Any) -> Self:
+        """Makes each group from the `chosen` flags. `others` are the fields that are no groups."""
+        groups: dict[str, Any] = {name: group.of(chosen) for name, group in cls.groups().items()}
+        return cls(chosen=chosen, **groups, **others)
+
+    def with_defaults(self, **values: Any) -> Self:
+        """Returns these settings with other `values` for flags that were not given."""
+        chosen = {**self.chosen, **without(values, self.given)}
+        groups: dict[str, Any] = {name: group.of(chosen) for name, group in self.groups().items()}
+        return dataclasses.replace(self, chosen=chosen, **groups)
+
+    @classmethod
+    def evaluates(cls, given: Mapping[str, Any]) -> bool:
+        """Returns whether a preset gives this command its evaluation context, or training's."""
+        return True
+
+    def new_model(self, vocab_size: int, cutoffs: tuple[int, ...]) -> ModelConfig:
+        """Returns the architecture for new weights, given the corpus's vocabulary and cutoffs.
+
+        A corpus that has no cutoffs gets those of the preset, as far as they fit.
+        """
+        preset = PRESETS.get(self.chosen.get("preset") or "")
+        user_chose_cutoffs = "cutoffs" in self.given or "corpus_info_path" in self.given
+        if preset and not cutoffs and not user_chose_cutoffs:
+            fitting = [cutoff for cutoff in preset.cutoffs if cutoff < vocab_size]
+            cutoffs = (0, *fitting, vocab_size) if fitting else ()
+        return ModelConfig(**ModelConfig.among(self.chosen), vocab_size=vocab_size, cutoffs=cutoffs)
 
 
 class RunSettings(CommandSettings):
-    """Those of `train`. `model` is for fresh weights, and lacks what the corpus decides."""
+    """The settings of `train`. `model` lacks what the corpus decides: see `new_model`."""
 
     paths: ModelPaths
     preset: PresetConfig
@@ -136,32 +174,35 @@ class RunSettings(CommandSettings):
 
     @property
     def resumes(self) -> bool:
-        return self.start == str(self.model_dir)
+        return self.weights_folder == str(self.model_dir)
+
+    @property
+    def is_auto(self) -> bool:
+        return self.preset.preset == AUTO
 
     @property
     def evaluation_context(self) -> ContextConfig:
-        own = vars(self.validation).items()
-        changes = {name.removeprefix("eval_"): value for name, value in own if value is not None}
-        return dataclasses.replace(self.context, **changes)
+        return evaluation_context_of(vars(self.context) | vars(self.validation))
 
-    def recipe(self) -> dict[str, Any]:
-        """The flags that the model folder records beside the architecture."""
-        return {
-            name: getattr(getattr(self, field), name)
-            for field, group in self.groups().items()
-            for name, flag in group.flags().items()
-            if flag.kept != "never" and group is not ModelConfig
-        }
+    def flags_to_record(self) -> FlagValues:
+        """Returns the flags that model.json has under `training`: all but the architecture."""
+        values = {}
+        for field, group in self.groups().items():
+            for name, flag in group.flags().items():
+                if flag.kept != "never" and group is not ModelConfig:
+                    values[name] = getattr(getattr(self, field), name)
+        return values
 
 
 class EvalSettings(CommandSettings):
-    """Those of `eval`. `model` and `init` are for random weights."""
+    """The settings of `eval`. `model` and `init` are for --eval_ckpt_path=random."""
 
     IGNORED = (
         *("learning_rate", "clip", "min_lr_ratio", "warmup_steps", "jit_optimizer", "dropout"),
         *("train_batch_size", "batch_chunk", "train_steps", "log_interval", "save_steps"),
         *("dropatt", "horovod", "num_core_per_host"),
     )
+
     paths: ModelPaths
     file: EvalInput
     data: DataPaths
@@ -175,10 +216,3 @@ class EvalSettings(CommandSettings):
     model: ModelConfig
     init: InitConfig
     corpus: CorpusConfig
-
-    @property
-    def rows(self) -> int | None:
-        """None where the length of --input is to decide."""
-        if "eval_batch_size" in self.given or not (self.dynamic.dynamic_eval or self.file.input):
-            return self.evaluation.eval_batch_size
-        return 1 if self.dynamic.dynamic_eval else None  # Alone, a row adapts the weights best.

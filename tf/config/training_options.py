@@ -1,29 +1,34 @@
-"""The settings of the optimizer, the training loop and its ranks."""
+"""The settings of the optimizer, of the training loop and of the ranks."""
+
+import math
 
 from ..system.errors import UserError
 from .fields import Settings, setting
 
 MAX_BATCH = 2**17
 MAX_STEPS = 10**12
-MAX_FACTOR = 1e30  # Within float32.
+MAX_FACTOR = 1e30  # This still fits into a float32.
+FINAL_VALIDATION_BYTES = 1_200_000  # This holds all of WikiText's valid split.
 
 
 class OptimizerConfig(Settings):
     """Optimizer."""
 
-    optimizer: str = setting("lamb", "The update rule.", choices=("lamb", "adam"))
+    # Each choice is a key of ALGORITHMS in lamb.py, which says how to add one.
+    optimizer: str = setting("lamb", "The optimizer.", choices=("lamb", "adam"))
     learning_rate: float = setting(
-        0.01, "The rate at the end of the warm-up.", minimum=0, maximum=MAX_FACTOR
+        0.01, "The peak learning rate, at the end of the warm-up.", minimum=0, maximum=MAX_FACTOR
     )
     warmup_steps: int = setting(
-        1000, "Updates over which the rate rises from 0.", minimum=0, maximum=MAX_STEPS
+        1000, "Steps over which the learning rate rises from 0.", minimum=0, maximum=MAX_STEPS
     )
     min_lr_ratio: float = setting(
-        0.1, "The last rate, as a share of the peak.", minimum=0, maximum=1000
+        0.1, "The last learning rate, as a fraction of the peak.", minimum=0, maximum=1000
     )
     cooldown: float = setting(
         0.0,
-        "Keep the rate, then lower it evenly over this last share of the run; 0 is a cosine.",
+        "Keep the peak learning rate, and lower it linearly over this last fraction of the run."
+        " With 0, it falls along a cosine.",
         minimum=0,
         maximum=1,
     )
@@ -32,66 +37,83 @@ class OptimizerConfig(Settings):
     )
     weight_decay: float | None = setting(
         None,
-        "Decoupled weight decay. Unset, it is 0.01 for LAMB and 0 for Adam.",
+        "Decoupled weight decay. By default it is 0.01 for LAMB and 0 for Adam.",
         minimum=0,
         maximum=MAX_FACTOR,
     )
-    decay_vectors: bool = setting(True, "Let the weight decay shrink gains and biases too.")
+    decay_vectors: bool = setting(True, "Apply weight decay to biases and LayerNorm's gains too.")
     table_lr_ratio: float = setting(
-        1.0, "The embedding's and the softmax's rate, as a multiple.", minimum=0, maximum=1000
+        1.0,
+        "Multiplies the learning rate of the embedding matrix and of the softmax's weights.",
+        minimum=0,
+        maximum=1000,
     )
     ngram_lr_ratio: float = setting(
         40.0,
-        "The rate of --ngram_rows, as a multiple.",
+        "Multiplies the learning rate of the n-gram embeddings.",
         minimum=0,
         maximum=10**6,
         needs="ngram_rows",
     )
     ngram_decay: float = setting(
-        0.0, "Their weight decay.", minimum=0, maximum=MAX_FACTOR, needs="ngram_rows"
+        0.0,
+        "Weight decay of the n-gram embeddings.",
+        minimum=0,
+        maximum=MAX_FACTOR,
+        needs="ngram_rows",
     )
-    jit_optimizer: bool = setting(True, "Fuse clipping and the update with XLA.")
+    jit_optimizer: bool = setting(True, "Compile the optimizer's step with XLA.")
 
 
 class TrainConfig(Settings):
     """Training."""
 
     train_batch_size: int = setting(
-        256, "Segments in one update, over all ranks.", minimum=1, maximum=MAX_BATCH
+        256, "Segments in one step, over all ranks and micro-batches.", minimum=1, maximum=MAX_BATCH
     )
-    batch_chunk: int = setting(1, "Split each update into this many chunks.", minimum=1)
-    train_steps: int = setting(40000, "Updates in the whole run.", minimum=1, maximum=MAX_STEPS)
-    rotate: bool = setting(False, "Start each pass over the text at a new place.")
-    log_interval: int = setting(100, "Updates between log lines.", minimum=1)
-    save_steps: int = setting(5000, "Updates between checkpoints; 0 saves at the end.", minimum=0)
+    batch_chunk: int = setting(
+        1, "Accumulate each step's gradients over this many micro-batches.", minimum=1
+    )
+    train_steps: int = setting(40000, "Steps in the whole run.", minimum=1, maximum=MAX_STEPS)
+    rotate: bool = setting(False, "Start each epoch at a new random position in the text.")
+    log_interval: int = setting(100, "Steps between log lines.", minimum=1)
+    save_steps: int = setting(
+        5000, "Steps between checkpoints. With 0, save only at the end.", minimum=0
+    )
     save_minutes: float = setting(
-        15.0, "Also save when this many minutes have passed without; 0 is never.", minimum=0
+        15.0, "Also save after this many minutes without a checkpoint; 0 is never.", minimum=0
     )
     keep_checkpoints: int = setting(3, "How many of the newest checkpoints to keep.", minimum=1)
     eval_interval: int = setting(
-        0, "Updates between validations, which keep the best checkpoint; 0 is never.", minimum=0
+        0, "Steps between validations; 0 is never. The best checkpoint is kept.", minimum=0
     )
     use_best: bool = setting(
         False,
-        "Make the best checkpoint, not the newest, the one that the model folder stands for.",
+        "Make other commands load the best checkpoint by default, instead of the newest.",
         needs="eval_interval",
     )
     patience: int = setting(
         0,
-        "Finish after this many validations in a row that are not the best; 0 is never.",
+        "Stop early after this many validations in a row without an improvement; 0 is never.",
         needs="eval_interval",
         minimum=0,
     )
+    final_validation: bool = setting(
+        True,
+        f"End by scoring the whole valid split, up to its first {FINAL_VALIDATION_BYTES:,} bytes."
+        " NVIDIA's command line, which names no command, skips this unless the run validates.",
+        kept="never",
+    )
     warm_start_path: str | None = setting(
-        None, "A checkpoint or model folder to take the first weights from.", path=True
+        None, "Fine-tune: take the first weights from this checkpoint or model folder.", path=True
     )
     restart: bool = setting(
-        False, "Set the run in --model_dir aside and start afresh.", kept="never"
+        False, "Move the run in --model_dir to a subfolder, and start a new one.", kept="never"
     )
     shares: int | None = setting(
         None,
-        "Run the streams as this many whole programs side by side; 0 runs them layer by layer."
-        " Unset, a small model on a CPU gets one for each core.",
+        "The number of CPU workers, each of which runs the whole model on a part of the batch. With"
+        " 0, the batch runs layer by layer. By default a small model gets a worker for each core.",
         minimum=0,
         maximum=1024,
     )
@@ -102,11 +124,11 @@ class TrainConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        batch, chunks = self.train_batch_size, self.batch_chunk
-        if batch % chunks:
-            nearest = nearest_divisors(batch, chunks)
+        if self.train_batch_size % self.batch_chunk:
+            nearest = nearest_divisors(self.train_batch_size, self.batch_chunk)
             raise UserError(
-                f"--batch_chunk={chunks} does not divide --train_batch_size={batch}."
+                f"--batch_chunk={self.batch_chunk} does not divide"
+                f" --train_batch_size={self.train_batch_size}."
                 f" Use --batch_chunk={' or '.join(map(str, nearest))}."
             )
 
@@ -117,23 +139,17 @@ class TrainConfig(Settings):
 
 
 class ScheduleExtension(Settings):
-    """The schedule of updates that --minutes added to a run. It is recorded, and has no flags."""
+    """The learning-rate schedule of the steps that --minutes has added to a run.
 
-    start: int = setting(0, "The step that it starts at.", minimum=0, maximum=MAX_STEPS)
-    first_rate: float = setting(0.0, "The rate there.", minimum=0, maximum=MAX_FACTOR)
-    warmup_steps: int = setting(0, "Updates from there to its peak.", minimum=0, maximum=MAX_STEPS)
-    peak: float = setting(1.0, "Its peak, as a share of --learning_rate.", minimum=0, maximum=1000)
+    No command has these flags. They are settings so that they are checked as model.json is read.
+    """
 
-
-def divisors(number: int) -> list[int]:
-    small = [i for i in range(1, int(number**0.5) + 1) if number % i == 0]
-    return sorted({*small, *(number // i for i in small)})
-
-
-def nearest_divisors(number: int, near: int) -> list[int]:
-    """The divisor next below `near` and the one next above it, where they exist."""
-    found = divisors(number)
-    return [n for n in found if n < near][-1:] + [n for n in found if n > near][:1]
+    start: int = setting(0, "The step at which it starts.", minimum=0, maximum=MAX_STEPS)
+    first_rate: float = setting(0.0, "The learning rate there.", minimum=0, maximum=MAX_FACTOR)
+    warmup_steps: int = setting(0, "Steps from there to its peak.", minimum=0, maximum=MAX_STEPS)
+    peak: float = setting(
+        1.0, "Its peak, as a fraction of --learning_rate.", minimum=0, maximum=1000
+    )
 
 
 class ClusterConfig(Settings):
@@ -141,12 +157,12 @@ class ClusterConfig(Settings):
 
     ranks: int = setting(
         1,
-        "Processes to start on this machine, one per GPU. 0 means every visible GPU.",
+        "Processes to start on this machine, one for each GPU. 0 means every visible GPU.",
         minimum=0,
         maximum=256,
         kept="machine",
     )
-    horovod: bool = setting(True, "Use Horovod where it is installed, else tf.distribute.")
+    horovod: bool = setting(True, "Use Horovod if it is installed, and otherwise tf.distribute.")
     fp16_allreduce: bool = setting(False, "Send gradients between ranks as float16.")
     open_ports: bool = setting(
         False,
@@ -154,3 +170,17 @@ class ClusterConfig(Settings):
         kept="machine",
     )
     num_core_per_host: int = setting(8, "Has no effect: --ranks or the launcher sets the ranks.")
+
+
+def divisors(number: int) -> list[int]:
+    """Returns all divisors of `number`, in rising order."""
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    large = [number // divisor for divisor in small]
+    return sorted({*small, *large})
+
+
+def nearest_divisors(number: int, near: int) -> list[int]:
+    """Returns the divisor of `number` next below `near` and the one next above, if they exist."""
+    below = [divisor for divisor in divisors(number) if divisor < near]
+    above = [divisor for divisor in divisors(number) if divisor > near]
+    return below[-1:] + above[:1]

@@ -1,49 +1,102 @@
-"""Fits a run's length to the clock."""
+"""Fits the length of a run to --minutes, by the speed that the run really has.
+
+The learning rate of auto rises, stays at its peak, and then falls during a cooldown. Until the
+cooldown, it does not depend on the run's length. So the length can be corrected until then, and the
+run is still, bit for bit, the one that its final length would have given from the start.
+"""
 
 import math
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
-_CLOSING_SECONDS = 5  # The last validation and save, and the sample.
+from ..distributed.backend import on_first_rank
+from .step import Trainer
+
+CLOSING_SECONDS = 5  # For the last validation and save, the sample, and the exit.
+_FIRST_CHECK = 2  # The first step compiles, so timing starts after the second.
+_FEWEST_TIMED_STEPS = 4
+_CHECK_INTERVAL_GROWTH = 1.3
+_LEAST_TRAINING_FRACTION = 1 / 3  # Of the minutes, however long the rest takes.
+
+
+class TimeBudget(NamedTuple):
+    """What the length of a run, or of its extension, must fit."""
+
+    started: float  # The time.time() of the command's start.
+    minutes: float
+    warmup_steps: int
+    cooldown: float
+    max_steps: float = math.inf  # From --max_passes.
+    final_validation_steps: float = 0  # The final validation takes as long as this many steps.
 
 
 class Pacer:
-    """Fits a run's length to its `minutes`, by the speed that it really has.
+    """Corrects `trainer.progress.train_steps` at growing intervals, until the cooldown is near.
 
-    The length moves only while the rate does not depend on it, up to the cooldown. So the run is,
-    to the bit, the one that its last length would have given, and so is a resumed one. Steps count
-    from `first`; `longest` is the most that the text is worth.
+    `record_length` stores each new length, so that a resume has it. Within this class, steps count
+    from the one at which the budget starts.
     """
 
     def __init__(
-        self,
-        started: float,
-        minutes: float,
-        first: int,
-        warm_up: int,
-        cooldown: float,
-        longest: float,
+        self, trainer: Trainer, budget: TimeBudget, record_length: Callable[[int], None]
     ) -> None:
-        self._seconds, self._first, self._longest = 60 * minutes, first, longest
-        self._warm_up, self._cooldown = warm_up, cooldown
-        self._deadline = started + self._seconds - _CLOSING_SECONDS
-        self._marks: list[tuple[int, float]] = []
-        self.due: int | None = first + 2  # The next step to look at the clock. None once settled.
+        self._trainer = trainer
+        self._budget = budget
+        self._record_length = record_length
+        self._first_step = trainer.progress.step
+        self._times: dict[int, float] = {}  # The time of each check, by its step.
+        self._next_check = _FIRST_CHECK
 
-    def length(self, step: int, planned: int) -> int:
-        done, now = step - self._first, time.time()
-        self._marks.append((done, now))
-        if done < 4:
-            return planned
-        # Over the last two thirds or so, which leaves out what was compiled at first.
-        since, then = ([m for m in self._marks if 3 * m[0] <= done] or self._marks[:1])[-1]
-        # However long the start took, a third of the time is left for training.
-        deadline = max(self._deadline, self._marks[0][1] + self._seconds / 3)
-        fitting = done + (deadline - now) * (done - since) / max(now - then, 1e-6)
-        shortest = max(done, self._warm_up) / (1 - self._cooldown) + 1e-6
-        return self._first + math.ceil(max(min(fitting, self._longest), shortest))
+    def after_step(self, on_last_change: Callable[[], None]) -> None:
+        """Sets the run's length by the clock of rank 0, if a check is due.
 
-    def move_on(self, step: int, length: int) -> None:
-        done, steps = step - self._first, length - self._first
-        flat = math.floor(steps * (1 - self._cooldown)) if self._cooldown else self._warm_up
-        due = min(math.ceil(done * 1.3), flat)
-        self.due = self._first + due if due > done else None
+        Every rank must call this. It calls `on_last_change` once the length will not change again.
+        """
+        progress = self._trainer.progress
+        done = progress.step - self._first_step
+        if done != self._next_check or progress.step == progress.train_steps:
+            return
+        self._trainer.read_metrics()  # This waits for the device to finish its steps.
+        progress.train_steps = on_first_rank(self._trainer.backend, self._choose_length)
+
+        length = progress.train_steps - self._first_step
+        self._next_check = min(math.ceil(done * _CHECK_INTERVAL_GROWTH), self._last_check(length))
+        if self._next_check <= done:
+            on_last_change()
+
+    def _last_check(self, length: int) -> int:
+        """Returns the last step whose learning rate does not depend on the length."""
+        if self._budget.cooldown:
+            return math.floor(length * (1 - self._budget.cooldown))
+        return self._budget.warmup_steps  # A cosine starts to fall at once.
+
+    def _choose_length(self) -> int:
+        progress = self._trainer.progress
+        done = progress.step - self._first_step
+        self._times[done] = time.time()
+        if done < _FEWEST_TIMED_STEPS:
+            return progress.train_steps
+
+        budget = self._budget
+        fitting = min(self._steps_in_time(done), budget.max_steps)
+        # The cooldown must start after the warm-up, and not in the past.
+        shortest = max(done, budget.warmup_steps) / (1 - budget.cooldown) + 1e-6
+        train_steps = self._first_step + math.ceil(max(fitting, shortest))
+        self._record_length(train_steps)
+        return train_steps
+
+    def _steps_in_time(self, done: int) -> float:
+        """Returns the length at which the whole command ends on time."""
+        budget = self._budget
+        seconds = 60 * budget.minutes
+        speed = self._steps_per_second(done)
+        closing_seconds = CLOSING_SECONDS + budget.final_validation_steps / speed
+        deadline = budget.started + seconds - closing_seconds
+        earliest_end = self._times[_FIRST_CHECK] + _LEAST_TRAINING_FRACTION * seconds
+        return done + (max(deadline, earliest_end) - self._times[done]) * speed
+
+    def _steps_per_second(self, done: int) -> float:
+        """Returns the speed over about the last two thirds of the steps, with their validations."""
+        since = max((step for step in self._times if 3 * step <= done), default=_FIRST_CHECK)
+        return (done - since) / max(self._times[done] - self._times[since], 1e-6)

@@ -1,4 +1,4 @@
-"""The way into a run: starts its ranks, or opens its corpus and loads TensorFlow to be one."""
+"""What a run does before it imports TensorFlow: it starts its ranks, and opens its corpus."""
 
 import json
 import tempfile
@@ -6,43 +6,46 @@ from pathlib import Path
 
 from ..checkpoints.model_folder import ModelFolder
 from ..config.command_settings import RunSettings
-from ..config.fields import from_json
+from ..config.fields import lists_to_tuples
 from ..data_utils import Corpus
-from ..distributed.cluster import placement
 from ..distributed.launch import launch_if_asked
-from ..system import startup
-from ..system.console import start_logging
 
+# Each rank that --ranks starts runs `main.py _rank FILE`. FILE has the settings, so that all ranks
+# get the same ones without planning again.
 RANK_COMMAND = "_rank"
+_FIELDS_FOR_RANKS = ("given", "chosen", "weights_folder", "corpus_record", "started")
 
 
-def run(settings: RunSettings) -> int:
-    """Returns the exit status."""
-    start_logging(quiet=placement().rank > 0)
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        names = ("given", "chosen", "start", "corpus_record", "started")
-        json.dump({name: getattr(settings, name) for name in names}, file)
-        file.flush()
-        status = launch_if_asked(
+def launch_ranks(settings: RunSettings) -> int | None:
+    """Runs the processes that --ranks asks for, and returns their exit status.
+
+    Returns None if this process is itself to train: alone, or as a rank that a launcher started.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "settings.json")
+        fields = {name: getattr(settings, name) for name in _FIELDS_FOR_RANKS}
+        file.write_text(json.dumps(fields), encoding="utf-8")
+        return launch_if_asked(
             settings.cluster,
-            [RANK_COMMAND, file.name],
+            [RANK_COMMAND, str(file)],
             train_batch_size=settings.train.train_batch_size,
             batch_chunk=settings.train.batch_chunk,
         )
-    return _train_here(settings) if status is None else status
 
 
-def run_as_a_rank(file: Path) -> int:
-    """With the settings that `run` resolved for all."""
-    start_logging(quiet=placement().rank > 0)
-    told = json.loads(file.read_bytes())
-    told |= {name: from_json(told[name]) for name in ("given", "chosen")}
-    return _train_here(RunSettings.build(**told))
+def settings_of_rank(file: Path) -> RunSettings:
+    """Returns the settings that `launch_ranks` has written to `file`."""
+    fields = json.loads(file.read_bytes())
+    for name in ("given", "chosen"):
+        fields[name] = lists_to_tuples(fields[name])
+    return RunSettings.build(**fields)
 
 
 def open_corpus(settings: RunSettings) -> Corpus:
-    """The text, in the ids of the model that the run starts from."""
-    vocabulary = ModelFolder(Path(settings.start)).vocabulary() if settings.start else None
+    """Opens the run's corpus. A run that starts from a model keeps that model's token ids."""
+    vocabulary = None
+    if settings.weights_folder:
+        vocabulary = ModelFolder(Path(settings.weights_folder)).vocabulary()
     return Corpus.open(
         settings.data,
         settings.corpus,
@@ -51,11 +54,3 @@ def open_corpus(settings: RunSettings) -> Corpus:
         recorded=settings.corpus_record if vocabulary else None,
         fine_tuning=bool(vocabulary) and not settings.resumes,
     )
-
-
-def _train_here(settings: RunSettings) -> int:
-    corpus = open_corpus(settings)
-    startup.start_tensorflow(processes=placement().local_size)
-    from .train import train
-
-    return train(settings, corpus)

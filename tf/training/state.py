@@ -1,6 +1,13 @@
-"""A run's whole state in and out of a checkpoint. Rank 0 alone touches the files."""
+"""Saves and restores the whole state of a run, so that a resume continues it exactly.
+
+That state is the weights, the optimizer's moments, the loss scale, the position in the data, and
+each layer's memory. Only rank 0 touches the files. Rank r holds the memories of the batch's
+sequences r, r + ranks, and so on, and a checkpoint holds those of all sequences in order. So a run
+can resume on another number of ranks.
+"""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,111 +16,135 @@ import tensorflow as tf
 from ..checkpoints import bundle
 from ..checkpoints.bundle import Checkpoint
 from ..checkpoints.model_folder import ModelFolder
-from ..checkpoints.saved_checkpoint import BEST_LOSS_KEY, BEST_STEP_KEY
 from ..distributed.backend import on_first_rank
-from ..system.console import log, nvidia_log
+from ..system.console import log
 from .step import Progress, Trainer
 
-SINCE_BEST_KEY = "run/validations_since_best"
-_COUNTERS = ("loss_scale", "skipped", "skipped_in_a_row", "finite_in_a_row", "first_loss")
+Memories = dict[str, np.ndarray]  # By name, each [micro_batch_size, length, ...].
+
+VALIDATIONS_SINCE_BEST_KEY = "run/validations_since_best"
+_SCALES_LOSS_KEY = "run/scales_loss"
+_SAVED_METRICS = ("loss_scale", "skipped", "skipped_in_a_row", "finite_in_a_row", "first_loss")
 
 
-def save(trainer: Trainer, folder: ModelFolder) -> None:
-    """Every rank must call this together."""
-    progress, optimizer = trainer.progress, trainer.optimizer
-    others: dict[str, Any] = {
-        "global_step": np.int64(progress.step),
-        "run/position": np.int64(progress.micro_batches_read),
-        "run/streams": np.int64(trainer.train_config.micro_batch_size),
-        "run/tgt_len": np.int64(trainer.context.tgt_len),
-        "run/scales_loss": np.int64(trainer.scales_loss),
-        **{f"run/{name}": variable for name, variable in trainer.optimizer_state.items()},
-        BEST_STEP_KEY: np.int64(progress.best_step),
-        BEST_LOSS_KEY: np.float64(progress.best_loss),
-        SINCE_BEST_KEY: np.int64(progress.validations_since_best),
-        **{f"run/{name}": getattr(trainer.metrics, name) for name in _COUNTERS},
-    }
-    for name, own in trainer.accumulator.memories.items():
-        by_rank = trainer.backend.gather(tf.cast(own, tf.float32).numpy())
-        if trainer.backend.rank == 0:  # Rank r holds the streams r, r + R, ...
-            streams = by_rank.swapaxes(0, 1).reshape(
-                trainer.train_config.micro_batch_size, *own.shape[1:]
-            )
-            others[f"run/{name}"] = tf.constant(streams)
-    groups = {
-        "": trainer.model.weights,
-        **{f"/{n}": moment for n, moment in optimizer.moments.items()},
-    }
+def save(trainer: Trainer, folder: ModelFolder) -> Path:
+    """Adds a checkpoint, prunes older ones, and returns its prefix. Every rank must call this."""
+    progress = trainer.progress
+    moments = trainer.optimizer.moments
+    groups = {"": trainer.model.weights} | {f"/{slot}": moments[slot] for slot in moments}
+    others = _scalars(trainer)
+    others |= {f"run/{name}": variable for name, variable in trainer.optimizer_state.items()}
+    others |= {f"run/{name}": memory for name, memory in _gather_memories(trainer).items()}
 
     def write() -> None:
         folder.add(progress.step, lambda prefix: bundle.write(prefix, groups, others))
         folder.prune(trainer.train_config.keep_checkpoints, progress.best_step, bundle.is_ours)
 
     on_first_rank(trainer.backend, write)
-    nvidia_log.info("Model saved in path: %s", folder.checkpoint(progress.step))
+    return folder.checkpoint(progress.step)
 
 
-def restore(trainer: Trainer, saved: Checkpoint) -> dict[str, np.ndarray]:
-    """Rank 0's part of a resume. Returns the state of every stream, for `share`."""
-    optimizer, progress = trainer.optimizer, trainer.progress
-    trainer.model.weights.assign(saved.source())
-    if all(saved.has_slot(f"/{name}") for name in optimizer.moments):
-        for name, slot in optimizer.moments.items():
-            slot.assign(saved.source(f"/{name}"))
-        optimizer.steps.assign(saved.step)  # The original's checkpoints have no other count.
-        for name, variable in trainer.optimizer_state.items():
-            if f"run/{name}" in saved.shapes:
-                variable.assign(saved[f"run/{name}"])
-    else:
-        log.info("The checkpoint has no %s state; that starts afresh", optimizer.config.optimizer)
-    if saved.number("run/scales_loss", None) == trainer.scales_loss:
-        for name in _COUNTERS:
-            getattr(trainer.metrics, name).assign(saved[f"run/{name}"])
-    progress.step, progress.micro_batches_read = saved.step, _position(trainer, saved)
-    if saved.number("run/streams", None) != trainer.train_config.micro_batch_size:
+def _scalars(trainer: Trainer) -> dict[str, Any]:
+    progress = trainer.progress
+    return {
+        bundle.STEP_KEY: np.int64(progress.step),
+        bundle.MICRO_BATCHES_READ_KEY: np.int64(progress.micro_batches_read),
+        bundle.MICRO_BATCH_SIZE_KEY: np.int64(trainer.train_config.micro_batch_size),
+        bundle.TGT_LEN_KEY: np.int64(trainer.context.tgt_len),
+        bundle.BEST_STEP_KEY: np.int64(progress.best_step),
+        bundle.BEST_LOSS_KEY: np.float64(progress.best_loss),
+        VALIDATIONS_SINCE_BEST_KEY: np.int64(progress.validations_since_best),
+        _SCALES_LOSS_KEY: np.int64(trainer.scales_loss),
+        **{f"run/{name}": getattr(trainer.metrics, name) for name in _SAVED_METRICS},
+    }
+
+
+def _gather_memories(trainer: Trainer) -> dict[str, tf.Tensor]:
+    """Returns the memories of all ranks on rank 0, and nothing on the others."""
+    batch_size = trainer.train_config.micro_batch_size
+    memories = {}
+    for name, own in trainer.accumulator.memories.items():
+        by_rank = trainer.backend.gather(tf.cast(own, tf.float32).numpy())
+        if trainer.backend.rank == 0:
+            interleaved = by_rank.swapaxes(0, 1).reshape(batch_size, *own.shape[1:])
+            memories[name] = tf.constant(interleaved)
+    return memories
+
+
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> Memories:
+    """Loads a checkpoint on rank 0. Returns the memories of all ranks, for `broadcast`."""
+    trainer.model.weights.assign(checkpoint.source())
+    _restore_optimizer(trainer, checkpoint)
+    # A loss scale is of no use to a run that has changed its precision.
+    if checkpoint.number(_SCALES_LOSS_KEY, None) == trainer.scales_loss:
+        for name in _SAVED_METRICS:
+            getattr(trainer.metrics, name).assign(checkpoint[f"run/{name}"])
+    trainer.progress.step = checkpoint.step
+    trainer.progress.micro_batches_read = _position_in_data(trainer, checkpoint)
+
+    saved_batch_size = checkpoint.number(bundle.MICRO_BATCH_SIZE_KEY, None)
+    if saved_batch_size != trainer.train_config.micro_batch_size:
         return {}
-    return {name: saved[f"run/{name}"] for name in trainer.accumulator.memories}
+    return {name: checkpoint[f"run/{name}"] for name in trainer.accumulator.memories}
 
 
-def share(trainer: Trainer, streams: dict[str, np.ndarray]) -> None:
-    """Gives every rank the state of rank 0, and its own of that rank's `streams`."""
-    backend, optimizer = trainer.backend, trainer.optimizer
-    progress, names = on_first_rank(
-        backend, lambda: (dataclasses.asdict(trainer.progress), list(streams))
-    )
+def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    optimizer = trainer.optimizer
+    if not all(checkpoint.has_slot(f"/{slot}") for slot in optimizer.moments):
+        name = optimizer.config.optimizer
+        log.info(f"The checkpoint has no state for --optimizer={name}, so that starts from zeros")
+        return
+    for slot, moment in optimizer.moments.items():
+        moment.assign(checkpoint.source(f"/{slot}"))
+    optimizer.steps.assign(checkpoint.step)  # NVIDIA's checkpoints have no count of their own.
+    for name, variable in trainer.optimizer_state.items():
+        if f"run/{name}" in checkpoint.shapes:
+            variable.assign(checkpoint[f"run/{name}"])
+
+
+def _position_in_data(trainer: Trainer, checkpoint: Checkpoint) -> int:
+    """Returns how many micro-batches of the run's present shape the checkpoint has read."""
+    batch_size = trainer.train_config.micro_batch_size
+    tgt_len = trainer.context.tgt_len
+    if not checkpoint.has_run_state:
+        log.info("The checkpoint has no memory or position in the data, so its step decides that")
+        return checkpoint.step * trainer.train_config.batch_chunk
+
+    position = round(checkpoint.tokens_read / (batch_size * tgt_len))
+    old_batch_size = checkpoint.number(bundle.MICRO_BATCH_SIZE_KEY, 0)
+    old_tgt_len = checkpoint.number(bundle.TGT_LEN_KEY, 0)
+    if (old_batch_size, old_tgt_len) != (batch_size, tgt_len):
+        memory = "" if old_batch_size == batch_size else ", with an empty memory"
+        log.info(
+            f"A micro-batch had {old_batch_size} sequences of {old_tgt_len} tokens, and now has"
+            f" {batch_size} of {tgt_len}. Going on after the same number of tokens, at micro-batch"
+            f" {position}{memory}"
+        )
+    return position
+
+
+def broadcast(trainer: Trainer, memories: Memories) -> None:
+    """Gives every rank the state of rank 0, and its own sequences of that rank's `memories`."""
+    backend = trainer.backend
+    progress = on_first_rank(backend, lambda: dataclasses.asdict(trainer.progress))
     trainer.progress = Progress(**progress)
     backend.broadcast(trainer.model.weights.flat())
-    if trainer.progress.step:
-        slots = [part for slot in optimizer.moments.values() for part in slot.flat()]
-        backend.broadcast([*slots, *trainer.optimizer_state.values(), *trainer.metrics])
-    for name in names:
-        own = trainer.accumulator.memories[name]
-        rows = np.zeros((trainer.train_config.micro_batch_size, *own.shape[1:]), np.float32)
-        if streams and (kept := min(rows.shape[1], streams[name].shape[1])):
-            rows[:, -kept:] = streams[name][:, -kept:]
-        backend.broadcast([every := tf.Variable(rows)])
-        own.assign(tf.cast(every[backend.rank :: backend.size], own.dtype))
+    if trainer.progress.step:  # Before the first step, all ranks have the same zeros.
+        for moment in trainer.optimizer.moments.values():
+            backend.broadcast(moment.flat())
+        backend.broadcast([*trainer.optimizer_state.values(), *trainer.metrics])
+    for name in on_first_rank(backend, lambda: list(memories)):
+        _scatter_memory(trainer, trainer.accumulator.memories[name], memories.get(name))
 
 
-def holds_a_run(saved: Checkpoint) -> bool:
-    """False for the original's checkpoints, and for imported and averaged ones."""
-    return "run/position" in saved.shapes
-
-
-def _position(trainer: Trainer, saved: Checkpoint) -> int:
-    train, tgt_len = trainer.train_config, trainer.context.tgt_len
-    position: int = saved.number("run/position", saved.step * train.batch_chunk)
-    if not holds_a_run(saved):
-        log.info("The checkpoint has no memory or place in the data; going on from its step")
-        return position
-    streams, length = saved.number("run/streams", 0), saved.number("run/tgt_len", 0)
-    if (streams, length) == (train.micro_batch_size, tgt_len):
-        return position
-    position = round(position * streams * length / (train.micro_batch_size * tgt_len))
-    log.info(
-        "The batch layout changed from %d streams of %d tokens to %d of %d; going on from the"
-        " matching place in the data, batch %d%s",
-        *(streams, length, train.micro_batch_size, tgt_len, position),
-        "" if streams == train.micro_batch_size else ", with an empty memory",
-    )
-    return position
+def _scatter_memory(trainer: Trainer, own: tf.Variable, saved: np.ndarray | None) -> None:
+    """Fills `own` with this rank's sequences of `saved`, which only rank 0 has."""
+    backend = trainer.backend
+    values = np.zeros((trainer.train_config.micro_batch_size, *own.shape[1:]), np.float32)
+    # If --mem_len has changed, the most recent tokens are kept.
+    length = 0 if saved is None else min(values.shape[1], saved.shape[1])
+    if saved is not None and length:
+        values[:, -length:] = saved[:, -length:]
+    of_all_ranks = tf.Variable(values)
+    backend.broadcast([of_all_ranks])
+    own.assign(tf.cast(of_all_ranks[backend.rank :: backend.size], own.dtype))
