@@ -73,7 +73,7 @@ def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, 
         cache = KVCache(model, RunnerConfig(streams, context))
 
         def evaluate(ids: Any, *routes: Any) -> list[Any]:
-            return [model.softmax.losses(cache(ids), routes)]
+            return [model.softmax.losses(cache(ids).hidden, routes)]
 
         return model, evaluate, [ids, *model.softmax.blocks.route(labels)], sizes
 

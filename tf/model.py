@@ -46,7 +46,9 @@ from .nn.dropout import Dropout, EmbeddingDropout, LayerDropout, ModelDropout
 from .nn.execution import Execution
 from .nn.fused_ops import apply_dropout
 from .nn.initialization import WeightSource
+from .nn.match_model import Matches, MatchModel
 from .nn.ngram_embedding import NgramEmbedding
+from .nn.output_layer import OutputLayer
 from .nn.softmax_blocks import SoftmaxBlocks
 from .nn.weights import LayerWeights, Weights
 
@@ -61,20 +63,35 @@ class EmbeddingInputs(NamedTuple):
 
     tokens: TokenVectors
     ngram_rows: tf.Tensor | tuple[()]  # [B·T, ngram_order - 1, D]
+    match_inputs: tuple[tf.Tensor, ...]  # The matches' features [B·T, F], and their kernel [F, D].
 
 
 class Embedding:
     """Turns token ids into the first layer's input. No position is added: see section 2."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, match_model: MatchModel | None) -> None:
         self.tokens = AdaptiveEmbedding(weights)
-        # The paper has no n-gram embeddings. Small models learn much sooner with them.
+        # The paper has neither of these two. With them, a small model learns much sooner.
         self.ngrams = NgramEmbedding(weights) if weights.config.ngram_rows else None
+        self._match_model = match_model
 
-    def look_up(self, ids: tf.Tensor, recent_ids: tf.Tensor) -> EmbeddingInputs:
+    def __call__(self, ids: tf.Tensor, recent_ids: tf.Tensor) -> tuple[tf.Tensor, Matches | None]:
+        """Embeds ids [B, T] in inference. Also returns their matches, for the output layer."""
+        matches = self._match_model.find(ids, recent_ids) if self._match_model else None
+        return self.combine(self.look_up(ids, recent_ids, matches), EmbeddingDropout()), matches
+
+    def look_up(
+        self, ids: tf.Tensor, recent_ids: tf.Tensor, matches: Matches | None
+    ) -> EmbeddingInputs:
         """Reads the vectors for ids [B, T], which follow `recent_ids` [B, config.ids_before]."""
         ngram_rows = self.ngrams.look_up(ids, recent_ids) if self.ngrams else ()
-        return EmbeddingInputs(self.tokens.look_up(ids), ngram_rows)
+        match_inputs: tuple[tf.Tensor, ...] = ()
+        if self._match_model and matches:
+            match_inputs = (
+                self._match_model.features(matches),
+                self._match_model.input_kernel.value(),
+            )
+        return EmbeddingInputs(self.tokens.look_up(ids), ngram_rows, match_inputs)
 
     def combine(self, inputs: EmbeddingInputs, dropout: EmbeddingDropout) -> tf.Tensor:
         """Returns the embeddings, [B·T, D]."""
@@ -82,6 +99,8 @@ class Embedding:
         if self.ngrams:
             from_ngrams = self.ngrams.combine(inputs.ngram_rows, dropout.ngram_rows)
             embedded += tf.cast(from_ngrams, embedded.dtype)
+        if inputs.match_inputs:
+            embedded += tf.cast(tf.matmul(*inputs.match_inputs), embedded.dtype)
         return apply_dropout(embedded, dropout.output)
 
 
@@ -347,7 +366,7 @@ def update_memory(memory: tf.Tensor, segment: tf.Tensor, length: tf.Tensor) -> t
 
 
 class TransformerXL:
-    """A model's weights, with its embedding and its softmax.
+    """A model's weights, with its embedding and its output layer.
 
     `weights` are what a checkpoint holds. `compute_weights` are what the model multiplies with:
     under
@@ -361,16 +380,18 @@ class TransformerXL:
         stored_dtype = execution.dtype if execution.inference_only else "float32"
         self.weights = Weights(config, source, stored_dtype)
         self.compute_weights = self.weights.cast(execution.dtype)
-        self.embedding = Embedding(self.compute_weights)
+        self.match_model = MatchModel(self.compute_weights) if config.match_window else None
+        self.embedding = Embedding(self.compute_weights, self.match_model)
         self.softmax = AdaptiveSoftmax(self.compute_weights, SoftmaxBlocks(config, execution))
+        self.output_layer = OutputLayer(config, self.softmax, self.match_model, execution.dtype)
 
-    def losses(self, hidden: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Returns -log P(label) for each row of the last layer's output, [B·T].
+    def losses(self, outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        """Returns -log P(label) for each token, [B·T]. Training minimizes the mean of these.
 
-        Training minimizes the mean of these. training/softmax_gradient.py computes them together
-        with their gradient, so that the logits need not be kept.
+        Without a match model, `outputs` are the last layer's hidden states. Training computes the
+        losses in training/output_gradient.py, together with their gradient.
         """
-        return self.softmax.losses(hidden, self.softmax.blocks.route(labels))
+        return self.output_layer.losses(outputs, labels)
 
 
 Compiler = Callable[[Callable[..., tf.Tensor]], Callable[..., tf.Tensor]]

@@ -16,17 +16,18 @@ from transformer_xl.inference.runner import RunnerConfig, whole_distribution
 from transformer_xl.nn.weight_specs import weight_specs
 
 CONFIG = ModelConfig(2, 16, 16, 2, 6, 24, vocab_size=30, cutoffs=(0, 8, 16, 30))
-TABLES = {
+EMBEDDINGS = {
     "full_softmax": {"cutoffs": ()},
     "one_cluster": {"cutoffs": (0, 30)},
     "ngrams_of_five": {"ngram_rows": 7, "ngram_order": 5, "div_val": 2},
+    "match_model_with_full_softmax": {"match_window": 5, "ngram_rows": 7, "cutoffs": ()},
     "untied": {"tie_weight": False, "untie_r": True},
     "projected": {"d_embed": 12, "proj_share_all_but_first": True},
     "projected_full_softmax": {"d_embed": 12, "cutoffs": ()},
     "div_val": {"div_val": 2, "proj_share_all_but_first": True},
     "div_val_untied": {"div_val": 2, "tie_weight": False, "proj_same_dim": False},
 }
-MODELS = VARIANTS | TABLES
+MODELS = VARIANTS | EMBEDDINGS
 CONTEXTS = {
     "same_length": ContextConfig(4, 7, True, 5),
     "as_in_training": ContextConfig(4, 6),
@@ -36,10 +37,12 @@ CONTEXTS = {
     "far": ContextConfig(11, 3000),
 }
 IDS = np.random.default_rng(1).integers(30, size=(3, 23), dtype=np.int32)
+IDS[0, 11:] = IDS[0, 1:13]  # A repeat, so that a match model finds matches of every order.
 
 
 def exported(folder, *, int8=False, draw=None, **changes):
-    config, random = dataclasses.replace(CONFIG, **changes), np.random.default_rng(0)
+    config = dataclasses.replace(CONFIG, **changes)
+    random = np.random.default_rng(0)
     draw = draw or (lambda spec: random.normal(spec.init == "ones", 0.25, spec.shape))
     weights = {name: np.float32(draw(spec)) for name, spec in weight_specs(config).items()}
     write_graphs(config, weights.__getitem__, folder, int8=int8)
@@ -68,7 +71,7 @@ def losses(backend, context, ids=IDS, **layout):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return exported(tmp_path_factory.mktemp("plain"), ngram_rows=11)
+    return exported(tmp_path_factory.mktemp("plain"), ngram_rows=11, match_window=12)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -78,10 +81,10 @@ def test_every_model_is_the_numpy_model_in_segments_and_in_steps(name, tmp_path)
     expected = expected_losses(backend, weights, context)
     np.testing.assert_allclose(losses(backend, context), expected, atol=2e-5)
     runner = backend.runner(RunnerConfig(3, context))
-    for place in range(IDS.shape[1] - 1):
-        log_probs = whole_distribution(runner.decode(IDS[:, place]), backend.config)
-        found = -log_probs[np.arange(3), IDS[:, place + 1]]
-        np.testing.assert_allclose(found, expected[:, place], atol=2e-5)
+    for position in range(IDS.shape[1] - 1):
+        log_probs = whole_distribution(runner.decode(IDS[:, position]), backend.config)
+        found = -log_probs[np.arange(3), IDS[:, position + 1]]
+        np.testing.assert_allclose(found, expected[:, position], atol=2e-5)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -97,7 +100,8 @@ def test_every_model_stays_close_in_8_bits_and_uses_standard_operators(name, tmp
 
 @pytest.mark.parametrize("name", CONTEXTS)
 def test_every_context_is_the_numpy_models(name, plain):
-    context, ids = CONTEXTS[name], IDS[:1, :3] if name == "far" else IDS
+    context = CONTEXTS[name]
+    ids = IDS[:1, :3] if name == "far" else IDS
     expected = expected_losses(*plain, context, ids)
     np.testing.assert_allclose(losses(plain[0], context, ids), expected, atol=2e-5)
 
@@ -109,7 +113,7 @@ def test_a_hidden_empty_memory_is_no_memory(plain):
 
 
 @pytest.mark.parametrize("read", [3, 17])
-def test_one_streams_snapshot_serves_many_and_more_than_once(read, plain):
+def test_one_texts_snapshot_serves_many_and_more_than_once(read, plain):
     context = CONTEXTS["same_length"]
     ids = np.hstack([np.tile(IDS[0, :read], (3, 1)), IDS[:, read:]])
     expected = expected_losses(*plain, context, ids)[:, read:]
@@ -148,13 +152,13 @@ def test_the_largest_8_bit_products_do_not_saturate(tmp_path):
 
 
 @pytest.mark.parametrize(("int8", "bytes_each"), [(False, 4), (True, 1)])
-def test_a_tied_table_is_stored_once(int8, bytes_each, tmp_path):
+def test_a_tied_matrix_is_stored_once(int8, bytes_each, tmp_path):
     exported(tmp_path, int8=int8, vocab_size=9000, cutoffs=(0, 8, 9000), d_model=64, d_embed=64)
     stored = sum(file.stat().st_size for file in tmp_path.iterdir())
     assert 1 < stored / (9000 * 64 * bytes_each) < 1.3
 
 
-def test_the_hashed_tables_take_a_byte_a_number_in_8_bits(tmp_path):
+def test_ngram_embeddings_take_a_byte_a_number_in_8_bits(tmp_path):
     exported(tmp_path, int8=True, ngram_rows=9000, d_model=64, d_embed=64)
     assert 1 < (tmp_path / "weights.bin").stat().st_size / (2 * 9000 * 64) < 1.15
 

@@ -17,7 +17,7 @@ from transformer_xl.training.gradients import GradientAccumulator
 
 SIZE = {"n_layer": 2, "d_model": 8, "d_embed": 8, "n_head": 2, "d_head": 3, "d_inner": 10}
 SMALL = ModelConfig(**SIZE, vocab_size=30, cutoffs=(0, 7, 15, 30))
-NO_DROPOUT = DropoutConfig(0.0, 0.0)
+NO_DROPOUT = DropoutConfig(0.0, match_dropout=0.0)
 
 
 class Segment(NamedTuple):

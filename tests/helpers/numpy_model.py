@@ -10,6 +10,7 @@ VARIANTS = {
     "pre_lnorm": {"pre_lnorm": True},
     "gelu": {"activation": "gelu"},
     "ngrams": {"ngram_rows": 11},
+    "match_model": {"match_window": 12},
 }
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(0, x),
@@ -21,19 +22,26 @@ def log_softmax(x):
     return x - x.max() - np.log(np.exp(x - x.max()).sum())
 
 
+def match_features(matches):
+    totals = [sum(recency for _, recency in of_order) for of_order in matches]
+    return 4 * np.array([total > 0 for total in totals] + [math.log(t or 1) / 2 for t in totals])
+
+
 class NumpyModel:
-    """Reads one stream of text. `weights` has the checkpoint's names, without `transformer/`."""
+    """Reads one text. `weights` has the checkpoint's names, without `transformer/`."""
 
     def __init__(self, config, context, weights):
         self.c, self.context = config, context
         self.w = {name: np.asarray(value, np.float64) for name, value in weights.items()}
         self.cluster_edges = config.cutoffs or (0, config.vocab_size)
         self.read = [-1] * config.ngram_order
+        self.matches = []  # For each token that was read, what `find_matches` found after it.
         self.memory = [np.zeros((context.mem_len, config.d_model)) for _ in range(config.n_layer)]
 
     def losses(self, inputs, labels):
         hidden = self.hidden(inputs)
-        return np.array([-self.log_prob(h, word) for h, word in zip(hidden, labels, strict=True)])
+        matches = self.matches[-len(hidden) :]
+        return -np.array([self.log_prob(*row) for row in zip(hidden, labels, matches, strict=True)])
 
     def hidden(self, inputs):
         """Reads one segment."""
@@ -78,7 +86,43 @@ class NumpyModel:
             code = (code * 1_597_334_677 + self.read[-1 - k] + 1) % (2**31 - 1)
             row = row + self.w["ngram_embed/lookup_table"][k * size + code % size] / 2
         self.read.append(int(token))
-        return row * np.sqrt(self.c.d_model)
+        self.matches.append(self.find_matches())
+        embedded = row * np.sqrt(self.c.d_model)
+        if self.c.match_window:
+            embedded += match_features(self.matches[-1]) @ self.w["match_model/input_kernel"]
+        return embedded
+
+    def find_matches(self):
+        """For each order, the tokens in the window that came after the text's last tokens.
+
+        Each is paired with its recency.
+        """
+        text = [-1] * 8 + self.read
+        last = len(text) - 1
+        window = [
+            at for at in range(len(text)) if last - at < self.c.match_window and text[at] >= 0
+        ]
+        return [
+            [
+                (text[at], round(2**16 * 50 / (50 + last - at)) / 2**16)
+                for at in window
+                if text[at - order : at] == text[len(text) - order :]
+            ]
+            for order in (0, 1, 2, 4, 8)
+        ]
+
+    def add_votes(self, log_probs, h, matches, level, output_of):
+        """`output_of` gives the index in `log_probs` that a token votes for, or None."""
+        if not self.c.match_window:
+            return log_probs
+        inputs = np.concatenate([h, match_features(matches)])
+        log_gates = (inputs @ self.w["match_model/gate_kernel"] - 4).reshape(-1, 5)[level]
+        weights = np.exp(log_probs)
+        for log_gate, of_order in zip(log_gates, matches, strict=True):
+            for token, recency in of_order:
+                if output_of(token) is not None:
+                    weights[output_of(token)] += np.exp(min(log_gate, 20)) * recency
+        return np.log(weights / weights.sum())
 
     def logits(self, h, i):
         x = self.softmax_projection(i) @ h
@@ -90,14 +134,21 @@ class NumpyModel:
             logits = np.concatenate([logits, self.w[head + "W"] @ x + self.w[head + "b"]])
         return logits
 
-    def log_prob(self, h, token):
-        head, i = log_softmax(self.logits(h, 0)), self.cluster_of(token)
+    def head_output(self, token):
+        i = self.cluster_of(token)
+        return self.cluster_edges[1] + i - 1 if i else token
+
+    def log_prob(self, h, token, matches=()):
+        head = self.add_votes(log_softmax(self.logits(h, 0)), h, matches, 0, self.head_output)
+        i = self.cluster_of(token)
         if i == 0:
             return head[token]
-        return (
-            head[self.cluster_edges[1] + i - 1]
-            + log_softmax(self.logits(h, i))[token - self.cluster_edges[i]]
-        )
+
+        def output_in_tail(other):
+            return other - self.cluster_edges[i] if self.cluster_of(other) == i else None
+
+        tail = self.add_votes(log_softmax(self.logits(h, i)), h, matches, 1, output_in_tail)
+        return head[self.head_output(token)] + tail[output_in_tail(token)]
 
     def position(self, distance):
         if self.context.clamp_len > 0:

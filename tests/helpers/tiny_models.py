@@ -81,13 +81,15 @@ class Uncached:
     def _hidden_and_log_probs(self, ids):
         model, context = self.model, self.context
         config = model.config
-        inputs = model.embedding.look_up(ids, tf.fill((1, config.ids_before), -1))
+        recent_ids = tf.fill((1, config.ids_before), -1)
+        matches = model.match_model.find(ids, recent_ids) if model.match_model else None
+        inputs = model.embedding.look_up(ids, recent_ids, matches)
         memories = [tf.zeros((1, context.mem_len, config.d_model))] * config.n_layer
         seeds = tf.zeros(dropout_seeds_shape(config.n_layer), tf.int64)
         no_dropout = model_dropout(DropoutConfig(0.0), seeds)
         forward = SegmentForward(model, context)
         hidden, _ = forward(inputs, model.weights.layers(), memories, no_dropout)
-        return hidden, model.softmax.log_probs(hidden)
+        return hidden, model.output_layer.log_probs(model.output_layer.outputs(hidden, matches))
 
 
 def json_lines(text):

@@ -89,7 +89,9 @@ def test_any_architecture_matches_numpy(config, context):
 
 @given(architectures())
 def test_the_architecture_can_be_read_off_the_shapes(config):
-    config = dataclasses.replace(config, ngram_rows=0)  # Only our checkpoints have these.
+    config = dataclasses.replace(
+        config, ngram_rows=0, match_window=0
+    )  # Only our checkpoints have these.
     shapes = {name: spec.shape for name, spec in weight_specs(config).items()}
     found = architecture.from_shapes(shapes)
     assert weight_specs(found) == weight_specs(config)

@@ -82,6 +82,7 @@ def run(request, tmp_path_factory):
         n_layer=2,
         train_batch_size=1,
         dropout=0,
+        match_dropout=0,
         clip=1e6,
         warmup_steps=0,
         save_steps=1,

@@ -8,7 +8,7 @@ from model_runs import SIZE, SMALL, Segment, Training, build
 from transformer_xl.config.model_options import ContextConfig, ModelConfig
 from transformer_xl.nn.adaptive_softmax import Cluster
 from transformer_xl.nn.execution import Execution
-from transformer_xl.training.softmax_gradient import softmax_backward
+from transformer_xl.training.output_gradient import output_backward
 
 
 def random_hidden(rows, scale=1):
@@ -21,14 +21,14 @@ def large_model(request):
 
 
 def test_the_distribution_sums_to_one(large_model):
-    log_probs = large_model.softmax.log_probs(random_hidden(5))
+    log_probs = large_model.output_layer.log_probs(random_hidden(5))
     np.testing.assert_allclose(np.exp(log_probs).sum(1), 1, atol=1e-5)
 
 
 def test_the_losses_agree_with_the_distribution_when_a_cluster_has_no_label(large_model):
     hidden = random_hidden(5)
     labels = np.int32([0, 999, 2000, 8000, 9999])  # None of them is in the first tail.
-    expected = -large_model.softmax.log_probs(hidden).numpy()[range(5), labels]
+    expected = -large_model.output_layer.log_probs(hidden).numpy()[range(5), labels]
     np.testing.assert_allclose(large_model.losses(hidden, labels), expected, 1e-5)
 
 
@@ -37,7 +37,7 @@ def test_long_matrices_give_the_same_losses_for_any_number_of_rows(rows):
     model = build(ModelConfig(**SIZE, vocab_size=20_000, cutoffs=(0, 9000, 20_000)))
     hidden = random_hidden(rows)
     labels = np.random.default_rng(1).integers(20_000, size=rows, dtype=np.int32)
-    expected = -model.softmax.log_probs(hidden).numpy()[range(rows), labels]
+    expected = -model.output_layer.log_probs(hidden).numpy()[range(rows), labels]
     np.testing.assert_allclose(tf.function(model.losses)(hidden, labels), expected, 1e-5)
 
 
@@ -74,13 +74,13 @@ def test_a_label_whose_probability_underflows_keeps_its_loss_and_gradient():
     labels = tf.range(30)
     with tf.GradientTape() as tape:
         tape.watch(hidden)
-        expected = -tf.linalg.diag_part(model.softmax.log_probs(hidden))
+        expected = -tf.linalg.diag_part(model.output_layer.log_probs(hidden))
     assert expected.numpy().max() > 200
     np.testing.assert_allclose(tf.function(model.losses)(hidden, labels), expected, 1e-5)
 
     routes = model.softmax.blocks.route(labels)
-    result = tf.function(softmax_backward)(
-        model.softmax, hidden, routes, tf.constant(1.0), model.weights.zeros_like()
+    result = tf.function(output_backward)(
+        model, hidden, None, labels, routes, tf.constant(1.0), model.weights.zeros_like()
     )
     np.testing.assert_allclose(result.losses, expected, 1e-5)
     np.testing.assert_allclose(result.d_hidden, tape.gradient(expected, hidden), atol=1e-4)

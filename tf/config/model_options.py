@@ -8,6 +8,7 @@ from .fields import Settings, setting
 
 MAX_IDS = 2**31 - 1
 MAX_CLUSTERS = 1024
+MATCH_ORDERS = (0, 1, 2, 4, 8)  # The lengths of context that the match model compares.
 _MAX_IDS_IN_FLOAT32 = 2**24  # Checkpoints and exports hold recent ids as float32.
 
 
@@ -58,6 +59,12 @@ class ModelConfig(Settings):
     ngram_order: int = setting(
         3, "The longest n-gram that has an embedding.", minimum=2, maximum=5, needs="ngram_rows"
     )
+    match_window: int = setting(
+        0,
+        "Let the model copy from this many earlier tokens, far beyond its memory; 0 turns it off.",
+        minimum=0,
+        maximum=2**15,
+    )
     # These have no flag here. They come from the corpus, or from the checkpoint.
     vocab_size: int = 1
     cutoffs: tuple[int, ...] = ()  # Empty, or from 0 to `vocab_size`.
@@ -74,17 +81,26 @@ class ModelConfig(Settings):
                 f" cosine. Use {self.d_model - 1} or {self.d_model + 1}."
             )
         if self.ids_before and self.vocab_size >= _MAX_IDS_IN_FLOAT32:
-            raise UserError("--ngram_rows allows up to 16 million words. Use --max_vocab.")
+            raise UserError(
+                "--ngram_rows and --match_window allow up to 16 million tokens. Lower --max_vocab."
+            )
 
     @property
     def ids_before(self) -> int:
         """How many recent ids the model needs beside its memory."""
+        if self.match_window:  # These are enough for the n-gram embeddings too.
+            return self.match_window + MATCH_ORDERS[-1]
         return self.ngram_order - 1 if self.ngram_rows else 0
 
     @property
+    def match_levels(self) -> int:
+        """The match model votes in the softmax's head and, if there are tails, within those."""
+        return min(len(self.cluster_sizes), 2)
+
+    @property
     def d_output(self) -> int:
-        """The width of what the softmax reads for each token."""
-        return self.d_model
+        """The width of what the output layer reads for each token: see nn/output_layer.py."""
+        return self.d_model + (1 + self.match_levels) * self.match_window
 
     @property
     def cluster_edges(self) -> tuple[int, ...]:
@@ -160,6 +176,13 @@ class DropoutConfig(Settings):
     )
     ngram_dropout: float = setting(
         0.0, "Dropout rate of whole n-gram embeddings.", minimum=0, below=1, needs="ngram_rows"
+    )
+    match_dropout: float = setting(
+        0.125,
+        "Fraction of sequences whose --match_window is cut short, as at the start of a text.",
+        minimum=0,
+        maximum=1,
+        needs="match_window",
     )
 
 

@@ -27,10 +27,9 @@ from ..model import (
     key_distances,
     positional_encoding,
 )
-from ..nn.dropout import EmbeddingDropout
 from ..nn.padding import PADDING
 
-Outputs = dict[str, tf.Tensor]
+NamedTensors = dict[str, tf.Tensor]
 
 
 class TextState(NamedTuple):
@@ -102,22 +101,22 @@ class StatelessModel:
 
     def _score(
         self, ids: tf.Tensor, labels: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
-    ) -> Outputs:
+    ) -> NamedTensors:
         """Returns each label's log-probability, [B, T], with the new `memory` and `seen`."""
         tf.debugging.assert_equal(tf.shape(labels), tf.shape(ids), "labels must be shaped as ids")
         self._check_range(labels, "labels")
-        hidden, outputs = self._read_texts(ids, memory, seen)
-        hidden = tf.reshape(hidden, [-1, hidden.shape[-1]])
-        losses = self._model.losses(hidden, tf.where(ids == PADDING, PADDING, labels))
+        outputs, state = self._read_texts(ids, memory, seen)
+        outputs = tf.reshape(outputs, [-1, outputs.shape[-1]])
+        losses = self._model.losses(outputs, tf.where(ids == PADDING, PADDING, labels))
         # Subtracting from 0 gives padding the value 0.0, where a negation would give -0.0.
-        return outputs | {"log_probs": 0 - tf.reshape(losses, tf.shape(labels))}
+        return state | {"log_probs": 0 - tf.reshape(losses, tf.shape(labels))}
 
-    def _next_token(self, ids: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor) -> Outputs:
+    def _next_token(self, ids: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor) -> NamedTensors:
         """Returns the distribution after each text, [B, V], with the new `memory` and `seen`."""
         tf.debugging.assert_positive(_lengths(ids), "each row of ids needs a token")
-        hidden, outputs = self._read_texts(ids, memory, seen)
-        last_hidden = tf.gather(hidden, _lengths(ids) - 1, batch_dims=1)
-        return outputs | {"log_probs": self._model.softmax.log_probs(last_hidden)}
+        outputs, state = self._read_texts(ids, memory, seen)
+        last_outputs = tf.gather(outputs, _lengths(ids) - 1, batch_dims=1)
+        return state | {"log_probs": self._model.output_layer.log_probs(last_outputs)}
 
     def _check_range(self, ids: tf.Tensor, name: str) -> None:
         size = self._model.config.vocab_size
@@ -126,8 +125,8 @@ class StatelessModel:
 
     def _read_texts(
         self, ids: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
-    ) -> tuple[tf.Tensor, Outputs]:
-        """Returns the last layer's output [B, T, D], and the outputs `memory` and `seen`."""
+    ) -> tuple[tf.Tensor, NamedTensors]:
+        """Returns the outputs [B, T, d_output], and the new `memory` and `seen`."""
         self._check_range(ids, "ids")
         is_token = tf.sequence_mask(_lengths(ids), tf.shape(ids)[1])
         tf.debugging.assert_equal(ids != PADDING, is_token, "padding must come at the end of a row")
@@ -140,9 +139,9 @@ class StatelessModel:
                 lambda: self._read_text(self._context.tgt_len, *arguments),
             )
 
-        signature = [tf.TensorSpec((None, self._model.config.d_model)), tf.float32]
-        hidden, memory = tf.map_fn(read_one, [ids, memory, seen], fn_output_signature=signature)
-        return hidden, {"memory": memory, "seen": seen + _lengths(ids)}
+        signature = [tf.TensorSpec((None, self._model.config.d_output)), tf.float32]
+        outputs, memory = tf.map_fn(read_one, [ids, memory, seen], fn_output_signature=signature)
+        return outputs, {"memory": memory, "seen": seen + _lengths(ids)}
 
     def _read_text(
         self, tgt_len: int, ids: tf.Tensor, memory: tf.Tensor, seen: tf.Tensor
@@ -150,7 +149,7 @@ class StatelessModel:
         """Reads one text's ids in segments of `tgt_len`. Returns its output and its new memory."""
         length = _lengths(ids)
         padded_ids = tf.pad(tf.maximum(ids, 0), [[0, tgt_len]])
-        width = self._model.config.d_model
+        width = self._model.config.d_output
 
         def read_next(index: tf.Tensor, outputs: tf.TensorArray, state: TextState) -> list[object]:
             start = index * tgt_len
@@ -177,8 +176,7 @@ class StatelessModel:
         tokens_read = tf.cast(state.tokens_read, tf.int64) if self._hide_empty else None
         visible = attention_mask(key_distances(context.mem_len, tgt_len), context, tokens_read)
 
-        inputs = model.embedding.look_up(ids[None], state.recent_ids[None])
-        hidden = model.embedding.combine(inputs, EmbeddingDropout())
+        hidden, matches = model.embedding(ids[None], state.recent_ids[None])
         kept = []
         for index, weights in enumerate(model.weights.layers()):
             # A shorter segment has fewer keys, so it skips the greatest distances.
@@ -190,7 +188,8 @@ class StatelessModel:
 
         all_ids = tf.concat([state.recent_ids, ids], axis=0)
         recent_ids = tf.slice(all_ids, [length], [model.config.ids_before])
-        return hidden, TextState(tf.stack(kept), recent_ids, state.tokens_read + length)
+        outputs = model.output_layer.outputs(hidden, matches)
+        return outputs, TextState(tf.stack(kept), recent_ids, state.tokens_read + length)
 
     def _unpack(self, memory: tf.Tensor, seen: tf.Tensor) -> TextState:
         mem_len = self._context.mem_len

@@ -20,7 +20,7 @@ from ..system.console import progress_bar
 from ..training.gradients import GradientAccumulator, MicroBatchResult
 from .runner import ReadResult, column_slices
 
-_NO_DROPOUT = DropoutConfig(dropout=0.0, dropatt=0.0)
+_NO_DROPOUT = DropoutConfig(dropout=0.0, match_dropout=0.0)
 _FLOAT16_LOSS_SCALE = 1024.0
 
 

@@ -24,8 +24,8 @@ from ..model import (
     positional_encoding,
     update_memory,
 )
-from ..nn.dropout import EmbeddingDropout
 from ..nn.fused_ops import xla_function
+from ..nn.match_model import Matches
 from ..nn.padding import PADDING
 from ..nn.weights import LayerWeights
 from .runner import RunnerConfig
@@ -45,6 +45,13 @@ class SegmentSlots(NamedTuple):
     rows: tf.Tensor  # [N·B·T, 1]: the rows of a buffer that the segment overwrites
     visible: tf.Tensor  # [T, K]
     position_order: tf.Tensor | None  # See `CachedAttended`.
+
+
+class SegmentStates(NamedTuple):
+    """The result of reading a segment, which the model's output layer turns into probabilities."""
+
+    hidden: tf.Tensor  # [B·T, D]
+    matches: Matches | None  # If the model has a match model.
 
 
 class KVCache:
@@ -77,20 +84,22 @@ class KVCache:
         self._begin = xla_function(self._begin_segment) if uses_xla else self._begin_segment
         self._layer = tf.function(self._run_layer, jit_compile=uses_xla, autograph=False)
 
-    def __call__(self, ids: tf.Tensor, layers: Sequence[LayerWeights] | None = None) -> tf.Tensor:
-        """Reads the next segment's ids [B, T], which may end in padding. Returns [B·T, D].
+    def __call__(
+        self, ids: tf.Tensor, layers: Sequence[LayerWeights] | None = None
+    ) -> SegmentStates:
+        """Reads the next segment's ids [B, T], which may end in padding.
 
         Inside an XLA program, pass the `layers` in from outside, where slicing them copies nothing.
         To get an earlier layer's output, pass only the first few.
         """
-        hidden, all_positions, slots = self._begin(ids)
+        (hidden, matches), all_positions, slots = self._begin(ids)
         if layers is None:
             layers = self._model.compute_weights.layers()
         by_layer = zip(layers, self._buffers, tf.unstack(all_positions), strict=False)
         for weights, buffers, positions in by_layer:
             memory = CachedMemory(self._config.batch_size, buffers, positions, slots)
             hidden = self._layer(weights, hidden, memory)
-        return hidden
+        return SegmentStates(hidden, matches)
 
     def reset(self) -> None:
         """Forgets the texts, so that the next segment starts on a memory of zeros."""
@@ -128,7 +137,7 @@ class KVCache:
             copies = self._config.batch_size // saved.shape[1]
             buffer.assign(tf.reshape(tf.tile(by_slot, [1, copies, 1, 1]), buffer.shape))
 
-    def _begin_segment(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, SegmentSlots]:
+    def _begin_segment(self, ids: tf.Tensor) -> tuple[SegmentStates, tf.Tensor, SegmentSlots]:
         """Returns the embeddings, and the positions and the slots that all layers need."""
         tokens_read = self._tokens_read.read_value()
         length = tf.reduce_sum(tf.cast(ids[0] != PADDING, tf.int64))
@@ -138,8 +147,7 @@ class KVCache:
             recent_ids = self._recent_ids.read_value()
             self._recent_ids.assign(update_memory(recent_ids, tf.cast(ids, tf.int64), length))
 
-        embedding = self._model.embedding
-        embedded = embedding.combine(embedding.look_up(ids, recent_ids), EmbeddingDropout())
+        embedded = SegmentStates(*self._model.embedding(ids, recent_ids))
 
         tgt_len = ids.shape[1]
         new_slots = (tokens_read + _range(tgt_len)) % self._slots  # [T]

@@ -22,7 +22,6 @@ from ..model import (
     positional_encoding,
     update_memory,
 )
-from ..nn.dropout import EmbeddingDropout
 from ..nn.padding import PADDING, padded
 from ..nn.transfer import to_device
 from ..nn.weights import LayerWeights
@@ -61,7 +60,7 @@ class FirstLayersRunner(Runner):
 
     def _run_layers(self, ids: tf.Tensor, depth: int) -> tf.Tensor:
         layers = self._model.compute_weights.layers()[:depth]
-        return tf.cast(self._cache(to_device(ids), layers), tf.float32)
+        return tf.cast(self._cache(to_device(ids), layers).hidden, tf.float32)
 
 
 class AttentionRecorder:
@@ -102,10 +101,7 @@ class AttentionRecorder:
         distances = key_distances(context.mem_len, context.tgt_len)
         visible = attention_mask(distances, context, position if self._hide_empty else None)
 
-        embedding = model.embedding
-        hidden = embedding.combine(
-            embedding.look_up(to_device(ids), recent_ids), EmbeddingDropout()
-        )
+        hidden, _ = model.embedding(to_device(ids), recent_ids)
         all_weights = []
         new_memories = []
         length = tf.constant(context.tgt_len, tf.int64)

@@ -14,7 +14,7 @@ from ..nn.padding import PADDING, padded
 from ..nn.transfer import to_device
 from ..nn.weights import LayerWeights
 from ..system.startup import device_name
-from .kv_cache import KVCache
+from .kv_cache import KVCache, SegmentStates
 from .runner import InferenceBackend, LazyClusters, Runner, RunnerConfig
 
 # Up to this depth, decoding a token is one XLA program. That compiles quickly for a small model,
@@ -36,11 +36,11 @@ class TensorFlowBackend(InferenceBackend):
         self.description = f"{device_name()}, {model.execution.describe_inference()}"
         self.is_amp = model.execution.dtype != "float32"
 
-        rows = tf.TensorSpec((None, self.config.d_model))
+        rows = tf.TensorSpec((None, self.config.d_output))
         labels = tf.TensorSpec((None,), tf.int32)
-        self._losses = graph_function(self._losses_of_rows, [rows, labels])
+        self._losses = graph_function(model.losses, [rows, labels])
         self._clusters = [
-            graph_function(functools.partial(self._log_probs_of_rows, cluster), [rows])
+            graph_function(functools.partial(model.output_layer.cluster_log_probs, cluster), [rows])
             for cluster in range(len(model.softmax.clusters))
         ]
 
@@ -53,13 +53,6 @@ class TensorFlowBackend(InferenceBackend):
     def losses(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.asarray(self._losses(outputs, labels))
 
-    def _log_probs_of_rows(self, cluster: int, hidden: tf.Tensor) -> tf.Tensor:
-        hidden = tf.cast(hidden, self.model.execution.dtype)
-        return self.model.softmax.clusters[cluster].log_probs(hidden)
-
-    def _losses_of_rows(self, hidden: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        return self.model.losses(tf.cast(hidden, self.model.execution.dtype), labels)
-
 
 class TensorFlowRunner(Runner):
     """Each of its functions is compiled for its one shape, when it is first called."""
@@ -70,8 +63,9 @@ class TensorFlowRunner(Runner):
         self._cache = KVCache(backend.model, config)
         self._segment_output = graph_function(self._output_of_segment)
         self._segment_losses = graph_function(self._losses_of_segment)
-        # A GPU computes the losses with each segment, so that its output stays on the device.
-        self._has_fused_losses = backend.model.execution.xla
+        # Computing the losses with each segment keeps the outputs on a GPU, and spares a match
+        # model from building its wide outputs at all.
+        self._has_fused_losses = backend.model.execution.xla or bool(backend.config.match_window)
         if self._has_fused_losses:
             self.segments_at_once = 1
 
@@ -118,12 +112,14 @@ class TensorFlowRunner(Runner):
         return result.reshape(batch_size, tgt_len, -1)[:, :length]
 
     def _output_of_segment(self, ids: tf.Tensor) -> tf.Tensor:
-        return tf.cast(self._cache(to_device(ids)), tf.float32)
+        hidden, matches = self._cache(to_device(ids))
+        return tf.cast(self._model.output_layer.outputs(hidden, matches), tf.float32)
 
     def _losses_of_segment(self, ids: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        softmax = self._model.softmax
-        ids, routes = to_device([ids, softmax.blocks.route(labels)])
-        return softmax.losses(self._cache(ids), routes)
+        routes = self._model.softmax.blocks.route(labels)
+        ids, labels, routes = to_device([ids, labels, routes])
+        hidden, matches = self._cache(ids)
+        return self._model.output_layer.segment_losses(hidden, matches, labels, routes)
 
 
 class TokenDecoder:
@@ -139,24 +135,26 @@ class TokenDecoder:
         ids = tf.TensorSpec((config.batch_size, 1), tf.int32)
         self._read_token = self._token_function().get_concrete_function(ids)
 
-        hidden = tf.zeros((config.batch_size, model.config.d_model), model.execution.dtype)
+        spec, _ = self._read_token.structured_outputs
+        outputs = tf.zeros(spec.shape, spec.dtype)
         self._tails = []
-        for tail in model.softmax.clusters[1:]:
-            self._tails.append(graph_function(tail.log_probs).get_concrete_function(hidden))
-            self._tails[-1](hidden)  # The first call is slow. It should not fall within a text.
+        for cluster in range(1, len(model.softmax.clusters)):
+            log_probs = functools.partial(model.output_layer.cluster_log_probs, cluster)
+            self._tails.append(graph_function(log_probs).get_concrete_function(outputs))
+            self._tails[-1](outputs)  # The first call is slow. It should not fall within a text.
 
     def __call__(self, ids: np.ndarray) -> LazyClusters:
-        hidden, head_log_probs = self._read_token(tf.constant(ids[:, None], tf.int32))
+        outputs, head_log_probs = self._read_token(tf.constant(ids[:, None], tf.int32))
 
         @functools.cache
         def log_probs(cluster: int) -> np.ndarray:
-            tensor = self._tails[cluster - 1](hidden) if cluster else head_log_probs
+            tensor = self._tails[cluster - 1](outputs) if cluster else head_log_probs
             return np.asarray(tensor.numpy())
 
         return log_probs
 
     def _token_function(self) -> Any:
-        """Returns a tf.function from ids [B, 1] to the last layer's output and the head."""
+        """Returns a tf.function from ids [B, 1] to the outputs and the head's distribution."""
         execution = self._model.execution
         is_small = self._model.config.n_layer <= _MOST_LAYERS_IN_ONE_PROGRAM
         is_one_program = execution.xla_inference and is_small
@@ -183,9 +181,10 @@ class TokenDecoder:
     def _forward(self, ids: tf.Tensor, layers: list[LayerWeights]) -> list[tf.Tensor]:
         length = ids.shape[1]  # Only each text's first position is not padding.
 
-        def finish(hidden: tf.Tensor) -> list[tf.Tensor]:
-            head_log_probs = self._model.softmax.clusters[0].log_probs(hidden)
-            return [hidden[::length], head_log_probs[::length]]
+        def finish(states: SegmentStates) -> list[tf.Tensor]:
+            outputs = self._model.output_layer.outputs(*states)
+            head_log_probs = self._model.output_layer.cluster_log_probs(0, outputs)
+            return [outputs[::length], head_log_probs[::length]]
 
-        hidden = self._cache(ids, layers)
-        return list(xla_function(finish)(hidden) if self._model.execution.xla else finish(hidden))
+        states = self._cache(ids, layers)
+        return list(xla_function(finish)(states) if self._model.execution.xla else finish(states))

@@ -9,7 +9,7 @@ in a tail,
 So a tail is computed only for the few positions whose label lies in it. Without cutoffs there is
 only a head, and this is an ordinary softmax.
 
-softmax_blocks.py sorts the labels into clusters, and training/softmax_gradient.py has the gradient.
+softmax_blocks.py sorts the labels into clusters, and training/output_gradient.py has the gradient.
 """
 
 from collections.abc import Sequence
@@ -103,22 +103,11 @@ def clusters_of(weights: Weights) -> list[Cluster]:
 
 
 class AdaptiveSoftmax:
-    """Turns the last layer's output into the probabilities of the next token."""
+    """The clusters, and the losses in them. nn/output_layer.py joins their distributions."""
 
     def __init__(self, weights: Weights, blocks: SoftmaxBlocks) -> None:
         self.clusters = clusters_of(weights)
         self.blocks = blocks
-
-    def log_probs(self, hidden: tf.Tensor) -> tf.Tensor:
-        """Returns the distribution [rows, V] over the whole vocabulary, for [rows, D]."""
-        head, *tails = self.clusters
-        head_log_probs = head.log_probs(hidden)
-        head_tokens = head.size - len(tails)
-        parts = [head_log_probs[:, :head_tokens]]
-        for index, tail in enumerate(tails):
-            tail_log_prob = head_log_probs[:, head_tokens + index, None]
-            parts.append(tail_log_prob + tail.log_probs(hidden))
-        return tf.concat(parts, axis=1)
 
     def losses(self, hidden: tf.Tensor, routes: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns each label's negative log-likelihood [rows].
@@ -127,10 +116,18 @@ class AdaptiveSoftmax:
         """
         losses = tf.zeros(tf.shape(hidden)[:1])
         for index, route in enumerate(routes):
-            losses = self.add_cluster_losses(index, hidden, route, losses)
+            losses = self._add_cluster_losses(index, hidden, route, losses)
         return losses
 
-    def add_cluster_losses(
+    def losses_by_level(self, hidden: tf.Tensor, routes: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Returns the parts of `losses`: a row for the head, and one for any tails."""
+        by_level = [tf.zeros(tf.shape(hidden)[:1]) for _ in routes[:2]]
+        for index, route in enumerate(routes):
+            level = min(index, 1)
+            by_level[level] = self._add_cluster_losses(index, hidden, route, by_level[level])
+        return tf.stack(by_level)
+
+    def _add_cluster_losses(
         self, index: int, hidden: tf.Tensor, route: tf.Tensor, losses: tf.Tensor
     ) -> tf.Tensor:
         """Adds the loss within the cluster `index` to `losses`, for the labels that lie in it."""

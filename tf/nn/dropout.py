@@ -49,6 +49,7 @@ class ModelDropout(NamedTuple):
     positional_encoding: Dropout
     layers: Sequence[LayerDropout]
     final: Dropout
+    match_window: Dropout
 
 
 def dropout_seeds_shape(n_layer: int) -> tuple[int, int]:
@@ -76,6 +77,7 @@ def model_dropout(rates: DropoutConfig, seeds: tf.Tensor) -> ModelDropout:
         positional_encoding=Dropout(rates.dropout, last_row, 1),
         layers=[_layer_dropout(rates, row) for row in layer_rows],
         final=Dropout(final_rate, last_row, 2),
+        match_window=Dropout(rates.match_dropout, last_row + 1, 0),  # This gives another hash.
     )
 
 
@@ -97,13 +99,13 @@ def mask_and_rescale(x: tf.Tensor, dropout: Dropout) -> tf.Tensor:
         return x
     columns = x.shape[-1]
     rows = x.shape.num_elements() // columns
-    bits = _random_bits(rows, columns, dropout.seeds[dropout.seed_index])
+    bits = random_bits(rows, columns, dropout.seeds[dropout.seed_index])
     rescaled = tf.reshape(x, [rows, columns]) * (1 / (1 - dropout.rate))
     is_kept = bits >= int(dropout.rate * 2**32)
     return tf.reshape(tf.where(is_kept, rescaled, tf.zeros((), x.dtype)), x.shape)
 
 
-def _random_bits(rows: int, columns: int, seed: tf.Tensor) -> tf.Tensor:
+def random_bits(rows: int, columns: int, seed: tf.Tensor) -> tf.Tensor:
     """Returns uint32 [rows, columns]: a hash of each element's index and of the two-part seed."""
     # The seed is added before the columns. If it were added last, TensorFlow would fold the indices
     # into a constant as large as the mask.

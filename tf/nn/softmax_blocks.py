@@ -61,9 +61,9 @@ class SoftmaxBlocks:
         function: BlockFunction,
         inputs: Sequence[tf.Tensor],
         totals: list[tf.Tensor],
-        *arguments: tf.Tensor,
+        **options: tf.Tensor,
     ) -> list[tf.Tensor]:
-        """Calls `function(targets, *rows of inputs, *arguments)` on each block of a route.
+        """Calls `function(targets, *rows of inputs, **options)` on each block of a route.
 
         Its results are added to the block's rows of `totals`, which are returned. `inputs` and
         `totals` have a row for each position. If the route is empty, no weights are read.
@@ -73,10 +73,10 @@ class SoftmaxBlocks:
         block_size = self._block_size(cluster, positions_in_batch)
 
         def add_block(
-            block: tf.Tensor, inputs: list[tf.Tensor], totals: list[tf.Tensor], *rest: tf.Tensor
+            block: tf.Tensor, inputs: list[tf.Tensor], totals: list[tf.Tensor], **options: tf.Tensor
         ) -> list[tf.Tensor]:
             positions, targets = tf.unstack(block, axis=1)
-            results = function(targets, *(tf.gather(x, positions) for x in inputs), *rest)
+            results = function(targets, *(tf.gather(x, positions) for x in inputs), **options)
             # Padding has the position -1, and XLA's scatter skips it.
             return [
                 tf.tensor_scatter_nd_add(total, positions[:, None], result)
@@ -94,7 +94,7 @@ class SoftmaxBlocks:
         def loop_body(start: tf.Tensor, totals: list[tf.Tensor]) -> list[object]:
             size = block_size if is_fixed else tf.minimum(block_size, length - start)
             block = tf.ensure_shape(tf.slice(route, [start, 0], [size, 2]), [None, 2])
-            return [start + block_size, run_block(block, list(inputs), totals, *arguments)]
+            return [start + block_size, run_block(block, list(inputs), totals, **options)]
 
         _, totals = tf.while_loop(
             lambda start, _: start < length, loop_body, [0, totals], parallel_iterations=1

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from ..config.model_options import ModelConfig
+from ..config.model_options import MATCH_ORDERS, ModelConfig
 
 SCOPE = "transformer/"  # In a checkpoint, every weight's name starts with this.
 MAX_SHARD_SIZE = 2**24  # Numbers in one shard of an embedding matrix.
@@ -16,6 +16,9 @@ NGRAM_EMBEDDINGS = "ngram_embed/lookup_table"
 # The constants of the hash that picks an n-gram's row. Stored models depend on them.
 NGRAM_MULTIPLIER = 1_597_334_677
 NGRAM_MODULUS = 2**31 - 1
+# The match model's weights: from its features to the embedding, and to its gates.
+MATCH_INPUT = "match_model/input_kernel"
+MATCH_GATES = "match_model/gate_kernel"
 
 
 class WeightSpec(NamedTuple):
@@ -77,11 +80,18 @@ def layer_specs(config: ModelConfig) -> dict[str, WeightSpec]:
 
 
 def specs_outside_layers(config: ModelConfig) -> dict[str, WeightSpec]:
-    """Returns the weights of the embeddings and the softmax, and the attention's two biases."""
+    """Returns the weights of the embeddings and the output layer, and the attention's biases."""
     specs = _vocabulary_specs(config)
     if config.ngram_rows:
         shape = ((config.ngram_order - 1) * config.ngram_rows, config.d_model)
         specs[NGRAM_EMBEDDINGS] = WeightSpec(shape, "embedding", "zeros", float32=True)
+    if config.match_window:
+        features = 2 * len(MATCH_ORDERS)
+        gates = config.match_levels * len(MATCH_ORDERS)
+        specs[MATCH_INPUT] = WeightSpec((features, config.d_model), init="zeros", float32=True)
+        specs[MATCH_GATES] = WeightSpec(
+            (config.d_model + features, gates), init="zeros", float32=True
+        )
 
     bias_shape: tuple[int, ...] = (config.n_head, config.d_head)
     if config.untie_r:

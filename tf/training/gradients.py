@@ -1,7 +1,7 @@
 """The forward and backward pass of one micro-batch, whose gradients are added to a step's totals.
 
-The gradient comes from three places. A tape differentiates the layers. The softmax has a gradient
-written by hand, in softmax_gradient.py. The embeddings' gradients are added only to the rows that
+The gradient comes from three places. A tape differentiates the layers. The output layer has its
+gradient in output_gradient.py. The embeddings' gradients are added only to the rows that
 were read. Between micro-batches, this module also carries each sequence's memory along.
 """
 
@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ..config.model_options import ContextConfig, DropoutConfig
-from ..model import SegmentForward, TransformerXL, update_memory
+from ..model import EmbeddingInputs, SegmentForward, TransformerXL, update_memory
 from ..nn.adaptive_embedding import AdaptiveEmbedding
 from ..nn.dropout import dropout_seeds_shape, model_dropout
 from ..nn.fused_ops import xla_function
+from ..nn.match_model import MatchModel, forget_at_random
 from ..nn.padding import PADDING
 from ..nn.transfer import to_device
 from ..nn.weights import LayerWeights, Weights
 from .compiled_gradient import CompiledWithGradient
 from .ngram_optimizer import RowGradients
-from .softmax_gradient import softmax_backward
+from .output_gradient import output_backward
 
 # What training remembers of each sequence, by the name that a checkpoint stores it under. Each
 # tensor is [B, tokens, ...], with the oldest token first. All zeros stand for an empty memory.
@@ -118,33 +119,47 @@ class GradientAccumulator:
         recent_ids = memories[RECENT_IDS] + PADDING if RECENT_IDS in memories else None
 
         # Forward: the embedding and the layers, under a tape.
-        embedding_inputs = model.embedding.look_up(batch.ids, recent_ids)
+        matches = None
+        if model.match_model:
+            window = forget_at_random(recent_ids, dropout.match_window)
+            matches = model.match_model.find(batch.ids, window)
+        embedding_inputs = model.embedding.look_up(batch.ids, recent_ids, matches)
         layers = model.compute_weights.layers()
         layer_memories = [memories[name] for name in self._layer_names]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch([embedding_inputs, layers])
             hidden, layer_inputs = self._forward(embedding_inputs, layers, layer_memories, dropout)
 
-        # Backward: the softmax by hand, and the rest through the tape.
+        # Backward: first the output layer, and then the rest through the tape.
         loss_weight = loss_scale * count.token_weight
-        losses, d_hidden = softmax_backward(
-            model.softmax, hidden, batch.routes, loss_weight, gradients
+        losses, d_hidden = output_backward(
+            model, hidden, matches, batch.labels, batch.routes, loss_weight, gradients
         )
         d_embedding, d_layers = tape.gradient(hidden, [embedding_inputs, layers], d_hidden)
-
-        embedding_gradients = AdaptiveEmbedding(gradients)
-        embedding_gradients.scatter_add(batch.ids, d_embedding.tokens)
         self._add_layer_gradients(gradients.stacked_layers(), d_layers)
-        ngram_gradients = None
-        if model.embedding.ngrams:
-            indices = model.embedding.ngrams.row_indices(batch.ids, recent_ids)
-            ngram_gradients = RowGradients(indices, d_embedding.ngram_rows)
+        ngram_gradients = self._add_embedding_gradients(
+            gradients, d_embedding, batch.ids, recent_ids
+        )
 
         # The new memories wait until the backward pass has freed its activations.
         with tf.control_dependencies(d_embedding.tokens.vectors):
             memories = self._advance(memories, layer_inputs, batch.ids, count.length)
         mean_loss = tf.reduce_sum(losses) * count.token_weight
         return MicroBatchResult(losses, mean_loss, hidden, ngram_gradients), memories
+
+    def _add_embedding_gradients(
+        self, totals: Weights, gradients: EmbeddingInputs, ids: tf.Tensor, recent_ids: tf.Tensor
+    ) -> RowGradients | None:
+        """Adds to `totals`. The n-gram embeddings have none, so their gradients are returned."""
+        token_totals = AdaptiveEmbedding(totals)
+        token_totals.scatter_add(ids, gradients.tokens)
+        if gradients.match_inputs:
+            _, d_kernel = gradients.match_inputs
+            MatchModel(totals).input_kernel.assign_add(d_kernel, read_value=False)
+        ngrams = self._model.embedding.ngrams
+        if not ngrams:
+            return None
+        return RowGradients(ngrams.row_indices(ids, recent_ids), gradients.ngram_rows)
 
     def _add_layer_gradients(self, totals: LayerWeights, layers: Sequence[LayerWeights]) -> None:
         # Compiled, this takes a GPU few launches, but would take a CPU a copy of all the gradients.

@@ -1,11 +1,13 @@
-"""The adaptive softmax's losses and gradients, computed together, one block of tokens at a time.
+"""The output layer's losses and gradients, computed together, one block of tokens at a time.
 
-The softmax's matrices are most of a word model, and its logits are the largest activations. So the
+The softmax's matrices are most of a word model, and its logits are the largest activations. So its
 gradient is written by hand: a block's logits are dropped as soon as they are used, and each
-matrix's gradient is added straight to the step's totals. The gradient of the cross-entropy for the
-logits is
+matrix's gradient is added straight to the step's totals. For the logits, the gradient is
 
     softmax(logits) - one_hot(target)
+
+With a match model, that is multiplied by the fraction of the label's probability that the softmax
+has supplied. So the softmax spends no effort on tokens that the votes already predict.
 """
 
 import functools
@@ -14,37 +16,81 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from ..model import TransformerXL
 from ..nn.adaptive_softmax import AdaptiveSoftmax, Cluster, clusters_of, cross_entropy_from_probs
+from ..nn.match_model import Matches, MatchModel, mixed_losses
+from ..nn.output_layer import without_padding
 from ..nn.padding import PADDING
 from ..nn.weights import Weights, numbered_shards
 
 
-class SoftmaxResult(NamedTuple):
+class OutputResult(NamedTuple):
     losses: tf.Tensor  # [B·T]
     d_hidden: tf.Tensor  # [B·T, D]
 
 
-def softmax_backward(
+def output_backward(
+    model: TransformerXL,
+    hidden: tf.Tensor,
+    matches: Matches | None,
+    labels: tf.Tensor,
+    routes: Sequence[tf.Tensor],
+    loss_weight: tf.Tensor,
+    gradients: Weights,
+) -> OutputResult:
+    """Returns each label's loss, and the gradient for `hidden` of `loss_weight` times their sum.
+
+    The gradients for the output layer's own weights are added to `gradients`.
+    """
+    if not (model.match_model and matches):
+        [losses], d_hidden = _softmax_backward(
+            model.softmax, hidden, routes, loss_weight, gradients
+        )
+        return OutputResult(losses, tf.cast(d_hidden, hidden.dtype))
+
+    counts = model.match_model.count(matches, labels)
+    gate_kernel = model.match_model.gate_kernel.value()
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([hidden, gate_kernel])
+        label_votes, all_votes = counts.votes(model.match_model.gates(hidden, matches, gate_kernel))
+        with tape.stop_recording():
+            softmax_losses, d_hidden = _softmax_backward(
+                model.softmax, hidden, routes, loss_weight, gradients, tf.unstack(label_votes)
+            )
+        losses = without_padding(
+            mixed_losses(tf.stack(softmax_losses), label_votes, all_votes), labels
+        )
+
+    d_losses = tf.fill(losses.shape, loss_weight)
+    d_hidden_of_gates, d_gate_kernel = tape.gradient(losses, [hidden, gate_kernel], d_losses)
+    MatchModel(gradients).gate_kernel.assign_add(d_gate_kernel, read_value=False)
+    return OutputResult(losses, tf.cast(d_hidden, hidden.dtype) + d_hidden_of_gates)
+
+
+def _softmax_backward(
     softmax: AdaptiveSoftmax,
     hidden: tf.Tensor,
     routes: Sequence[tf.Tensor],
     loss_weight: tf.Tensor,
     gradients: Weights,
-) -> SoftmaxResult:
-    """Returns each label's loss, and the gradient for `hidden` of `loss_weight` times their sum.
+    label_votes: Sequence[tf.Tensor] = (),
+) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """Returns the softmax's own losses, and its float32 gradient for `hidden`.
 
-    The gradients for the softmax's own weights are added to `gradients`.
+    A match model gives `label_votes` [B·T] for each of its levels, and gets the losses by level.
     """
-    totals = [tf.zeros(hidden.shape[0]), tf.zeros(hidden.shape)]
+    losses = [tf.zeros(hidden.shape[0]) for _ in range(max(1, len(label_votes)))]
+    d_hidden = tf.zeros(hidden.shape)
     for index, cluster_gradients in enumerate(clusters_of(gradients)):
+        level = min(index, len(losses) - 1)
         block = functools.partial(
             _block_backward, softmax.clusters[index], cluster_gradients, softmax.blocks.uses_xla
         )
-        totals = softmax.blocks.accumulate(
-            index, routes[index], block, [hidden], totals, loss_weight
+        inputs = [hidden, label_votes[level]] if label_votes else [hidden]
+        losses[level], d_hidden = softmax.blocks.accumulate(
+            index, routes[index], block, inputs, [losses[level], d_hidden], loss_weight=loss_weight
         )
-    losses, d_hidden = totals
-    return SoftmaxResult(losses, tf.cast(d_hidden, hidden.dtype))
+    return losses, d_hidden
 
 
 def _block_backward(
@@ -53,6 +99,8 @@ def _block_backward(
     uses_xla: bool,
     targets: tf.Tensor,
     hidden: tf.Tensor,
+    label_votes: tf.Tensor | None = None,
+    *,
     loss_weight: tf.Tensor,
 ) -> list[tf.Tensor]:
     """Returns one block's losses and its gradient for `hidden`, and adds to `gradients`."""
@@ -60,6 +108,9 @@ def _block_backward(
     matrices = [tf.concat(variables, 0) for variables in cluster.matrices]
     logits = cluster.logits_of_projected(x, matrices)
     losses, d_logits = _cross_entropy_with_gradient(logits, targets)
+    if label_votes is not None:
+        # P_softmax / (P_softmax + votes), for each row.
+        d_logits *= tf.sigmoid(-losses - tf.math.log(label_votes))[:, None]
 
     # The weight can multiply the logits' gradient or, later, the much smaller tensors around it.
     # The first is free where XLA fuses it, or where a cast reads that gradient anyway.
