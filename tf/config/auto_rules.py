@@ -117,6 +117,7 @@ def plan(
         forgetting = max(flags.get("learning_rate", 0.01), 1e-4) * 0.6 * steps / passes
         decide("ngram_decay", 0.0 if fine_tuning else _two_digits(1 / forgetting))
 
+    decide("match_window", 2048)
     reach = flags["tgt_len"] + flags["mem_len"]
     evaluation = ContextConfig(
         chosen.get("eval_tgt_len") or min(flags["tgt_len"], 64), reach, True, reach

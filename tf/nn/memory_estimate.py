@@ -5,7 +5,7 @@
 
 import math
 
-from ..config.model_options import ContextConfig, ModelConfig
+from ..config.model_options import MATCH_ORDERS, ContextConfig, ModelConfig
 from ..system.errors import UserError
 from ..system.host import available_host_memory
 from .weight_specs import NGRAM_EMBEDDINGS, count_parameters, layer_specs, specs_outside_layers
@@ -29,7 +29,9 @@ def inference_bytes(
     # Each sequence has its keys and values, and all share the positions.
     cache = model.n_layer * (2 * batch_size + 1) * keys * model.n_head * model.d_head
     activations = batch_size * context.tgt_len * (3 * model.n_head * keys + 2 * model.d_inner)
-    return (cache + activations) * itemsize
+    # A match model holds about four float32 copies of its wide outputs while it builds them.
+    votes = batch_size * context.tgt_len * (model.d_output - model.d_model)
+    return (cache + activations) * itemsize + 4 * votes * 4
 
 
 def training_bytes(
@@ -59,7 +61,9 @@ def training_bytes(
     activations = max(batch_size * saved, layer_gradients) + batch_size * temporary
 
     logits = min(MAX_LOGITS, batch_size * tgt_len * model.cluster_sizes[0])
-    return activations * itemsize + 2 * logits * 4  # The logits and their gradient are float32.
+    # For each order, a match model holds a sixteenth of its comparisons as partial sums.
+    partial_sums = batch_size * tgt_len * len(MATCH_ORDERS) * model.match_window // 16
+    return activations * itemsize + (2 * logits + partial_sums) * 4  # Logits have a gradient too.
 
 
 def _saved_by_a_layer(model: ModelConfig, context: ContextConfig, attention_dropout: bool) -> int:
