@@ -57,7 +57,8 @@ class RecordingModel(NumpyModel):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     context = ContextConfig(TGT_LEN, MEM_LEN, same_length=True, clamp_len=5)
-    return write_model(tmp_path_factory.mktemp("model"), context=context, ngram_rows=11)
+    folder = tmp_path_factory.mktemp("model")
+    return write_model(folder, context=context, ngram_rows=11, match_window=12)
 
 
 @pytest.fixture(scope="module")

@@ -64,6 +64,16 @@ def test_the_entropy_covers_every_cluster(model, uncached):
     np.testing.assert_allclose(model.score(LINES[0], entropy=True).entropy, expected, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_the_entropy_of_a_match_model_includes_its_copying(tmp_path):
+    write_model(tmp_path, n_layer=1, match_window=12)
+    line = "the dog sat " * 3
+    _, log_probs = Uncached(tmp_path, CONTEXT.mem_len)(as_line(line)[:-1])
+    expected = -(np.exp(log_probs) * log_probs).sum(axis=1)
+    found = transformer_xl.load(tmp_path).score(line, entropy=True).entropy
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_alone_reordered_and_in_one_batch_give_the_same_scores(model):
     alone = [model.score(line).log_prob for line in LINES]
     together = [score.log_prob for score in model.score(LINES, batch_size=4)]

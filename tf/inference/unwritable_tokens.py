@@ -48,7 +48,8 @@ def unfinished_character(data: bytes) -> bytes:
 
 
 def _is_writable(unfinished: bytes, spelling: bytes, allowed_controls: str) -> bool:
-    if unfinished and not spelling:  # A document must not end inside a character.
+    # Only these bytes continue a character. Checking that first saves raising most of the errors.
+    if unfinished and not b"\x80" <= spelling[:1] <= b"\xbf":
         return False
     data = unfinished + spelling
     try:
