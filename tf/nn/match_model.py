@@ -19,7 +19,7 @@ W for the window, S = W + T for its slots, O for the orders, and L for the level
 convert/onnx_match_model.py states the same computation in ONNX.
 """
 
-import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +50,13 @@ class Matches(NamedTuple):
     contexts: tf.Tensor  # [O, B, S]: for each order n, a hash of the n tokens before each of those
     queries: tf.Tensor  # [O, B, T]: a hash of the n tokens that end at each position
     totals: tf.Tensor  # [B·T, O]: the recency of all matches of each order, added up
+
+
+class Comparison(NamedTuple):
+    """Asks whether a value at a position of the segment equals a value at a slot of its window."""
+
+    by_position: tf.Tensor  # [..., B, T]
+    by_slot: tf.Tensor  # [..., B, S]
 
 
 class MatchCounts(NamedTuple):
@@ -83,7 +90,7 @@ class MatchModel:
         # Before the start of a text, a slot gets a context that matches nothing, even in order 0.
         contexts = tf.where(tokens == PADDING, -1, hashes[..., :-1])
         queries = hashes[..., -tgt_len:]
-        totals = self._add_up_recency(queries[..., None] == contexts[:, :, None])
+        totals = self._add_up_recency(Comparison(queries, contexts))
         return Matches(tokens, contexts, queries, totals)
 
     def features(self, matches: Matches) -> tf.Tensor:
@@ -104,14 +111,13 @@ class MatchModel:
 
         A loss needs only these sums, so training never computes a vote for each slot.
         """
-        labels = tf.cast(labels, tf.int32)[..., None]
-        tokens = matches.tokens[:, None]
-        is_match = matches.queries[..., None] == matches.contexts[:, :, None]
-        for_token = self._add_up_recency(is_match & (tokens == labels))
+        labels = tf.cast(labels, tf.int32)
+        same_context = Comparison(matches.queries, matches.contexts)
+        for_token = self._add_up_recency(same_context, Comparison(labels, matches.tokens))
         if self._config.match_levels == 1:
             return MatchCounts(for_token[None], matches.totals[None])
-        is_same_in_head = self.head_outputs(tokens) == self.head_outputs(labels)
-        for_head_output = self._add_up_recency(is_match & is_same_in_head)
+        same_in_head = Comparison(self.head_outputs(labels), self.head_outputs(matches.tokens))
+        for_head_output = self._add_up_recency(same_context, same_in_head)
         return MatchCounts(
             for_label=tf.stack([for_head_output, for_token]),
             for_any=tf.stack([matches.totals, for_head_output]),
@@ -142,18 +148,25 @@ class MatchModel:
             outputs += tf.cast(ids >= start_of_tail, ids.dtype)
         return outputs
 
-    def _add_up_recency(self, is_counted: tf.Tensor) -> tf.Tensor:
-        """Adds up the recency of the slots that [O, B, T, S] marks, and returns [B·T, O]."""
-        *_, tgt_len, slots = is_counted.shape
-        distances = self._window + np.arange(tgt_len)[:, None] - np.arange(slots)
+    def _add_up_recency(self, *comparisons: Comparison) -> tf.Tensor:
+        """Returns [B·T, O]: the recency of the slots in each window that pass all `comparisons`."""
+        tgt_len = comparisons[0].by_position.shape[-1]
+        slots = self._window + tgt_len
+        distances = self._window + np.arange(tgt_len)[:, None] - np.arange(slots)  # [T, S]
         is_in_window = (distances >= 0) & (distances < self._window)
         recency = recency_by_distance(self._window)[distances % self._window] * is_in_window
-        counted = tf.where(is_counted, recency.astype(np.int32), 0)
 
-        # XLA on a CPU would write `counted` to memory before it sums it. Adding slices of it first
-        # is fused with the comparison, and five times as fast. That needs integers.
-        slices = tf.split(counted, np.gcd(slots, _SLICES), axis=-1)
-        sums = tf.reduce_sum(functools.reduce(tf.add, slices), axis=-1)
+        # XLA on a CPU would write all of [O, B, T, S] to memory before it sums it. A sum of slices
+        # is fused with the comparisons instead, which is five times as fast, if it is of integers.
+        slice_size = slots // math.gcd(slots, _SLICES)
+        partial_sums = 0
+        for start in range(0, slots, slice_size):
+            part = slice(start, start + slice_size)
+            counted = recency[:, part].astype(np.int32)
+            for by_position, by_slot in comparisons:
+                counted = tf.where(by_position[..., None] == by_slot[..., None, part], counted, 0)
+            partial_sums += counted
+        sums = tf.reduce_sum(partial_sums, axis=-1)
         by_position = tf.transpose(tf.reshape(sums, [len(MATCH_ORDERS), -1]))
         return tf.cast(by_position, tf.float32) * RECENCY_UNIT
 
