@@ -1,4 +1,4 @@
-"""Hugging Face's half of test_peer.py, run by the peer's interpreter on a folder of cases."""
+"""The half of test_peer.py that runs in the environment with PyTorch and `transformers`."""
 
 import json
 import sys
@@ -28,8 +28,9 @@ def save_random_model(model, folder, words, form):
 
 
 def log_probs(model, ids, length):
-    """Of each id but the first, segment by segment."""
-    found, memory = [], None
+    """Returns the log-probability of each id but the first, reading segments of `length`."""
+    found = []
+    memory = None
     for segment in ids[:-1].split(length):
         output = model(segment[None], mems=memory)
         found.append(output.prediction_scores[0])

@@ -27,7 +27,9 @@ TOKENIZER = their_tokenizer()
 
 @pytest.fixture
 def source(tmp_path):
-    (folder := tmp_path / "theirs").mkdir()
+    """A Hugging Face model's folder."""
+    folder = tmp_path / "theirs"
+    folder.mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIG))
     (folder / "vocab.pkl").write_bytes(pickle.dumps(TOKENIZER))
     save_file(their_weights(), folder / "model.safetensors")
@@ -40,43 +42,70 @@ def imported(source):
 
 
 def refusal(source):
+    """Returns the message of an import that fails, after checking that it left nothing behind."""
     result = run_here("import", source, f"--model_dir={source.parent / 'ours'}", status=1)
     assert list(source.parent.iterdir()) == [source]
     return result.stderr
 
 
-def test_an_imported_model_runs_from_its_folder(source):
-    folder, theirs = imported(source), their_weights()
-    description, ours = ModelFolder(folder).description(), read_weights(folder)
+def test_an_imported_model_scores_a_text(source):
+    score = transformer_xl.load(imported(source)).score("a well-known shop")
+    assert (score.tokens, score.unknown) == (6, 0) and score.log_prob < 0
+
+
+def test_their_settings_and_defaults_become_ours(source):
+    description = ModelFolder(imported(source)).description()
     assert description.context == ContextConfig(128, 8, same_length=True, clamp_len=6)
     assert description.model.layer_norm_epsilon == 1e-5
-    for name, value in {
+
+
+def test_weights_get_our_names_and_shapes(source):
+    theirs = their_weights()
+    ours = read_weights(imported(source))
+    expected = {
         "layer_1/rel_attn/qkv/kernel": theirs["transformer.layers.1.dec_attn.qkv_net.weight"].T,
         "adaptive_embed/cutoff_2/proj_W": theirs["transformer.word_emb.emb_projs.2"].T,
         "adaptive_softmax/cutoff_0/proj": theirs["crit.out_projs.0"].T,
         "r_r_bias": [theirs[f"transformer.layers.{i}.dec_attn.r_r_bias"] for i in (0, 1)],
-    }.items():
+    }
+    for name, value in expected.items():
         np.testing.assert_array_equal(ours[f"transformer/{name}"], value)
+
+
+def test_every_learnt_number_is_imported_once(source):
+    def sorted_numbers(weights):
+        return np.sort(np.concatenate(list(weights.values()), axis=None))
+
+    theirs = their_weights()
     del theirs["transformer.pos_emb.inv_freq"]
-    values = [np.sort(np.concatenate([*w.values()], axis=None)) for w in (ours, theirs)]
-    np.testing.assert_array_equal(*values)
-    assert Vocabulary.load(folder).public_order
-    score = transformer_xl.load(folder).score("a well-known shop")
-    assert (score.tokens, score.unknown) == (6, 0) and score.log_prob < 0
+    ours = read_weights(imported(source))
+    np.testing.assert_array_equal(sorted_numbers(ours), sorted_numbers(theirs))
 
 
-def test_one_table_in_bfloat16_shards_under_the_names_it_is_tied_to(source):
-    theirs = {k: v.astype(ml_dtypes.bfloat16) for k, v in their_weights([(30, 16)]).items()}
+def test_an_imported_vocabulary_is_marked_as_public(source):
+    assert Vocabulary.load(imported(source)).public_order
+
+
+def two_shards(weights):
+    items = list(weights.items())
+    return {1: dict(items[::2]), 2: dict(items[1::2])}
+
+
+def test_div_val_1_is_imported_from_bfloat16_shards_with_only_the_softmaxs_key(source):
+    theirs = their_weights(clusters=[(30, 16)])
+    theirs = {key: value.astype(ml_dtypes.bfloat16) for key, value in theirs.items()}
     theirs["crit.out_layers.0.weight"] = theirs.pop("transformer.word_emb.emb_layers.0.weight")
     (source / "config.json").write_text(json.dumps(CONFIG | {"div_val": 1}))
     (source / "model.safetensors").unlink()
-    for i in (0, 1):
-        save_file(dict([*theirs.items()][i::2]), source / f"model-{i + 1}-of-2.safetensors")
+    for number, shard in two_shards(theirs).items():
+        save_file(shard, source / f"model-{number}-of-2.safetensors")
+
     ours = read_weights(imported(source))
-    for name, value in {
+    expected = {
         "adaptive_embed/lookup_table": theirs["crit.out_layers.0.weight"],
         "adaptive_softmax/cutoff_1/b": theirs["crit.out_layers.0.bias"][8:18],
-    }.items():
+    }
+    for name, value in expected.items():
         np.testing.assert_array_equal(ours[f"transformer/{name}"], value.astype(np.float32))
 
 
@@ -92,7 +121,9 @@ def test_one_table_in_bfloat16_shards_under_the_names_it_is_tied_to(source):
 )
 def test_every_key_and_shape_is_checked(source, key, value, message):
     weights = their_weights() | {key: value}
-    save_file({k: v for k, v in weights.items() if v is not None}, source / "model.safetensors")
+    if value is None:
+        del weights[key]
+    save_file(weights, source / "model.safetensors")
     assert message in refusal(source)
 
 
@@ -131,18 +162,21 @@ def test_a_bad_file_is_named(source, name, content, message):
     assert message in refusal(source)
 
 
-def test_a_missing_extra_is_named(source, monkeypatch):
+def test_a_missing_library_is_named(source, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    assert 'pip install ".[import]"' in refusal(source)
+    assert "pip install safetensors" in refusal(source)
 
 
 def test_a_folder_in_use_is_left_alone(source):
     assert "already exists" in run_here("import", source, f"--model_dir={source}", status=1).stderr
+
+
+def test_the_new_folder_must_be_named(source):
     assert "--model_dir" in run_here("import", source, status=1).stderr
 
 
 @pytest.mark.parametrize("form", ["torch zip", "torch legacy", "saved again", "json", "text"])
-def test_each_form_of_the_vocabulary(source, form):
+def test_each_form_of_the_vocabulary_is_read(source, form):
     (source / "vocab.pkl").unlink()
     if form.startswith("torch"):
         torch_save(TOKENIZER, source / "vocab.bin", archive=form == "torch zip")
@@ -156,21 +190,31 @@ def test_each_form_of_the_vocabulary(source, form):
     assert (vocabulary.tokens, vocabulary.style) == (WIKITEXT.tokens, "wikitext")
 
 
-def test_a_pickle_cannot_run_code(source, tmp_path):
-    class Hostile:
-        def __reduce__(self):
-            return Path.touch, (tmp_path / "ran",)
+class TouchesAFile:
+    """Unpickling this creates a file."""
 
-    hostile = pickle.dumps({"first": Hostile()} | TOKENIZER)
-    torch_save({"first": Hostile()} | their_weights(), source / "pytorch_model.bin", archive=False)
-    (source / "model.safetensors").rename(source / "aside")
-    assert "something other than tensors" in refusal(source)
-    (source / "aside").rename(source / "model.safetensors")
-    (source / "vocab.pkl").write_bytes(hostile)
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_code_in_the_vocabularys_pickle_is_not_run(source, tmp_path):
+    data = pickle.dumps({"first": TouchesAFile(tmp_path / "ran")} | TOKENIZER)
+    (source / "vocab.pkl").write_bytes(data)
     assert Vocabulary.load(imported(source)).tokens == WIKITEXT.tokens
     assert not (tmp_path / "ran").exists()
-    pickle.loads(hostile)  # The file would have done it.
+    pickle.loads(data)  # This shows that the file would have run the code.
     assert (tmp_path / "ran").exists()
+
+
+def test_code_among_the_weights_is_refused_and_not_run(source, tmp_path):
+    (source / "model.safetensors").unlink()
+    weights = {"first": TouchesAFile(tmp_path / "ran")} | their_weights()
+    torch_save(weights, source / "pytorch_model.bin", archive=False)
+    assert "something other than tensors" in refusal(source)
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("archive", [False, True])
@@ -188,21 +232,23 @@ def test_pytorch_files_give_the_weights_that_safetensors_give(source, archive):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_pytorch_shards_in_16_bits(source, dtype):
+def test_pytorch_shards_in_16_bits_are_read(source, dtype):
     (source / "model.safetensors").unlink()
-    theirs = [(key, value.astype(dtype)) for key, value in their_weights().items()]
-    for i in (0, 1):
-        torch_save(dict(theirs[i::2]), source / f"pytorch_model-{i + 1}-of-2.bin", archive=bool(i))
+    theirs = {key: value.astype(dtype) for key, value in their_weights().items()}
+    for number, shard in two_shards(theirs).items():
+        torch_save(shard, source / f"pytorch_model-{number}-of-2.bin", archive=number == 2)
     found = read_weights(imported(source))["transformer/adaptive_softmax/cutoff_0/proj"]
-    np.testing.assert_array_equal(found, dict(theirs)["crit.out_projs.0"].T.astype(np.float32))
+    np.testing.assert_array_equal(found, theirs["crit.out_projs.0"].T.astype(np.float32))
 
 
 @pytest.mark.parametrize("damage", ["archive cut", "plain cut", "archive changed"])
 def test_a_damaged_pytorch_file_is_named(source, damage):
     (source / "model.safetensors").unlink()
-    file, weights = source / "pytorch_model.bin", their_weights()
+    file = source / "pytorch_model.bin"
+    weights = their_weights()
     torch_save(weights, file, archive="archive" in damage)
-    data, bias = file.read_bytes(), weights["crit.cluster_bias"].tobytes()
+    data = file.read_bytes()
+    bias = weights["crit.cluster_bias"].tobytes()
     file.write_bytes(data[:-4] if "cut" in damage else data.replace(bias, bias[::-1]))
     assert "pytorch_model.bin is damaged" in refusal(source)
 
@@ -216,14 +262,14 @@ def test_a_damaged_pytorch_file_is_named(source, damage):
         (["cafÃ©", "Ã©", "café"], ["cafÃ©", "é", "café"]),
     ],
 )
-def test_utf8_that_was_read_as_latin1_is_mended(source, stored, expected):
+def test_utf8_that_was_read_as_latin1_is_repaired(source, stored, expected):
     words = [*WIKITEXT.tokens[:-3], *stored]
     (source / "vocab.pkl").write_bytes(pickle.dumps(their_tokenizer(words)))
     assert Vocabulary.load(imported(source)).tokens[-3:] == expected
 
 
 @pytest.mark.slow
-def test_every_word_of_wikitext_103_is_mended(source):
+def test_every_word_of_wikitext_103_is_repaired(source):
     counts = shared("corpora/wikitext-103/train-word-counts.txt").read_text(encoding="utf-8")
     words = [line.split()[0] for line in counts.splitlines()]
     stored = [word.encode().decode("latin-1") for word in words]
@@ -256,7 +302,7 @@ KEYS = [
 def test_any_config_is_read_or_refused(source, changes):
     (source / "config.json").write_text(json.dumps(CONFIG | changes))
     try:
-        config = huggingface.read_model(str(source))[0].model
+        config = huggingface.read_model(str(source)).description.model
     except transformer_xl.UserError as error:
         assert str(source) in str(error) and len(str(error)) < 1000
     else:

@@ -17,10 +17,11 @@ pytestmark = pytest.mark.peer
 
 LENGTH = 7
 TEXT = " ".join(np.random.default_rng(0).choice(WIKITEXT.tokens[1:], 45))
-# What is left out is as in transfo-xl-wt103.
+# The settings that are left out are those of transfo-xl-wt103.
 SMALL = {"vocab_size": 30, "cutoffs": [6, 12, 20], "n_layer": 3, "d_model": 64, "d_embed": 64}
 SMALL |= {"n_head": 4, "d_head": 16, "d_inner": 48, "mem_len": 16, "clamp_len": 10}
-# The files are safetensors and a plain pickle, or in one of the two formats of torch.save.
+# Each case's changes to SMALL, and its files: safetensors with a plain "pickle", or torch.save's
+# "zip" or "legacy" format.
 IMPORTS = {
     "published": ({}, "legacy"),
     "safetensors": ({}, "pickle"),
@@ -36,7 +37,7 @@ IMPORTS = {
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """A folder with the peer's models, and its log-probabilities for each of them and for ours."""
+    """A folder with Hugging Face's models, and its log-probabilities for these and for ours."""
     python = Path(os.environ.get("PEER_PYTHON", ROOT / ".venv-peer/bin/python"))
     if not python.exists():
         pytest.skip(f"needs torch and transformers 4.35.2 in {python}, or in $PEER_PYTHON")
@@ -44,7 +45,9 @@ def root(tmp_path_factory):
     sizes = {name: SMALL[name] for name in SMALL.keys() - {"cutoffs", "mem_len", "clamp_len"}}
     sizes |= {"cutoffs": (0, 6, 12, 20, 30), "div_val": 4, "proj_share_all_but_first": True}
     write_model(root / "ours", context=ContextConfig(LENGTH, 15, True, 10), **sizes)
-    cases = {name: {"config": SMALL | c, "form": v} for name, (c, v) in IMPORTS.items()}
+    cases = {
+        name: {"config": SMALL | changes, "form": form} for name, (changes, form) in IMPORTS.items()
+    }
     cases["ours"] = {
         "config": SMALL | {"layer_norm_epsilon": 1e-12},
         "checkpoint": str(root / "ours/model.ckpt"),
@@ -69,16 +72,17 @@ def assert_agreement(root, name, folder):
     [row] = json_lines(
         run_here("score", *flags, "--document", "--nohide_empty", "--per_token").stdout
     )
-    found, expected = [p for _, p in row["per_token"]], np.load(root / f"{name}.npy")
+    found = [log_prob for _, log_prob in row["per_token"]]
+    expected = np.load(root / f"{name}.npy")
     print(f"{name}: the greatest difference is {abs(found - expected).max():.1e}")
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", IMPORTS)
-def test_an_imported_model_gives_the_peers_log_probabilities(root, name, tmp_path):
+def test_an_imported_model_gives_hugging_faces_log_probabilities(root, name, tmp_path):
     run_here("import", root / name, f"--model_dir={tmp_path}")
     assert_agreement(root, name, tmp_path)
 
 
-def test_the_peer_loads_our_checkpoint_and_agrees(root):
+def test_hugging_face_loads_our_checkpoint_and_agrees(root):
     assert_agreement(root, "ours", root / "ours")

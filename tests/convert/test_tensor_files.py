@@ -1,4 +1,4 @@
-"""The readers of pickles and of PyTorch's files, on sound data and on damaged."""
+"""The readers of pickles and of PyTorch's files, on intact and on damaged data."""
 
 import contextlib
 import io
@@ -24,7 +24,8 @@ PLAIN = st.recursive(
 @given(PLAIN, st.integers(0, pickle.HIGHEST_PROTOCOL))
 def test_plain_data_is_read_as_it_was_written(value, protocol):
     data = pickle.dumps([value, {1.5}, None, value], protocol)
-    assert read_pickle(io.BytesIO(data))[::3] == [value, value]
+    first, _, _, last = read_pickle(io.BytesIO(data))  # The middle two are not plain data.
+    assert first == last == value
 
 
 def test_a_pickle_cannot_import(tmp_path, monkeypatch):
@@ -34,7 +35,7 @@ def test_a_pickle_cannot_import(tmp_path, monkeypatch):
     assert (call, call.name, call.arguments) == ({}, "planted.anything", (1,))
 
 
-def test_a_pickle_has_a_limit(monkeypatch):
+def test_too_long_a_pickle_is_refused(monkeypatch):
     monkeypatch.setattr(pickled, "MAX_INSTRUCTIONS", 100)
     with pytest.raises(ValueError, match="more than 100 instructions"):
         read_pickle(io.BytesIO(b"}" * 100 + b"."))
@@ -52,21 +53,27 @@ def test_a_malformed_pickle_raises_only_value_error(instructions):
         read_pickle(io.BytesIO(b"]}" + b"".join(instructions) + b"."))
 
 
+MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
+TENSORS = {"matrix": MATRIX, "tied": MATRIX.T, "ids": np.arange(2)}
+
+
+@pytest.mark.parametrize("archive", [False, True])
+def test_tensors_that_share_a_storage_are_read(tmp_path, archive):
+    torch_save(TENSORS, tmp_path / "weights.bin", archive=archive)
+    np.testing.assert_equal(read_tensors(tmp_path / "weights.bin"), TENSORS)
+
+
 @pytest.mark.parametrize("archive", [False, True])
 @settings(max_examples=150)
-@given(changes=st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 255)), max_size=2))
-def test_a_damaged_file_is_refused_or_can_be_read(tmp_path, archive, changes):
-    file, table = tmp_path / "weights.bin", np.arange(6, dtype=np.float32).reshape(2, 3)
-    torch_save({"a": table, "tied": table.T, "ids": np.arange(2)}, file, archive=archive)
+@given(changes=st.dictionaries(st.integers(0, 2000), st.integers(0, 255), min_size=1, max_size=2))
+def test_a_damaged_file_is_refused_or_gives_tensors_no_larger_than_itself(
+    tmp_path, archive, changes
+):
+    file = tmp_path / "weights.bin"
+    torch_save(TENSORS, file, archive=archive)
     data = bytearray(file.read_bytes())
-    for place, byte in changes:
-        data[place % len(data)] = byte
+    for index, byte in changes.items():
+        data[index % len(data)] = byte
     file.write_bytes(data)
-    try:
-        tensors = read_tensors(file)
-    except ValueError:
-        assert changes
-        return
-    assert all(tensor.copy().nbytes <= len(data) for tensor in tensors.values())
-    if not changes:
-        np.testing.assert_array_equal(tensors["tied"], table.T)
+    with contextlib.suppress(ValueError):
+        assert all(tensor.copy().nbytes <= len(data) for tensor in read_tensors(file).values())

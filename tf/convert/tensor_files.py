@@ -1,17 +1,17 @@
-"""The tensors in safetensors and in PyTorch's two formats, without PyTorch.
+"""Reads the tensors in safetensors files and in PyTorch's two formats, without PyTorch.
 
-`torch.save` writes a pickle in which each tensor is a view of a numbered storage, and then the
-storages' raw bytes. Since PyTorch 1.6 these are the members of a zip archive. Before, they followed
-one another in a plain file. Tied tensors are views of one storage.
+`torch.save` writes a pickle in which each tensor is a view of a named storage, and then the raw
+bytes of the storages. Since PyTorch 1.6 these parts are the members of a zip archive. Before that,
+they followed one another in a plain file. Tied tensors are views of one storage.
 """
 
 import contextlib
 import math
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -19,94 +19,179 @@ import numpy as np
 from ..system.errors import UserError
 from .pickled import Call, read_pickle
 
-_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
-_TYPES: dict[str, Any] = {"Double": "f8", "Float": "f4", "Half": "f2", "Bool": "?", "Byte": "u1"}
-_TYPES |= {"BFloat16": ml_dtypes.bfloat16, "Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1"}
-_MALFORMED = (TypeError, LookupError, OverflowError, EOFError, OSError, RuntimeError, struct.error)
+_ZIP_MAGIC = b"PK\x03\x04"
+_TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle in PyTorch's older format.
+_STORAGE_TYPES: dict[str, Any] = {
+    "DoubleStorage": np.float64,
+    "FloatStorage": np.float32,
+    "HalfStorage": np.float16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
+    "LongStorage": np.int64,
+    "IntStorage": np.int32,
+    "ShortStorage": np.int16,
+    "CharStorage": np.int8,
+    "ByteStorage": np.uint8,
+    "BoolStorage": np.bool_,
+}
+_MAX_DIMENSIONS = 8
+_MAX_ELEMENTS = 2**40
+# What reading a damaged file can raise, apart from ValueError.
+_SIGNS_OF_DAMAGE = (
+    EOFError,
+    LookupError,
+    OSError,
+    OverflowError,
+    RuntimeError,
+    TypeError,
+    struct.error,
+    zipfile.BadZipFile,
+)
 
 
 def read_tensors(file: Path) -> dict[str, np.ndarray]:
-    """Raises ValueError if the file is damaged."""
-    if file.suffix != ".safetensors":
-        return _torch_tensors(file)
-    try:
-        import safetensors.numpy
-    except ModuleNotFoundError:
-        raise UserError('These weights need safetensors: pip install ".[import]"') from None
-    try:
-        return safetensors.numpy.load_file(file)
-    except (safetensors.SafetensorError, AttributeError, TypeError) as error:  # Or an odd type.
-        raise ValueError(str(error)) from None
+    """Returns a file's tensors by their keys, or raises ValueError if the file is damaged."""
+    if file.suffix == ".safetensors":
+        return _read_safetensors(file)
+    return _read_torch_tensors(file)
 
 
 def read_object(file: Path) -> Any:
-    """The plain data in a pickle, or in a file from `torch.save`. Raises ValueError if neither."""
-    with _opened(file) as (saved, _, _):
-        return saved
+    """Returns the plain data in a pickle or in a file from `torch.save`, or raises ValueError."""
+    with _open_torch_file(file) as opened:
+        return opened.saved_object
+
+
+def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
+    try:
+        import safetensors.numpy
+    except ModuleNotFoundError:
+        raise UserError("These weights need safetensors. Run: pip install safetensors") from None
+    try:
+        return safetensors.numpy.load_file(file)
+    # The last two come from a tensor whose type NumPy lacks.
+    except (safetensors.SafetensorError, AttributeError, TypeError) as error:
+        raise ValueError(str(error)) from None
+
+
+class _TorchFile(NamedTuple):
+    """An open file. Its storages are in `archive`, or without one they come next in `stream`."""
+
+    saved_object: Any
+    stream: IO[bytes]
+    archive: zipfile.ZipFile | None
 
 
 @contextlib.contextmanager
-def _opened(file: Path) -> Iterator[tuple[Any, IO[bytes], zipfile.ZipFile | None]]:
-    """The saved object, and where its storages lie. Whatever goes wrong means a damaged file."""
+def _open_torch_file(file: Path) -> Iterator[_TorchFile]:
+    """Opens a file and reads its pickle. Any sign of damage, in the block too, is a ValueError."""
     with file.open("rb") as stream:
         try:
-            if stream.peek(4).startswith(b"PK\x03\x04"):
+            if stream.peek(len(_ZIP_MAGIC)).startswith(_ZIP_MAGIC):
                 archive = zipfile.ZipFile(stream)
-                if any(member.compress_type for member in archive.infolist()):
-                    raise ValueError("compressed, which torch.save does not do")
-                names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-                yield read_pickle(archive.open(names[0])), stream, archive
+                yield _TorchFile(_object_in_archive(archive), stream, archive)
             else:
-                if (saved := read_pickle(stream)) == _TORCH_MAGIC:
-                    _protocol, _machine, saved = (read_pickle(stream) for _ in range(3))
-                yield saved, stream, None
-        except (zipfile.BadZipFile, *_MALFORMED):
-            raise ValueError("not as torch.save writes it") from None
+                yield _TorchFile(_object_in_stream(stream), stream, None)
+        except _SIGNS_OF_DAMAGE:
+            raise ValueError("it is not as torch.save writes it") from None
 
 
-def _torch_tensors(file: Path) -> dict[str, np.ndarray]:
-    with _opened(file) as (saved, stream, archive):
-        if not isinstance(saved, dict):
-            raise ValueError("no dictionary of tensors")
-        views = {key: _view(value) for key, value in saved.items()}
-        storages = _archived_storages(archive) if archive else {}
-        dtypes = {storage: dtype for storage, dtype, *_ in views.values()}
-        for storage in () if archive else read_pickle(stream):  # Their names come first.
-            if not isinstance(storage, str):  # Hashing a nested tuple may never end.
-                raise ValueError("a name is not text")
-            length = struct.unpack("<Q", stream.read(8))[0] * dtypes[storage].itemsize
-            storages[storage] = stream.read(min(length, file.stat().st_size))
-        tensors: dict[str, np.ndarray] = {}
-        for key, (storage, dtype, first, shape, steps) in views.items():
-            size, data = dtype.itemsize, storages[storage]
-            last = first + sum((count - 1) * step for count, step in zip(shape, steps, strict=True))
-            if max(last + 1, math.prod(shape)) * size > len(data):
-                raise ValueError(f"{key!r:.80} is cut short")
-            tensors[key] = np.ndarray(shape, dtype, data, first * size, [s * size for s in steps])
-        return tensors
+def _object_in_archive(archive: zipfile.ZipFile) -> Any:
+    if any(member.compress_type for member in archive.infolist()):
+        raise ValueError("it is compressed, which torch.save does not do")
+    pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+    return read_pickle(archive.open(pickles[0]))
 
 
-def _view(value: Any) -> tuple[str, np.dtype, int, list[int], list[int]]:
-    """A tensor's storage, type, first element, shape and strides."""
-    if isinstance(value, Call) and value.name.startswith("torch._utils._rebuild_parameter"):
+def _object_in_stream(stream: IO[bytes]) -> Any:
+    first = read_pickle(stream)
+    if first != _TORCH_MAGIC:
+        return first  # This is an ordinary pickle.
+    read_pickle(stream)  # The version of the format.
+    read_pickle(stream)  # Facts about the machine that wrote the file.
+    return read_pickle(stream)
+
+
+class _TensorView(NamedTuple):
+    """Where a tensor lies within a storage. The offset and the strides count elements."""
+
+    storage: str
+    dtype: np.dtype
+    offset: int
+    shape: list[int]
+    strides: list[int]
+
+    def array(self, data: bytes) -> np.ndarray:
+        """Returns the tensor, without copying the storage's `data`."""
+        size = self.dtype.itemsize
+        axes = zip(self.shape, self.strides, strict=True)
+        last_element = self.offset + sum((length - 1) * stride for length, stride in axes)
+        # With a stride of 0, a tiny storage could claim to hold a huge tensor.
+        if max(last_element + 1, math.prod(self.shape)) * size > len(data):
+            raise ValueError("a tensor is cut short")
+        byte_strides = [stride * size for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, data, self.offset * size, byte_strides)
+
+
+def _read_torch_tensors(file: Path) -> dict[str, np.ndarray]:
+    with _open_torch_file(file) as opened:
+        if not isinstance(opened.saved_object, dict):
+            raise ValueError("it holds no dictionary of tensors")
+        views = {key: _tensor_view(value) for key, value in opened.saved_object.items()}
+        if opened.archive:
+            storages = _storages_in_archive(opened.archive)
+        else:
+            storages = _storages_in_stream(opened.stream, views.values(), file.stat().st_size)
+        return {key: view.array(storages[view.storage]) for key, view in views.items()}
+
+
+def _tensor_view(value: Any) -> _TensorView:
+    """Reads the arguments of the call with which PyTorch would rebuild a tensor."""
+    if _is_call_of(value, "torch._utils._rebuild_parameter"):
         value = value.arguments[0]
-    if not (isinstance(value, Call) and value.name.startswith("torch._utils._rebuild_tensor")):
+    if not _is_call_of(value, "torch._utils._rebuild_tensor"):
         raise ValueError("it holds something other than tensors")
-    match value.arguments:
-        case ((_, str(kind), str(storage), *_), first, [*shape], [*steps], *_) if len(shape) <= 8:
-            if all(isinstance(n, int) and 0 <= n < 2**40 for n in (first, *shape, *steps)):
-                dtype = np.dtype(_TYPES[kind.rpartition(".")[2].removesuffix("Storage")])
-                return storage, dtype, first, shape, steps
-    raise ValueError("a tensor is malformed")
+
+    (_, storage_class, storage, *_), offset, shape, strides, *_ = value.arguments
+    has_names = isinstance(storage_class, str) and isinstance(storage, str)
+    has_sizes = all(map(_is_element_count, (offset, *shape, *strides)))
+    if not (has_names and has_sizes and len(shape) <= _MAX_DIMENSIONS):
+        raise ValueError("a tensor is malformed")
+    dtype = np.dtype(_STORAGE_TYPES[storage_class.rpartition(".")[2]])
+    return _TensorView(storage, dtype, offset, list(shape), list(strides))
 
 
-def _archived_storages(archive: zipfile.ZipFile) -> dict[str, bytes]:
+def _is_call_of(value: Any, function: str) -> bool:
+    """Returns whether `value` is a call of `function`, or of a later version such as its `_v2`."""
+    return isinstance(value, Call) and value.name.startswith(function)
+
+
+def _is_element_count(value: Any) -> bool:
+    return isinstance(value, int) and 0 <= value < _MAX_ELEMENTS
+
+
+def _storages_in_archive(archive: zipfile.ZipFile) -> dict[str, bytes]:
     storages = {}
     for member in archive.infolist():
+        if member.CRC == 0:  # PyTorch may leave the checksum out. None tells zipfile so.
+            member.CRC = None  # type: ignore[assignment]
         name = member.filename.partition("/")[2]
-        member.CRC = member.CRC or None  # type: ignore[assignment]  # PyTorch may leave it out.
         if name == "byteorder" and archive.read(member) != b"little":
-            raise ValueError("saved on a big-endian machine")
+            raise ValueError("it was saved on a big-endian machine")
         if name.startswith("data/"):
             storages[name.removeprefix("data/")] = archive.read(member)
+    return storages
+
+
+def _storages_in_stream(
+    stream: IO[bytes], views: Iterable[_TensorView], file_size: int
+) -> dict[str, bytes]:
+    """Reads the list of the storages' names, and then each storage's length and bytes."""
+    dtypes = {view.storage: view.dtype for view in views}
+    storages = {}
+    for name in read_pickle(stream):
+        if not isinstance(name, str):  # Hashing a deeply nested tuple might never end.
+            raise ValueError("a storage's name is not text")
+        [elements] = struct.unpack("<Q", stream.read(8))
+        # `read` would allocate whatever length a damaged file claims.
+        storages[name] = stream.read(min(elements * dtypes[name].itemsize, file_size))
     return storages
