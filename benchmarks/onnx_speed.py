@@ -1,6 +1,6 @@
 """Times ONNX exports in float32 and 8 bits, beside TensorFlow and Hugging Face's model.
 
-The sides take turns. Give --work the folder of speed.py, to share its corpus and models.
+They run in turns. Give --work the folder of speed.py, to share its corpus and models.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import numpy as np
 from measure import GB, MAIN, ROOT, Caps, fresh_corpus, made_once, print_table, run, write_json
@@ -18,8 +19,9 @@ from speed import SMALL_TEXTS
 from workloads import Figures, Peer, Product
 
 EXPORTS = {"float32": (), "int8": ("--int8",)}
-SIDES = ("tensorflow", *EXPORTS, "peer")
-# A row's job, its figure, and whether less is better.
+OUR_SIDES = ("tensorflow", *EXPORTS)
+SIDES = (*OUR_SIDES, "peer")  # The peer is Hugging Face's implementation.
+# For each row of the table: the job that measures it, its figure, and whether less is better.
 ROWS = {
     "A token's log-probability, demo model, greatest difference": ("agreement", "token", True),
     "Its perplexity, change in %": ("agreement", "perplexity", True),
@@ -36,10 +38,11 @@ Results = dict[str, dict[str, list[Figures]]]  # By job, side and turn.
 
 
 def parse_flags() -> argparse.Namespace:
+    """Reads the flags, and checks that Hugging Face's environment exists if it is needed."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--turns", type=int, default=3, help="default: 3; 0 only makes the corpus and models")
-    add("--peer_turns", type=int, default=1, help="default: 1, as the peer is slow")
+    add("--peer_turns", type=int, default=1, help="default: 1, as Hugging Face's model is slow")
     add("--work", type=Path, help="keeps the corpus and models here, for the next time")
     add("--corpus", type=Path, help="WikiText-103, or a stand-in of its size")
     add("--peer_python", type=Path, default=ROOT / ".venv-peer/bin/python")
@@ -51,9 +54,11 @@ def parse_flags() -> argparse.Namespace:
 
 
 def export(model: Path, side: str) -> Figures:
-    """TensorFlow's side also gets only the weights: as the mean of a checkpoint and itself."""
-    shutil.rmtree(folder := folder_of(model, side), ignore_errors=True)
+    """Writes the folder that one side runs, and returns its size and the cost of writing it."""
+    folder = folder_of(model, side)
+    shutil.rmtree(folder, ignore_errors=True)
     if side == "tensorflow":
+        # The mean of a checkpoint and itself has only the weights, as an export has.
         run([*MAIN, "average", model, model, f"--output={folder}"])
         figures = {}
     else:
@@ -65,7 +70,9 @@ def export(model: Path, side: str) -> Figures:
 
 
 def agreement(model: Path, work: Path) -> dict[str, list[Figures]]:
-    (text := work / "manual.txt").write_text(topics["compound"], "utf-8")
+    """Returns how far each export's log-probabilities and perplexity are from TensorFlow's."""
+    text = work / "manual.txt"
+    text.write_text(topics["compound"], "utf-8")
 
     def log_probs(side: str) -> np.ndarray:
         flags = [f"--model_dir={folder_of(model, side)}", f"--input={text}", "--document"]
@@ -109,54 +116,77 @@ def first_words(source: Path, count: int, work: Path) -> Path:
     return text
 
 
+class TimedJob(NamedTuple):
+    measure: Callable[[Path, Path], Figures]  # It takes a model folder and a text file.
+    model: Path
+    words: int  # The length of its text.
+    peer_workload: str | None  # The same job for Hugging Face's model, if that can do it.
+
+
 def measure(flags: argparse.Namespace, work: Path) -> Results:
-    large = made_once(work / "wikitext-103", lambda: fresh_corpus(flags.corpus, work))
-    ours = Product(ROOT, work / "checkout", large, SMALL_TEXTS[0])
-    base, demo = ours.model("base"), ours.model("demo")
+    """Makes the corpus, the models and their exports, and runs every job."""
+    corpus = made_once(work / "wikitext-103", lambda: fresh_corpus(flags.corpus, work))
+    product = Product(ROOT, work / "checkout", corpus, SMALL_TEXTS[0])
+    base = product.model("base")
+    demo = product.model("demo")
     if not flags.turns:
         return {}
-    results: Results = {}
-    for model in (demo, base):
-        results["export"] = {side: [export(model, side)] for side in ("tensorflow", *EXPORTS)}
+
+    for side in OUR_SIDES:
+        export(demo, side)
+    results: Results = {"export": {side: [export(base, side)] for side in OUR_SIDES}}
     results["agreement"] = agreement(demo, work)
-    jobs: list[tuple[Callable[[Path, Path], Figures], Path, int, str]] = [
-        (first_answer, demo, 12, ""),
-        (decode, base, 700, "decode"),
-        (long_text, base, 6000, "eval"),
-    ]
-    peer = Peer(flags.peer_python, ours, Caps(120, 12 * GB))
-    for job, model, words, peers_work in jobs:
-        text = first_words(large / "test.txt", words, work)
-        found = results[job.__name__] = {side: [] for side in SIDES}
-        for turn in range(flags.turns):
-            for side in reversed(SIDES) if turn % 2 else SIDES:
-                if side != "peer":
-                    found[side].append(job(folder_of(model, side), text))
-                elif peers_work and turn < flags.peer_turns:
-                    found[side].append(peer.measure(peers_work, 1))
+    peer = Peer(flags.peer_python, product, Caps(120, 12 * GB))
+    for job in (
+        TimedJob(first_answer, demo, 12, None),
+        TimedJob(decode, base, 700, "decode"),
+        TimedJob(long_text, base, 6000, "eval"),
+    ):
+        text = first_words(corpus / "test.txt", job.words, work)
+        results[job.measure.__name__] = in_turns(job, text, peer, flags.turns, flags.peer_turns)
         write_json(flags.json, results)
     return results
 
 
+def in_turns(
+    job: TimedJob, text: Path, peer: Peer, turns: int, peer_turns: int
+) -> dict[str, list[Figures]]:
+    """Runs a job on each side. The order alternates, so that a drift in speed favours no side."""
+    figures: dict[str, list[Figures]] = {side: [] for side in SIDES}
+    for turn in range(turns):
+        for side in reversed(SIDES) if turn % 2 else SIDES:
+            if side != "peer":
+                figures[side].append(job.measure(folder_of(job.model, side), text))
+            elif job.peer_workload and turn < peer_turns:
+                figures[side].append(peer.measure(job.peer_workload, 1))
+    return figures
+
+
 def cell(turns: list[float], baseline: list[float], less_is_better: bool) -> str:
-    """The median, then the gain over TensorFlow in the same turn, with its range."""
+    """Returns the median, and the gain over TensorFlow in the same turn with its range."""
     if not turns:
         return ""
     median = statistics.median(turns)
     text = f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
-    pairs = zip(turns, baseline, strict=False)
-    if gains := [b / a if less_is_better else a / b for a, b in pairs]:
+    ratios = [own / theirs for own, theirs in zip(turns, baseline, strict=False)]
+    gains = [1 / ratio for ratio in ratios] if less_is_better else ratios
+    if gains:
         text += f", {statistics.median(gains):.2f}×"
-        text += f" ({min(gains):.2f}–{max(gains):.2f})" * (len(gains) > 1)
+    if len(gains) > 1:
+        text += f" ({min(gains):.2f}–{max(gains):.2f})"
     return text
 
 
 def show(results: Results) -> None:
+    """Prints the table of the manual."""
     rows = []
-    for title, (job, figure, less) in ROWS.items():
-        sides = ([t[figure] for t in results[job].get(side, []) if figure in t] for side in SIDES)
-        baseline, *others = sides
-        rows.append([title, cell(baseline, [], less), *(cell(o, baseline, less) for o in others)])
+    for title, (job, figure, less_is_better) in ROWS.items():
+        baseline, *others = (
+            [turn[figure] for turn in results[job].get(side, []) if figure in turn]
+            for side in SIDES
+        )
+        cells = [cell(turns, baseline, less_is_better) for turns in others]
+        rows.append([title, cell(baseline, [], less_is_better), *cells])
     header = ["Work", "TensorFlow", "ONNX, float32", "ONNX, 8 bits", "Hugging Face"]
     print_table("Each figure, and how many times better than TensorFlow's it is", header, rows)
 
@@ -164,8 +194,9 @@ def show(results: Results) -> None:
 def main() -> None:
     flags = parse_flags()
     with tempfile.TemporaryDirectory() as temporary:
-        if results := measure(flags, (flags.work or Path(temporary)).resolve()):
-            show(results)
+        results = measure(flags, (flags.work or Path(temporary)).resolve())
+    if results:
+        show(results)
 
 
 if __name__ == "__main__":
