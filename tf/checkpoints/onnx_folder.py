@@ -1,4 +1,4 @@
-"""A model folder that holds ONNX graphs in place of a checkpoint. `onnx.json` describes them."""
+"""A model folder that holds ONNX graphs in place of a checkpoint, and the onnx.json in it."""
 
 import importlib.util
 import zlib
@@ -10,9 +10,11 @@ from ..config.model_options import ModelConfig
 from ..system.errors import UserError
 from ..system.files import write_json
 
-DESCRIPTION, WEIGHTS = "onnx.json", "weights.bin"
-_SIZES = ("n_layer", "n_head", "d_head", "d_model", "ids_before")
-_FIX = "Copy the whole folder again, or export the model again."
+DESCRIPTION = "onnx.json"
+WEIGHTS = "weights.bin"
+
+_HOW_TO_RESTORE = "Copy the whole folder again, or export the model again."
+_BLOCK_BYTES = 2**20
 
 
 def is_onnx(folder: Path) -> bool:
@@ -20,7 +22,7 @@ def is_onnx(folder: Path) -> bool:
 
 
 def refuse(folder: Path, job: str) -> None:
-    """`job`, such as "Training", needs a checkpoint."""
+    """Refuses an ONNX export for a `job` that needs a checkpoint, such as "Training"."""
     if is_onnx(folder):
         raise UserError(
             f"{job} needs TensorFlow's checkpoint, and {folder} is an ONNX export."
@@ -29,41 +31,62 @@ def refuse(folder: Path, job: str) -> None:
 
 
 def require(*packages: str) -> None:
+    """Raises a UserError unless these optional packages are installed."""
     missing = [name for name in packages if importlib.util.find_spec(name) is None]
     if missing:
         raise UserError(f"ONNX needs {' and '.join(missing)}. Run: pip install {' '.join(missing)}")
 
 
 def describe(folder: Path, config: ModelConfig, facts: dict[str, Any], *, int8: bool) -> None:
+    """Writes onnx.json: the `facts`, the graphs' shapes, and each file's size and checksum."""
     files = [*sorted(folder.glob("*.onnx")), folder / WEIGHTS]
-    facts = {"format_version": ONNX_FORMAT.version, **facts, **_shapes(config)}
-    facts["weights"] = "int8" if int8 else "float32"
-    facts["crc32"] = {file.name: _checksum(file) for file in files}
-    write_json(folder / DESCRIPTION, facts, indent=2)
+    description = {
+        "format_version": ONNX_FORMAT.version,
+        **facts,
+        **_shapes(config),
+        "weights": "int8" if int8 else "float32",
+        "bytes": {file.name: file.stat().st_size for file in files},
+        "crc32": {file.name: _crc32(file) for file in files},
+    }
+    write_json(folder / DESCRIPTION, description, indent=2)
 
 
 def verify(folder: Path, config: ModelConfig) -> str:
-    """Returns a line on the weights. ONNX Runtime would read damaged ones without a word."""
-    fields = {"weights": str, "crc32": dict}
-    facts = ONNX_FORMAT.read(folder / DESCRIPTION, fields, fix=_FIX)
-    if facts | _shapes(config) != facts:
-        raise UserError(f"model.json and {DESCRIPTION} in {folder} describe two models. {_FIX}")
-    for name, checksum in facts["crc32"].items():
-        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-            raise UserError(f"{folder / name} is missing, or was changed after the export. {_FIX}")
+    """Checks that the graphs are intact and fit `config`. Returns a phrase about their weights.
+
+    ONNX Runtime would compute with damaged weights and report no error.
+    """
+    required_fields = {"weights": str, "crc32": dict}
+    description = ONNX_FORMAT.read(folder / DESCRIPTION, required_fields, fix=_HOW_TO_RESTORE)
+    if any(description.get(name) != value for name, value in _shapes(config).items()):
+        raise UserError(
+            f"model.json and {DESCRIPTION} in {folder} describe two different models."
+            f" {_HOW_TO_RESTORE}"
+        )
+    for name, checksum in description["crc32"].items():
+        file = folder / name
+        if not file.is_file() or _crc32(file) != checksum:
+            raise UserError(
+                f"{file} is missing, or was changed after the export. {_HOW_TO_RESTORE}"
+            )
     megabytes = (folder / WEIGHTS).stat().st_size / 1e6
-    return f"ONNX, {megabytes:,.1f} MB of weights in {facts['weights']}"
+    return f"ONNX, {megabytes:,.1f} MB of weights in {description['weights']}"
 
 
 def _shapes(config: ModelConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in _SIZES} | {
-        "cutoffs": list(config.cluster_edges)
+    return {
+        "n_layer": config.n_layer,
+        "n_head": config.n_head,
+        "d_head": config.d_head,
+        "d_model": config.d_model,
+        "ids_before": config.ids_before,
+        "cutoffs": list(config.cluster_edges),
     }
 
 
-def _checksum(path: Path) -> int:
-    found = 0
+def _crc32(path: Path) -> int:
+    checksum = 0
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            found = zlib.crc32(block, found)
-    return found
+        for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

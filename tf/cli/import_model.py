@@ -1,9 +1,10 @@
-"""The `import` command: makes a model folder of a Hugging Face model."""
+"""The `import` command: makes a model folder from a Hugging Face model."""
 
 from pathlib import Path
 
 from ..config.command_settings import CommandSettings
 from ..config.fields import Settings, setting
+from ..convert.huggingface import read_model
 from ..system import startup
 from ..system.console import log
 from ..system.errors import UserError
@@ -14,7 +15,7 @@ class ImportConfig(Settings):
     """Import."""
 
     model_dir: str = setting("", "The new model folder.", path=True)
-    revision: str | None = setting(None, "The branch or commit on the hub, if not main.")
+    revision: str | None = setting(None, "The branch or commit on the hub. By default it is main.")
 
 
 class ImportSettings(CommandSettings):
@@ -22,17 +23,18 @@ class ImportSettings(CommandSettings):
 
 
 def import_model(settings: ImportSettings) -> None:
-    from ..convert.huggingface import read_model
-
-    if len(settings.arguments) != 1 or not (target := settings.source.model_dir):
+    """Runs the command."""
+    config = settings.source
+    if len(settings.arguments) != 1 or not config.model_dir:
         raise UserError(
             "Name one Hugging Face model, by its id or its folder, and a new folder:"
             " import transfo-xl/transfo-xl-wt103 --model_dir=wt103."
         )
-    with new_folder(Path(target), "--model_dir") as draft:
-        description, words, weights = read_model(settings.arguments[0], settings.source.revision)
-        startup.start_tensorflow()
-        from ..convert.folders import NewModel
+    with new_folder(Path(config.model_dir), "--model_dir") as draft:
+        description, vocabulary, weights = read_model(settings.arguments[0], config.revision)
+        startup.start_tensorflow(cpu_only=True)  # It only writes the checkpoint.
+        from ..convert.new_model import NewModel
 
-        NewModel(description, words, lambda name, _: weights.pop(name)).write(draft)
-    log.info("Model saved in path: %s", target)
+        # Each array is popped, so that it can be freed once TensorFlow has its own copy.
+        NewModel(description, vocabulary, lambda name, _: weights.pop(name)).save(draft)
+    log.info("Model saved in path: %s", config.model_dir)

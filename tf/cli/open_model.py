@@ -1,30 +1,44 @@
-"""Opens the checkpoint that a converting command reads."""
+"""Opens the checkpoints that `share`, `export` and `average` read.
 
-import contextlib
-from collections.abc import Iterator
+These commands run on the CPU. So they take no GPU from a training run, and `export` compares the
+ONNX graphs with true float32 numbers, where a recent GPU would multiply in TF32.
+"""
+
+import gc
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checkpoints.model_folder import candidates
-from ..config.command_settings import ModelPaths
+from ..config.command_settings import CommandSettings
+from ..inference.fitting import values_to_share
 from ..system import startup
-from ..system.errors import UserError
-from ..system.files import new_folder
+from ..vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from ..checkpoints.saved_checkpoint import SavedCheckpoint
 
 
-@contextlib.contextmanager
-def from_checkpoint(paths: ModelPaths, target: str, flag: str) -> Iterator[tuple[Any, Path]]:
-    """The checkpoint that the user means, and a draft of the folder `target`."""
-    if not target:
-        raise UserError(f"Name a new folder with {flag}.")
-    with new_folder(Path(target), flag) as draft:
-        yield opened_checkpoint(paths.source, paths.which), draft
-
-
-def opened_checkpoint(path: Path, which: str = "") -> Any:
-    candidates(path)  # Refuses a wrong path before TensorFlow takes its seconds.
-    startup.start_tensorflow()
-    startup.pin_gpu()
+def open_on_cpu(path: Path, which: str = "") -> "SavedCheckpoint":
+    """Starts TensorFlow without a GPU, and opens an intact checkpoint. See `open_checkpoint`."""
+    candidates(path)  # This refuses a wrong path before TensorFlow takes seconds to load.
+    startup.start_tensorflow(cpu_only=True)
     from ..checkpoints.saved_checkpoint import open_checkpoint, verified
 
     return open_checkpoint(path, verified, which)
+
+
+def fit_cache(
+    settings: CommandSettings, saved: "SavedCheckpoint", vocabulary: Vocabulary | None
+) -> dict[str, Any]:
+    """Returns the continuous cache's values, which those who get the model cannot fit themselves.
+
+    They are fitted on the model's corpus. If that is gone, the stored values are kept.
+    """
+    from ..convert.new_model import NewModel
+
+    if vocabulary is None:
+        return saved.description.fitted
+    model = NewModel(saved.description, vocabulary, saved.checkpoint.source())
+    values = values_to_share(settings, model.text_model(model.build()))
+    gc.collect()  # This frees the model's weights before the caller loads them again.
+    return values

@@ -1,12 +1,15 @@
 """The `share` command: writes a model folder for other people."""
 
+from pathlib import Path
+
 from ..checkpoints.model_folder import ModelFolder
 from ..config.command_settings import CommandSettings, ModelPaths
 from ..config.fields import Settings, setting
-from ..inference.fitting import values_to_share
 from ..inference.loading import vocabulary_of
 from ..system.console import log
-from .open_model import from_checkpoint
+from ..system.errors import UserError
+from ..system.files import new_folder
+from .open_model import fit_cache, open_on_cpu
 
 
 class ShareConfig(Settings):
@@ -14,7 +17,10 @@ class ShareConfig(Settings):
 
     output: str = setting("", "The new model folder.", path=True)
     data_dir: str = setting(
-        "", "The model's corpus, to fit the cache on, or if it holds no vocabulary.", path=True
+        "",
+        "The model's corpus, if it has moved. The continuous cache is fitted on it, and a missing"
+        " vocabulary is rebuilt from it.",
+        path=True,
     )
 
 
@@ -24,14 +30,22 @@ class ShareSettings(CommandSettings):
 
 
 def share(settings: ShareSettings) -> None:
-    with from_checkpoint(settings.paths, settings.share.output, "--output") as (saved, draft):
-        from ..convert import folders
+    """Runs the command."""
+    config = settings.share
+    if not config.output:
+        raise UserError("Name a new folder with --output.")
+    with new_folder(Path(config.output), "--output") as draft:
+        saved = open_on_cpu(settings.paths.source, settings.paths.which)
+        # These modules import TensorFlow, which `open_on_cpu` must start first.
+        from ..convert.publishing import published_model
+        from ..convert.shared_folder import write_shared_folder
 
-        own, vocabulary, fitted = saved.description, None, saved.description.fitted
-        if saved.vocabulary() or settings.share.data_dir:
-            vocabulary = vocabulary_of(ModelFolder(saved.folder), own, settings.share.data_dir)
-            _, model = folders.NewModel(own, vocabulary, saved.checkpoint.source()).load()
-            fitted = values_to_share(settings, model)
-        folders.share(folders.for_others(saved, vocabulary, fitted=fitted), saved, draft)
+        vocabulary = saved.vocabulary()  # NVIDIA's checkpoints may be shared without one.
+        if vocabulary or config.data_dir:
+            folder = ModelFolder(saved.folder)
+            vocabulary = vocabulary_of(folder, saved.description, config.data_dir)
+        fitted = fit_cache(settings, saved, vocabulary)
+        model = published_model(saved, vocabulary, saved.description.context, fitted)
+        write_shared_folder(model, draft)
     log.info("Took the weights of %s", saved.checkpoint.prefix)
-    log.info("Model saved in path: %s", settings.share.output)
+    log.info("Model saved in path: %s", config.output)
