@@ -1,9 +1,10 @@
-"""From a corpus to batches. `python data_utils.py FLAGS` is `python main.py prepare FLAGS`.
+"""From a corpus to batches: read, split, tokenize, write records, batch.
 
-    files -> documents -> blocks -> splits -> ids -> batches
+    files -> records -> documents -> splits -> token ids -> (tfrecords) -> batches
 
-The ids are kept on disk, and made again when the text changes. `prepare` also writes them as the
-original's records, which then serve in their place. A command that only reads writes nothing.
+`python data_utils.py FLAGS` is the `prepare` command, as in NVIDIA's release. The other commands
+call `Corpus.open`. The ids are stored beside the text, and are made again when the text changes.
+Each step has its own module in data/.
 """
 
 import sys
@@ -14,42 +15,178 @@ if __name__ == "__main__" and not __package__:
     sys.argv.insert(1, "prepare")
     run_as_package_module("main")
 
-import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from .config.corpus_options import TOKEN_FLAGS, CorpusConfig, DataPaths, RecordConfig
-from .data.batches import Batch, Layout, Records
-from .data.documents import Documents
-from .data.records import RecordStore
-from .data.request import Purpose, Request
-from .data.sources import MissingText, Sources
-from .data.split_names import UNSPLIT
-from .data.splitting import SplitText
-from .data.store import CorpusInfo, Prepared, Store
-from .data.tokenizing import measured
+from .compat import corpus_splits
+from .config.corpus_options import CorpusConfig, DataPaths, RecordConfig
+from .data import changed_text, corpus_log
+from .data.batches import Batch, BatchShape, Records, batches_of_ids
+from .data.changed_text import IdsToMake
+from .data.corpus_files import UNSPLIT, CorpusFiles, MissingText, find_corpus_files
+from .data.corpus_info import CorpusInfo
+from .data.corpus_paths import absolute, is_records_folder
+from .data.model_text import ModelText, corpus_record
+from .data.prepared_ids import PreparedIds, Tokenized
+from .data.read_corpus import read_corpus
+from .data.record_files import RecordStore
+from .data.request import CorpusRequest, Purpose
+from .data.splits import split_as_released, split_corpus, split_for_resume
+from .data.store import DefaultIds, Store
+from .data.tokenize_custom import tokenize_custom
+from .data.tokenize_standard import tokenize_standard
+from .data.whole_text import file_ids
 from .system.console import log
 from .system.errors import UserError
-from .tokenization.pieces import MARK, between_words
 from .vocabulary import Vocabulary
 
-__all__ = ["Batch", "Corpus", "MissingText", "Records"]
+__all__ = ["Batch", "Corpus", "Records", "file_ids", "is_own_text", "prepare", "unsplit_text"]
 
-_RUN_PASSES = 2  # Of a run's batches where `prepare` wrote none.
+_EPOCHS_IN_A_ROUND = 2  # Without records, a run gets the batches of NVIDIA's --num_passes=2.
+_MAX_UNKNOWN_FRACTION = 0.5
+
+
+# Read, split and tokenize.
+
+
+def _write_ids(request: CorpusRequest, plan: IdsToMake, folder: Path, processes: int) -> Tokenized:
+    """Turns the files of a corpus into a vocabulary and the ids of each split, in `folder`."""
+    vocabulary = request.vocabulary_to_keep()
+    if not plan.settings.is_custom:  # A standard data set comes split, and is read as it is.
+        return tokenize_standard(plan.files, plan.settings, vocabulary, folder, processes)
+
+    # Read: decode every file into documents.
+    corpus = read_corpus(plan.files, plan.settings, scratch=folder.parent)
+
+    # Split: hold out the valid and test text, and measure its overlap with the training text.
+    if plan.earlier and request.model:
+        earlier = changed_text.held_out_of(
+            plan.earlier, plan.files, request.model, corpus.holds_ids
+        )
+        splits = split_for_resume(corpus, earlier)
+    elif corpus_splits.is_remade_here(plan.settings.held_out):
+        splits = split_as_released(corpus)
+    else:
+        splits = split_corpus(corpus)
+
+    # Tokenize: build or grow the vocabulary, and write the ids.
+    return tokenize_custom(splits, plan.settings, vocabulary, folder, plan.earlier)
+
+
+def _token_ids(request: CorpusRequest, processes: int = 1) -> PreparedIds | None:
+    """Returns the ids that a command means, and makes them unless they are stored.
+
+    None stands for a corpus that has records but no text.
+    """
+    store = request.store
+    model = request.model
+    if model and changed_text.reads_as_model_did(request) and model.has_files_as_released():
+        return model.ids
+    try:
+        files = find_corpus_files(store.text_path, request.settings)
+    except MissingText as missing:
+        return changed_text.ids_without_text(request, missing)
+
+    digests = store.digests(files)
+    plan = changed_text.choose_ids(request, files, digests)
+    if isinstance(plan, PreparedIds):
+        return plan
+
+    def write(folder: Path) -> Tokenized:
+        tokenized = _write_ids(request, plan, folder, processes)
+        if files.stamp() != digests.stamp:
+            raise UserError(f"{store.text_path} changed while it was read. Run the command again.")
+        return tokenized
+
+    add = store.add_temporarily if request.purpose is Purpose.READ else store.add
+    ids = store.find(plan.settings, digests) or add(plan.settings, digests, write)
+    if plan.must_match_record:
+        changed_text.require_models_own(ids, request)
+    return ids
+
+
+def _require_mostly_known(ids: PreparedIds) -> None:
+    if ids.unknown_fraction <= _MAX_UNKNOWN_FRACTION:
+        return
+    advice = "Lower --min_count, raise --max_vocab, or use --tokenizer=char or bpe."
+    if ids.settings.vocabulary:
+        advice = "Give --add_words for a model of words, or a vocabulary that fits the text."
+    raise UserError(
+        f"The vocabulary lacks {ids.unknown_fraction:.0%} of the training text. {advice}"
+    )
+
+
+# Write records.
+
+
+def prepare(
+    paths: DataPaths, config: CorpusConfig, wanted: RecordConfig, *, chose_tokens: bool
+) -> None:
+    """Makes the ids, and writes NVIDIA's corpus-info.json and tfrecords of them.
+
+    Later commands inherit the flags. If the user `chose_tokens`, auto keeps those too.
+    """
+    batch_sizes = wanted.batch_sizes()
+    request = CorpusRequest(Store(paths), config, Purpose.PREPARE)
+    corpus = Corpus(request, wanted.seed, wanted.num_procs)
+    ids = corpus.prepared
+    records = corpus.record_store
+    assert ids
+    log.info(f"Cutoffs: {list(corpus.info.cutoffs) or 'none'}")
+
+    with request.store.lock():
+        store = Store(paths)  # Another `prepare` may have finished in the meantime.
+        becomes_default = records.may_become_default(store)
+        folders = store.output if becomes_default else store.output.aside(ids.folder)
+
+        # Check every split before anything is changed.
+        epochs_of: dict[BatchShape, int] = {}
+        for split, batch_size in batch_sizes.items():
+            shape = BatchShape(corpus.serving(split), batch_size, wanted.tgt_len)
+            epochs = wanted.num_passes if split == "train" else 1
+            epochs = wanted.num_shuffle if records.is_sharded(shape) else epochs
+            if records.needs_writing(folders, shape, epochs):
+                epochs_of[shape] = epochs
+
+        if becomes_default:
+            records.clear_for_new_default(store)
+            chose_before = store.default and store.default.chose_tokens and not request.names_tokens
+            is_assumed = request.assumes_dataset and not ids.settings.is_custom
+            default = DefaultIds(ids, True, chose_tokens or bool(chose_before), is_assumed)
+            store.set_default(default, store.info_of(ids).with_cutoffs(config.cutoffs))
+        else:
+            log.info("These ids lie beside the corpus's own: give later commands the same flags")
+        for shape, epochs in epochs_of.items():
+            records.write(folders, shape, epochs, processes=wanted.num_procs)
+
+
+# Batch.
 
 
 class Corpus:
-    """A corpus that is ready to give batches. `prepared` is None for records without text."""
+    """A corpus that is ready to give batches.
 
-    def __init__(self, request: Request, seed: int) -> None:
-        self._store, self.prepared = request.store, request.ids()
-        self.info = _info(request, self.prepared).with_cutoffs(request.config.cutoffs)
-        read_only = request.purpose == "read"
-        self.stored = RecordStore(self._store, self.prepared, self.info.vocab_size, seed, read_only)
+    `info` has the size of its vocabulary and its cutoffs. `prepared` has its ids, and is None for
+    records without their text.
+    """
+
+    def __init__(self, request: CorpusRequest, seed: int, processes: int = 1) -> None:
+        self._store = request.store
+        self._read_only = request.purpose is Purpose.READ
+        self.prepared = _token_ids(request, processes)
+        if self.prepared and not self._read_only:
+            corpus_log.log_ids(self.prepared, in_detail=request.purpose is Purpose.PREPARE)
+            _require_mostly_known(self.prepared)
+        elif self.prepared and any(split.unknown for split in self.prepared.splits.values()):
+            corpus_log.log_token_counts(self.prepared)
+        self.info: CorpusInfo = request.info_of(self.prepared)
+        self.record_store = RecordStore(
+            self._store, self.prepared, self.info.vocab_size, seed, self._read_only
+        )
+        self._parent_overlap = _overlap_with_parent(request, self.prepared)
 
     @classmethod
     def open(
@@ -63,153 +200,135 @@ class Corpus:
         recorded: Mapping[str, Any] | None = None,
         fine_tuning: bool = False,
     ) -> "Corpus":
-        """Tokenizes the text unless its ids are stored. Many processes may call this at once.
+        """Opens a corpus, and tokenizes it unless its ids are stored. Many ranks may call this.
 
-        `config` holds the flags that were typed. For those left out, a model's `vocabulary` and
-        the `settings()` that it `recorded` stand in. Only `fine_tuning` may add to that vocabulary,
-        or train it on another text.
+        `config` has the flags that were given. A command that uses a model passes its `vocabulary`,
+        and the `settings()` that it `recorded`. The vocabulary may then come back with new tokens
+        at its end, except with `read_only`, which also writes nothing.
         """
-        purpose: Purpose = "read" if read_only else "fine-tune" if fine_tuning else "train"
-        return cls(Request(Store(paths), config, purpose, vocabulary, recorded or {}), seed)
+        purpose = Purpose.FINE_TUNE if fine_tuning else Purpose.TRAIN
+        if read_only:
+            purpose = Purpose.READ
+        return cls(_request(paths, config, purpose, vocabulary, recorded), seed)
 
     def records(self, split: str, batch_size: int, tgt_len: int) -> Records:
-        """The split's stored records, or batches straight from its ids.
+        """Returns a split's batches: from its records if there are any, or else from its ids.
 
-        Training gets several passes over train. A command that only reads gets one.
+        Training gets several epochs of train in a round, and a command that only reads gets one.
         """
-        store, stored, prepared = self._store, self.stored, self.prepared
-        layout = Layout(self.serving(split), batch_size, tgt_len)
-        if prepared and split == "train" and stored.read_only:
-            return Records.of_ids(prepared.ids(split), layout, [0])
-        if prepared and stored.is_sharded(layout):  # Shuffling its sentences takes a whole shard.
-            with store.lock():
-                place = store.output.aside(prepared)
-                if not stored.find(layout) and stored.needs_writing(place, layout, _RUN_PASSES):
-                    stored.write(place, layout, _RUN_PASSES, 1, run_seed=stored.seed)
-        if found := stored.find(layout):
-            return found
-        if not prepared:
-            folder = store.places[-1].records
-            there = sorted(path.name for path in folder.glob(f"{split}*"))
-            raise UserError(
-                f"There are no records {layout.name()} in {folder}, and no text in {store.text} to"
-                " make them from. Add the text, or use the batch size and length of records that"
-                f" are there: {', '.join(there[:8]) or 'none'}."
-            )
-        ids, passes = prepared.ids(layout.split), _RUN_PASSES if split == "train" else 1
-        return Records.of_ids(ids, layout, ids.shifts(passes, stored.seed))
+        shape = BatchShape(self.serving(split), batch_size, tgt_len)
+        if not self.prepared:
+            return self.record_store.require(shape)
+        ids = self.prepared.ids(shape.split)
+        if split == "train" and self._read_only:
+            return batches_of_ids(ids, shape, shifts=[0])
+        if self.record_store.is_sharded(shape):  # Shuffling lm1b's sentences takes a whole shard.
+            self.record_store.write_for_this_run(shape, _EPOCHS_IN_A_ROUND)
+        stored = self.record_store.find(shape)
+        if stored:
+            return stored
+        epochs = _EPOCHS_IN_A_ROUND if split == "train" else 1
+        return batches_of_ids(ids, shape, ids.draw_shifts(epochs, self.record_store.seed))
 
     def rotations(self, batch_size: int, tgt_len: int) -> Records:
-        """Training batches straight from the ids, which each pass rotates afresh."""
-        layout = Layout("train", batch_size, tgt_len)
-        if not self.prepared or self.stored.is_sharded(layout):
-            return self.records(*layout)
-        return Records.of_ids(self.prepared.ids("train"), layout)
+        """Returns training batches straight from the ids, with a new rotation for each epoch."""
+        shape = BatchShape("train", batch_size, tgt_len)
+        if not self.prepared or self.record_store.is_sharded(shape):
+            return self.records(*shape)
+        return batches_of_ids(self.prepared.ids("train"), shape)
 
     def has(self, split: str) -> bool:
         return not self.prepared or split in self.prepared.splits
 
     def serving(self, split: str) -> str:
-        """A corpus without a test split has valid in its place."""
-        if not self.has(split):
-            log.info(f"{self._store.text} has no test split, so its valid split serves")
-        return split if self.has(split) else "valid"
+        """Returns the split that is used as `split`: valid stands in for a missing test."""
+        if self.has(split):
+            return split
+        log.info(f"{self._store.text_path} has no test split, so its valid split is used")
+        return "valid"
 
     def vocabulary(self) -> Vocabulary | None:
-        ids = self.prepared
-        return dataclasses.replace(ids.vocabulary, cutoffs=self.info.cutoffs) if ids else None
+        if not self.prepared:
+            return None
+        return dataclasses.replace(self.prepared.vocabulary, cutoffs=self.info.cutoffs)
 
     def tokens(self, split: str) -> int | None:
         return self.prepared.splits[self.serving(split)].tokens if self.prepared else None
 
     def text_bytes(self, split: str) -> int | None:
-        """The bytes of UTF-8 that the split's tokens stand for, if known."""
+        """Returns the bytes of UTF-8 that a split's tokens stand for, if that is known."""
         return self.prepared.splits[self.serving(split)].text_bytes if self.prepared else None
 
     def settings(self) -> dict[str, Any]:
-        """What a model records in order to find these ids again, as JSON."""
-        if not (ids := self.prepared):
+        """Returns what a model records of its corpus, as JSON.
+
+        That includes `overlap` and `parent_overlap`, each a fraction by held-out split.
+        """
+        if not self.prepared:
             return {}
-        flags = {n: list(v) if isinstance(v, tuple) else v for n, v in vars(ids.recipe).items()}
-        place = {"path": str(self._store.text.resolve()), "text": ids.text.whole}
-        return flags | place | {"parts": list(ids.text.parts), "train_ids": ids.identity("train")}
+        overlaps = {"overlap": self.prepared.overlap, "parent_overlap": self._parent_overlap}
+        return corpus_record(self.prepared, self._store.text_path) | overlaps
 
 
-def prepare(
-    paths: DataPaths, config: CorpusConfig, wanted: RecordConfig, chose_tokens: bool
-) -> None:
-    """Writes records in place of any of our own, and makes their ids the corpus's default.
-
-    Where the original's files describe other ids, they stay, and these lie aside.
-    """
-    sizes = wanted.batch_sizes()
-    request = Request(Store(paths), config, "prepare", processes=wanted.num_procs)
-    corpus = Corpus(request, wanted.seed)
-    ids, stored = corpus.prepared, corpus.stored
-    assert ids
-    log.info(f"Cutoffs: {list(corpus.info.cutoffs) or 'none'}")
-    with request.store.lock():
-        store = Store(paths)  # Another `prepare` may have ended meanwhile.
-        main, own, place = store.main, store.own, store.output
-        is_default = not own or own.dataset in ("custom", ids.recipe.dataset)
-        if ids.recipe.vocabulary and any(stored.is_foreign(place, n) for n in place.record_names()):
-            is_default = False
-        target, copies = place if is_default else place.aside(ids), {}
-        for split, size in sizes.items():  # All are checked before any is written.
-            layout = Layout(corpus.serving(split), size, wanted.tgt_len)
-            passes = wanted.num_passes if split == "train" else 1
-            count = wanted.num_shuffle if stored.is_sharded(layout) else passes
-            if stored.needs_writing(target, layout, count):
-                copies[layout] = count
-        if is_default:
-            if main and main.key != ids.key:  # A model may still need them, unless they are stale.
-                stored.clear(place, None if main.recipe == ids.recipe else place.aside(main))
-            is_kept = store.chose_tokens and not request.typed.keys() & TOKEN_FLAGS
-            info = store.info_of(ids).with_cutoffs(config.cutoffs)
-            store.set_default(ids, info, chose_tokens or is_kept)
-        else:
-            log.info("These ids lie beside the corpus's own: give later commands the same flags")
-        for layout, count in copies.items():
-            stored.write(target, layout, count, wanted.num_procs)
+def _request(
+    paths: DataPaths,
+    config: CorpusConfig,
+    purpose: Purpose,
+    vocabulary: Vocabulary | None = None,
+    recorded: Mapping[str, Any] | None = None,
+) -> CorpusRequest:
+    store = Store(paths)
+    model = None
+    if vocabulary:
+        model = ModelText(store, vocabulary, recorded or {}, purpose is Purpose.FINE_TUNE)
+    return CorpusRequest(store, config, purpose, model)
 
 
-def _info(request: Request, ids: Prepared | None) -> CorpusInfo:
-    """A given corpus-info.json beats the model's cutoffs, which beat the corpus's own."""
-    store, model = request.store, request.model
-    stated = store.given or store.own
-    if not ids:
-        assert stated
-        return stated
-    must_fit = store.given or (store.is_the_originals(ids) and request.purpose != "prepare")
-    if stated and must_fit and stated.vocab_size != ids.vocab_size:
-        raise UserError(
-            f"{store.given_path if store.given else store.own_path} has a vocabulary of"
-            f" {stated.vocab_size}, but the text in {store.text} gives {ids.vocab_size}. If the"
-            " text was edited, run `prepare` on it; otherwise check --data_dir and"
-            " --corpus_info_path."
-        )
-    info = store.info_of(ids)
-    if model and model.cutoffs is not None and len(model) == ids.vocab_size:
-        info = info._replace(cutoffs=model.cutoffs)
-    return store.given or info
+def _overlap_with_parent(request: CorpusRequest, ids: PreparedIds | None) -> dict[str, float]:
+    """Returns how much of each held-out split a fine-tuned model had learnt before, if known."""
+    model = request.model
+    if not (model and ids):
+        return {}
+    if not model.is_parent:  # The run has recorded the answer.
+        is_its_corpus = request.resumes or model.is_this_corpus
+        return corpus_log.recorded_overlap(model.record, "parent_overlap") if is_its_corpus else {}
+
+    parent_ids = model.ids_anywhere
+    if not parent_ids and model.record.get("path"):  # Its text may be there without its ids.
+        with contextlib.suppress(UserError, OSError):
+            paths = DataPaths(model.record["path"])
+            as_parent = _request(
+                paths, CorpusConfig(), Purpose.READ, model.vocabulary, model.record
+            )
+            parent_ids = _token_ids(as_parent)
+    if not parent_ids:
+        return {}
+    overlap = ids.overlap_with_train_of(parent_ids)
+    corpus_log.log_parent_overlap(overlap)
+    return overlap
 
 
-def _sources(request: Request) -> Sources | None:
-    """None for a standard data set, and for records without their text."""
-    try:
-        recipe = request.recipe
-        return Sources(request.store.text, recipe) if recipe.dataset == "custom" else None
-    except MissingText:
-        return None
+# Questions that other commands ask before they open a corpus.
+
+
+def custom_files(request: CorpusRequest) -> CorpusFiles | None:
+    """Returns the files of a user's own text, or None for a standard data set or bare records."""
+    if request.settings.is_custom:
+        with contextlib.suppress(MissingText):
+            return find_corpus_files(request.store.text_path, request.settings)
+    return None
 
 
 def is_own_text(paths: DataPaths, config: CorpusConfig) -> bool:
-    return bool(_sources(Request(Store(paths), dataclasses.replace(config, add_words=None))))
+    """Returns whether a corpus is a user's own text, for which `train` plans with auto.
 
-
-def chosen_by_prepare(paths: DataPaths) -> bool:
-    """Whether `prepare` was told which tokens to use."""
-    return Store(paths).chose_tokens
+    The answer is the same before and after `prepare`. It is no if --data_dir names the folder of
+    records, as NVIDIA's commands do.
+    """
+    request = _request(paths, dataclasses.replace(config, add_words=None), Purpose.READ)
+    if is_records_folder(absolute(paths.data_dir)):
+        return False
+    return request.assumes_dataset or custom_files(request) is not None
 
 
 def unsplit_text(
@@ -218,42 +337,12 @@ def unsplit_text(
     vocabulary: Vocabulary | None,
     recorded: Mapping[str, Any] | None,
 ) -> Path | None:
-    """A text that is not the model's own and has no named splits. All of it is held out."""
-    request = Request(Store(paths), config, "read", vocabulary, recorded or {})
-    sources = _sources(request) if vocabulary and not request.is_own else None
-    return sources.path if sources and UNSPLIT in sources.parts else None
+    """Returns the path of a text that is not the model's corpus and has no named splits.
 
-
-class TextSample(NamedTuple):
-    text: str
-    train_bytes: int
-
-
-def sample_text(paths: DataPaths, config: CorpusConfig, characters: int = 2**20) -> TextSample:
-    """Evenly spread pieces of the train split, and its size, before any tokenizer is chosen."""
-    request = Request(Store(paths), dataclasses.replace(config, add_words=None))
-    text = SplitText(Sources(request.store.text, request.recipe), request.recipe, None)
-    return TextSample("".join(text.sample(characters)), text.size("train"))
-
-
-def file_ids(
-    path: Path, vocabulary: Vocabulary, config: CorpusConfig
-) -> Iterator[tuple[np.ndarray, int]]:
-    """All of a file or folder in pieces: ids with UNKNOWN marks, and the bytes that they took."""
-    if not (path.is_file() or path.is_dir()):
-        raise UserError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
-    marked = vocabulary.document_end_id is not None
-    unit = config.documents or ("lines" if vocabulary.lines_are_documents else "files")
-    flags = dataclasses.replace(config, dataset=None, documents=unit if marked else "files")
-    sources = Sources(path, flags)
-    ledger, held = collections.Counter[str](), collections.Counter[str]()
-    text = Documents(sources, [f for part in sources.parts.values() for f in part], flags, ledger)
-    sources.require_most(ledger)
-    if sources.left_out:
-        sources.report(ledger)
-    ending = MARK if marked else "" if len(text.whole) > 1 else None
-    pieces: Iterator[str] = measured(text.text(text.whole, ending), held)
-    if vocabulary.only_crlf:
-        pieces = map(vocabulary.with_own_line_ends, between_words(pieces))
-    for ids in vocabulary.lookup_each(pieces, str(path)):
-        yield ids, held.pop("bytes", 0)
+    `eval` scores all of such a text.
+    """
+    request = _request(paths, config, Purpose.READ, vocabulary, recorded)
+    if not request.model or request.model.is_this_corpus:
+        return None
+    files = custom_files(request)
+    return files.path if files and UNSPLIT in files.parts else None

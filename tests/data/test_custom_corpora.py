@@ -1,8 +1,10 @@
-"""People's own text: its layouts, its tokenizers, and changes to it."""
+"""Preparing a user's own text: its tokenizers, its cutoffs, and what can go wrong."""
 
 import collections
 import json
+import logging
 import os
+import random
 import re
 import signal
 import subprocess
@@ -30,10 +32,12 @@ from miniatures import joined, prose, sentences, write_miniature
 from support import shared
 
 from transformer_xl.config.corpus_options import SPLITS, CorpusConfig, DataPaths
-from transformer_xl.data import batches, tokenizing
+from transformer_xl.data import id_files
+from transformer_xl.data.corpus_info import choose_cutoffs
 from transformer_xl.data_utils import Corpus
 from transformer_xl.system.errors import UserError
-from transformer_xl.vocabulary import Vocabulary, choose_cutoffs
+from transformer_xl.tokenization import word_numbers
+from transformer_xl.vocabulary import Vocabulary
 
 TEXT = "".join(f"{line}\n" for line in sentences(200))
 
@@ -54,7 +58,7 @@ def book(tmp_path):
         ),
         ({"a.txt": ""}, "corpus is empty"),
         ({"a.txt": "two words"}, "too few to split"),
-        ({"README.md": "a", ".b.txt": "b"}, "left out: a hidden file; left out: a README"),
+        ({"README.md": "a", ".b.txt": "b"}, "only files that are hidden, a README"),
     ],
 )
 def test_empty_and_missing_splits_are_named(tmp_path, files, message):
@@ -86,24 +90,38 @@ def test_impossible_flags_get_a_message(book, capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
-def test_rare_words_become_unknown(tmp_path):
-    folder = write_splits(tmp_path, "c a a a b b\n")
-    assert Prepared(folder, dataset="custom").vocabulary.tokens == ["<eos>", "<unk>", "a", "b", "c"]
-    assert Prepared(folder, min_count=2).vocabulary.tokens == ["<eos>", "<unk>", "a", "b"]
-    prepared = Prepared(folder, max_vocab=3)
-    assert " ".join(prepared.tokens("train")) == "<unk> a a a <unk> <unk> <eos>"
-    assert "train: 7 tokens, 3 unknown" in prepared.log
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        ({"dataset": "custom"}, "c a a a b b <eos>"),
+        ({"min_count": 2}, "<unk> a a a b b <eos>"),
+        ({"max_vocab": 3}, "<unk> a a a <unk> <unk> <eos>"),
+    ],
+    ids=str,
+)
+def test_rare_words_become_unknown_and_are_counted(tmp_path, flags, tokens):
+    prepared = Prepared(write_splits(tmp_path, "c a a a b b\n"), **flags)
+    assert " ".join(prepared.tokens("train")) == tokens
+    assert f"train: 7 tokens, {tokens.count('<unk>')} unknown" in prepared.log
 
 
-def test_a_text_that_is_mostly_unknown_is_refused(tmp_path):
-    files = {"a.txt": joined(prose(99)), "list.txt": "<unk>\nba\nzebra\n"}
-    book = write_files(tmp_path, files) / "a.txt"
-    for flags in ({"vocabulary": tmp_path / "list.txt"}, {"max_vocab": 9}, {"min_count": 99}):
-        assert re.search(r"lacks \d+% of the training text", refusal(book, **flags))
-    model = {"model": Vocabulary.open(tmp_path / "list.txt")}
+def test_words_are_numbered_by_falling_count(tmp_path):
+    prepared = Prepared(write_splits(tmp_path, "c a a a b b\n"), dataset="custom")
+    assert prepared.vocabulary.tokens == ["<eos>", "<unk>", "a", "b", "c"]
+
+
+@pytest.mark.parametrize("flags", [{"max_vocab": 9}, {"min_count": 99}], ids=str)
+def test_limits_that_leave_most_of_the_text_unknown_are_refused(tmp_path, flags):
+    write_files(tmp_path, {"a.txt": joined(prose(99))})
+    assert re.search(r"lacks \d+% of the training text", refusal(tmp_path, **flags))
+
+
+def test_fine_tuning_on_mostly_unknown_words_gets_advice_that_can_be_followed(tmp_path):
+    write_files(tmp_path, {"a.txt": joined(prose(99))})
+    flags = {"model": Vocabulary.from_words(["<unk>", "ba", "<eos>"]), "fine_tuning": True}
     with pytest.raises(UserError, match="--add_words"):
-        open_corpus(book, **model, fine_tuning=True)
-    assert open_corpus(book, **model, fine_tuning=True, add_words=True).info.vocab_size > 150
+        open_corpus(tmp_path, **flags)
+    assert open_corpus(tmp_path, **flags, add_words=True).info.vocab_size > 150
 
 
 def test_the_order_of_words_shows_no_passage(tmp_path):
@@ -131,7 +149,7 @@ def test_wikitext_in_three_files_gets_the_originals_ids(tmp_path):
 
 
 def test_too_many_different_words_are_refused(book, monkeypatch):
-    monkeypatch.setattr(tokenizing, "MAX_VOCABULARY", 10)
+    monkeypatch.setattr(word_numbers, "MAX_VOCABULARY", 10)
     with pytest.raises(UserError, match="over 10 different words"):
         open_corpus(book)
 
@@ -180,29 +198,53 @@ def test_cutoffs_follow_the_counts():
     assert choose_cutoffs(counts[:300]) == choose_cutoffs(np.ones(50_000)) == ()
 
 
-def test_the_users_cutoffs_win(tmp_path):
+@pytest.fixture
+def with_cutoffs(tmp_path):
+    """A prepared corpus, and the size of its vocabulary."""
     folder = write_splits(tmp_path / "corpus", TEXT)
-    assert prepare(folder, dataset="custom", cutoffs="4,8") == 0
-    size = open_corpus(folder).info.vocab_size
+    return folder, len(Prepared(folder, dataset="custom", cutoffs="4,8").vocabulary)
+
+
+def corpus_info(size, cutoff):
+    return json.dumps(
+        {"vocab_size": size, "cutoffs": [0, cutoff, size], "dataset": "custom"}, indent=1
+    )
+
+
+def test_later_commands_get_the_cutoffs_of_prepare_unless_they_give_their_own(with_cutoffs):
+    folder, size = with_cutoffs
     assert open_corpus(folder).info.cutoffs == (0, 4, 8, size)
     assert open_corpus(folder, cutoffs=(0,)).info.cutoffs == ()
 
-    edited = json.dumps(
-        {"vocab_size": size, "cutoffs": [0, 6, size], "dataset": "custom"}, indent=1
-    )
-    (folder / "corpus-info.json").write_text(edited)
+
+def test_prepare_leaves_edited_cutoffs_alone(with_cutoffs):
+    folder, size = with_cutoffs
+    write_files(folder, {"corpus-info.json": corpus_info(size, 6)})
     assert prepare(folder, tgt_len=5) == 0
-    assert (folder / "corpus-info.json").read_text() == edited
+    assert (folder / "corpus-info.json").read_text("utf-8") == corpus_info(size, 6)
 
-    given = tmp_path / "given.json"
-    given.write_text(edited.replace("6,", "7,"))
-    paths = DataPaths(str(folder / "tfrecords"), corpus_info_path=str(given))
-    assert Corpus.open(paths, CorpusConfig()).info.cutoffs == (0, 7, size)
 
-    write_splits(folder, TEXT + "new\n")
+def test_edited_cutoffs_follow_a_vocabulary_that_has_grown(with_cutoffs):
+    folder, size = with_cutoffs
+    write_files(write_splits(folder, TEXT + "new\n"), {"corpus-info.json": corpus_info(size, 6)})
     assert open_corpus(folder).info.cutoffs == (0, 6, size + 1)
-    with pytest.raises(UserError, match=rf"given\.json has a vocabulary of {size}"):
-        Corpus.open(paths, CorpusConfig())
+
+
+def open_with_info(folder, content):
+    given = write_files(folder.parent, {"given.json": content}) / "given.json"
+    paths = DataPaths(str(folder / "tfrecords"), corpus_info_path=str(given))
+    return Corpus.open(paths, CorpusConfig())
+
+
+def test_the_cutoffs_of_corpus_info_path_win(with_cutoffs):
+    folder, size = with_cutoffs
+    assert open_with_info(folder, corpus_info(size, 7)).info.cutoffs == (0, 7, size)
+
+
+def test_a_corpus_info_path_of_another_vocabulary_is_refused(with_cutoffs):
+    folder, size = with_cutoffs
+    with pytest.raises(UserError, match=rf"given\.json has a vocabulary of {size + 1}"):
+        open_with_info(folder, corpus_info(size + 1, 7))
 
 
 def test_edited_text_never_gives_stale_ids(tmp_path):
@@ -307,7 +349,7 @@ def test_one_long_line_takes_no_more_memory(tmp_path, monkeypatch, tokenizer):
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(batches, "_IDS_AT_ONCE", 2**16)
+    monkeypatch.setattr(id_files, "_IDS_AT_ONCE", 2**16)
     assert peak("long", "ab cd e " * 400_000) < peak("short", "ab cd e " * 100_000) + 1_000_000
 
 
@@ -315,3 +357,38 @@ def test_an_overlong_word_is_refused_with_the_way_out(tmp_path):
     folder = write_splits(tmp_path, "語" * 70_000, "a", "b")
     assert "--tokenizer=char" in refusal(folder, dataset="custom")
     assert len(Prepared(folder, tokenizer="char").ids["train"]) == 70_000
+
+
+def test_sequences_one_on_each_line_get_advice_that_can_be_followed(tmp_path):
+    draw = random.Random(0)
+    proteins = joined("".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=60)) for _ in range(3000))
+    write_files(tmp_path, {"proteins.txt": proteins})
+    assert "--tokenizer=char" in Prepared(tmp_path).log
+    assert "unknown (0.00%)" in Prepared(tmp_path, tokenizer="char").log
+
+
+def test_min_count_teaches_the_unknown_word(tmp_path):
+    write_files(tmp_path, {"a.txt": joined(f"she met name{n} today" for n in range(200))})
+    prepared = Prepared(tmp_path, min_count=2)
+    assert prepared.vocabulary.unk_id in prepared.ids["train"]
+
+
+@pytest.mark.parametrize("tokenizer", ["word", "char", "byte", "bpe"])
+def test_an_empty_file_gets_a_message(tmp_path, tokenizer):
+    path = write_files(tmp_path, {"a.txt": ""}) / "a.txt"
+    assert "is empty" in refusal(path, tokenizer=tokenizer)
+
+
+def test_a_run_logs_three_lines_on_its_corpus(tmp_path, caplog):
+    rows = joined(f"{n},{line}" for n, line in enumerate(prose(300)))
+    write_files(tmp_path, {"posts.csv": f"id,body\n{rows}", "README.md": "Posts"})
+    open_corpus(tmp_path, tokenizer="byte")
+    caplog.clear()
+    with caplog.at_level(logging.INFO, logger="transformer_xl"):
+        open_corpus(tmp_path, tokenizer="byte")
+    corpus, tokens, sample = caplog.messages
+    assert re.match(
+        "Corpus: 1 file, .* 300 documents from the column 'body'; 1 file skipped", corpus
+    )
+    assert re.match(r"Tokens: train [\d,]+, valid [\d,]+ \(0% overlap\), test", tokens)
+    assert sample.removeprefix("Sample: '")[:30] in rows

@@ -25,16 +25,19 @@ HELD_OUT = "heldout-monolingual.tokenized.shuffled/news.en.heldout-00000-of-0005
 
 
 def zipped(members):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
             archive.writestr(zipfile.ZipInfo(name), content)
     return buffer.getvalue()
 
 
 def tarred(members):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         link = tarfile.TarInfo(LM1B_SHARDS.replace("*", "00009-of-00100"))
-        link.type, link.linkname = tarfile.SYMTYPE, "../../../valid.txt"
+        link.type = tarfile.SYMTYPE
+        link.linkname = "../../../valid.txt"
         archive.addfile(link)
         for name, content in members.items():
             member = tarfile.TarInfo(name)
@@ -49,7 +52,8 @@ def wikitext(folder):
 
 
 def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.table({"text": rows}), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": rows}), buffer)
     return buffer.getvalue()
 
 
@@ -76,8 +80,9 @@ TRAIN_OF_ROWS = " \n = café = \n more \n \n".encode()
 
 
 def checksum(name, published):
-    """Of our file of this name, and of the same kind as the published one."""
-    data, kind = FILES.get(name, TRAIN_OF_ROWS), published.rpartition(":")[0]
+    """Returns the checksum of our file of this name, of the same kind as the published one."""
+    data = FILES.get(name, TRAIN_OF_ROWS)
+    kind = published.rpartition(":")[0]
     if kind == "git":
         digest = subprocess.check_output(["git", "hash-object", "--stdin"], input=data).decode()
     else:
@@ -90,7 +95,8 @@ CHECKSUMS = {name: checksum(name, published) for name, published in download.CHE
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        server, data = self.server, self.server.files.get(self.path[1:])
+        server = self.server
+        data = server.files.get(self.path[1:])
         if data is None:
             return self.send_error(404)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
@@ -116,8 +122,11 @@ def server(monkeypatch):
     """Serves FILES, and makes their checksums the expected ones."""
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
     first_sources = {name: data for name, data in FILES.items() if "parquet" not in name}
-    server.files, server.starts, server.cuts = first_sources, [], []
-    server.ranges, server.forbidden = True, False
+    server.files = first_sources
+    server.starts = []  # The offset that each request asked for.
+    server.cuts = []  # After how many bytes each of the next answers is cut off.
+    server.ranges = True
+    server.forbidden = False
     server.url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(download, "CHECKSUMS", CHECKSUMS)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -139,7 +148,7 @@ def has_wt103(folder):
 
 def test_all_six_arrive_ready_to_prepare(getdata, server, tmp_path):
     assert getdata("full") == 0
-    folders = {name: tmp_path / DATASETS[name].folder for name in download.SOURCES}
+    folders = {name: tmp_path / DATASETS[name].folder for name in download.DOWNLOADS}
     held_out = {
         name: [(folder / f"{split}.txt").read_text()[:13] for split in ("valid", "test")]
         for name, folder in folders.items()
@@ -162,7 +171,8 @@ def test_all_six_arrive_ready_to_prepare(getdata, server, tmp_path):
 
 @pytest.mark.parametrize(("ranges", "starts"), [(True, [0, 500, 1200]), (False, [0, 500, 0])])
 def test_a_cut_connection_is_resumed(getdata, server, tmp_path, ranges, starts):
-    server.cuts, server.ranges = [500, 700], ranges
+    server.cuts = [500, 700]
+    server.ranges = ranges
     assert getdata() == 0
     assert server.starts == starts
     assert has_wt103(tmp_path)

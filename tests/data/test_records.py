@@ -1,4 +1,4 @@
-"""Records: the original's format, reading from anywhere, and damage."""
+"""Records: NVIDIA's format, reading from anywhere, and damage."""
 
 import contextlib
 import itertools
@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 from miniatures import joined, prose, write_miniature
 from support import ROOT, shared
 
-from transformer_xl.data import batches, tfrecord
+from transformer_xl.data import batches, id_files, tfrecord
 from transformer_xl.system.errors import UserError
 
 
@@ -56,8 +56,10 @@ def test_decoding_undoes_encoding(data, height, width, tgt_len):
     ids = st.sampled_from([0, 1, 108, 127, 128, 255, 16383, 16384, 20000])
     pattern = data.draw(st.lists(ids, min_size=1, max_size=30))
     rows = np.resize(pattern, (height, width))
-    examples = tfrecord.split_records(tfrecord.Encoder(20001).encode(rows, tgt_len))
-    steps = [tfrecord.decode(examples[i : i + height]) for i in range(0, len(examples), height)]
+    examples = tfrecord.split_records(tfrecord.RecordEncoder(20001).encode(rows, tgt_len))
+    steps = [
+        tfrecord.decode_examples(examples[i : i + height]) for i in range(0, len(examples), height)
+    ]
     assert np.array_equal(np.hstack([inputs for inputs, _ in steps]), rows[:, :-1])
     assert np.array_equal(np.hstack([labels for _, labels in steps]), rows[:, 1:])
 
@@ -68,17 +70,18 @@ def test_tensorflow_reads_our_records(tmp_path):
 
     rows = np.random.default_rng(0).integers(2**22, size=(3, 401)) >> np.arange(401) % 22
     path = tmp_path / "ours.tfrecords"
-    path.write_bytes(tfrecord.Encoder(2**22).encode(rows, 400))
+    path.write_bytes(tfrecord.RecordEncoder(2**22).encode(rows, 400))
     written = list(tf.data.TFRecordDataset(str(path)).as_numpy_iterator())
     for row, record in zip(rows.tolist(), written, strict=True):
         features = tf.train.Example.FromString(record).features.feature
         assert list(features["inputs"].int64_list.value) == row[:-1]
         assert list(features["labels"].int64_list.value) == row[1:]
-    assert np.array_equal(tfrecord.decode(written)[0], rows[:, :-1])
+    assert np.array_equal(tfrecord.decode_examples(written)[0], rows[:, :-1])
 
 
-def test_we_write_what_the_original_wrote(tmp_path, small_blocks):
-    reference, ours = shared("reference/corpus"), copy_reference(tmp_path)
+def test_we_write_what_nvidias_release_wrote(tmp_path, small_blocks):
+    reference = shared("reference/corpus")
+    ours = copy_reference(tmp_path)
     shutil.rmtree(ours / "tfrecords")
     (ours / "corpus-info.json").unlink()
     paths = sorted(reference.glob("tfrecords/*.tfrecords"))
@@ -92,12 +95,16 @@ def test_we_write_what_the_original_wrote(tmp_path, small_blocks):
             assert (ours / name).read_bytes() == (reference / name).read_bytes()
         mine = tfrecord.split_records((ours / "tfrecords" / path.name).read_bytes())
         for a, b in zip(mine, tfrecord.split_records(path.read_bytes()), strict=True):
-            # The original puts the two features in either order.
+            # NVIDIA's release puts the two features in either order.
             inputs_first = b.index(b"inputs") < b.index(b"labels")
-            assert a == b if inputs_first else same(tfrecord.decode([a]), tfrecord.decode([b]))
+            assert (
+                a == b
+                if inputs_first
+                else same(tfrecord.decode_examples([a]), tfrecord.decode_examples([b]))
+            )
 
 
-def test_the_originals_records_are_read_as_they_are(tmp_path):
+def test_nvidias_records_are_read_as_they_are(tmp_path):
     folder = copy_reference(tmp_path)
     (folder / "cache.pkl").write_bytes(b"not even a pickle")
     before = snapshot(folder)
@@ -107,20 +114,30 @@ def test_the_originals_records_are_read_as_they_are(tmp_path):
     assert before.items() <= snapshot(folder).items()
 
 
-def test_records_work_without_their_text(tmp_path):
+@pytest.fixture
+def bare_records(tmp_path):
     folder = copy_reference(tmp_path)
     for path in folder.glob("*.txt"):
         path.unlink()
-    corpus = open_corpus(folder)
+    return folder
+
+
+def test_records_work_without_their_text(bare_records):
+    corpus = open_corpus(bare_records)
     assert corpus.vocabulary() is None
     assert corpus.records("train", 120, 37).num_batch == 5
-    with pytest.raises(UserError, match=r"no text.*valid\.bsz-2\.tlen-16"):
-        corpus.records("valid", 3, 16)
 
+
+def test_without_the_text_a_missing_shape_names_those_that_are_there(bare_records):
+    with pytest.raises(UserError, match=r"no text.*valid\.bsz-2\.tlen-16"):
+        open_corpus(bare_records).records("valid", 3, 16)
+
+
+def test_an_id_beyond_the_vocabulary_is_refused(bare_records):
     info = {"vocab_size": 100, "cutoffs": [], "dataset": "wt2"}
-    (folder / "corpus-info.json").write_text(json.dumps(info))
+    (bare_records / "corpus-info.json").write_text(json.dumps(info), "utf-8")
     with pytest.raises(UserError, match=r"test\.bsz-1\.tlen-32\.tfrecords holds the id \d+"):
-        open_corpus(folder).records("test", 1, 32)
+        open_corpus(bare_records).records("test", 1, 32)
 
 
 @pytest.mark.parametrize("passes", [1, 3])
@@ -140,7 +157,7 @@ def test_records_of_unknown_origin_are_compared_with_the_text(folder, passes):
     assert snapshot(folder / "tfrecords") == before
 
 
-def test_without_records_a_run_gets_two_rotated_passes(folder):
+def test_without_records_a_run_gets_two_rotated_epochs(folder):
     corpus = open_corpus(folder)
     ids = np.array(ids_of(corpus, "train"))
     passes = rows_of(corpus.records("train", 2, 11))
@@ -160,15 +177,15 @@ def test_the_seed_fixes_the_rotations(tmp_path):
 
 def test_reading_starts_anywhere_and_wraps_around(folder):
     train = open_corpus(folder).records("train", 4, 6)
-    one_pass = list(train.batches())
+    one_epoch = list(train.batches())
     count = train.num_batch
-    assert len(one_pass) == count
-    assert one_pass[0].inputs.dtype == one_pass[0].labels.dtype == np.int32
-    assert one_pass[0].inputs.shape == (4, 6) != one_pass[-1].inputs.shape
+    assert len(one_epoch) == count
+    assert one_epoch[0].inputs.dtype == one_epoch[0].labels.dtype == np.int32
+    assert one_epoch[0].inputs.shape == (4, 6) != one_epoch[-1].inputs.shape
     for start in (1, 2, 3, 4, count - 1, count, 5 * count - 2):
         batches = itertools.islice(train.batches(start, repeat=True), 9)
-        assert same(batches, [one_pass[(start + step) % count] for step in range(9)])
-    assert same(train.batches(count - 2), one_pass[-2:])
+        assert same(batches, [one_epoch[(start + step) % count] for step in range(9)])
+    assert same(train.batches(count - 2), one_epoch[-2:])
     assert list(train.batches(count)) == []
 
 
@@ -248,19 +265,20 @@ def test_many_processes_make_everything_once(folder):
 @given(st.binary(max_size=12), st.integers(0, 200), st.integers(0, 12), st.booleans())
 def test_no_bytes_make_the_parser_fail_in_another_way(tmp_path_factory, junk, at, cut, resealed):
     """`resealed` damage is under a right checksum, so that it reaches the decoder."""
-    data = tfrecord.Encoder(300).encode(np.arange(280, 298).reshape(2, 9), 4)
+    data = tfrecord.RecordEncoder(300).encode(np.arange(280, 298).reshape(2, 9), 4)
     if resealed:
         first, *rest = tfrecord.split_records(data)
         examples = [first[: at % 60] + junk + first[at % 60 + cut :], *rest]
-        seals = [(len(e).to_bytes(12, "little"), tfrecord._checksum(e)) for e in examples]
+        seals = [(len(e).to_bytes(12, "little"), tfrecord._masked_checksum(e)) for e in examples]
         data = b"".join(
             h + e + c.to_bytes(4, "little") for e, (h, c) in zip(examples, seals, strict=True)
         )
     else:
         data = data[:at] + junk + data[at + cut :]
-    (path := tmp_path_factory.getbasetemp() / "fuzzed.tfrecords").write_bytes(data)
+    path = tmp_path_factory.getbasetemp() / "fuzzed.tfrecords"
+    path.write_bytes(data)
     with contextlib.suppress(UserError):
-        file = tfrecord.RecordFile(path, batches.Layout("test", 2, 4))
+        file = tfrecord.RecordFile(path, batches.BatchShape("test", 2, 4))
         for inputs, labels in file.batches(0, slice(None), 300):
             assert inputs.shape == labels.shape and inputs.shape[0] == 2
             assert 0 <= min(inputs.min(), labels.min()) <= max(inputs.max(), labels.max()) < 300
@@ -276,9 +294,10 @@ def test_batches_straight_from_the_ids_are_those_of_the_records(folder, shape):
     assert same(direct.batches(start), written.batches(start))
 
 
-def test_each_pass_has_its_own_rotation(tmp_path):
+def test_each_epoch_has_its_own_rotation(tmp_path):
     corpus = open_corpus(write_splits(tmp_path, " ".join(f"w{n}" for n in range(99))))
-    records, ids = corpus.rotations(4, 6), np.array(ids_of(corpus, "train"))
+    records = corpus.rotations(4, 6)
+    ids = np.array(ids_of(corpus, "train"))
     following = dict(zip(ids, np.roll(ids, -1), strict=True))
 
     def read(start=0, seed=1, **share):
@@ -288,16 +307,16 @@ def test_each_pass_has_its_own_rotation(tmp_path):
     batches = read()
     assert batches.shape == (12, 2, 4, 6)
     assert np.array_equal(np.vectorize(following.get)(batches[:, 0]), batches[:, 1])
-    for one_pass in np.split(batches, 3):
-        assert np.array_equal(one_pass[1:, 0, :, 0], one_pass[:-1, 1, :, -1])
-        assert len(np.unique(one_pass[:, 0])) == 96
+    for one_epoch in np.split(batches, 3):
+        assert np.array_equal(one_epoch[1:, 0, :, 0], one_epoch[:-1, 1, :, -1])
+        assert len(np.unique(one_epoch[:, 0])) == 96
     assert len(set(batches[::4, 0, 0, 0])) == 3 and not np.array_equal(read(seed=2), batches)
     assert np.array_equal(read(5, rank=1, ranks=2), batches[5:, :, 1::2])
 
 
 @pytest.mark.parametrize("most", [2**16, 20])
-def test_each_pass_has_whole_documents_in_its_own_order(tmp_path, monkeypatch, most):
-    monkeypatch.setattr(batches, "_MOST_SHUFFLED", most)
+def test_each_epoch_has_whole_documents_in_its_own_order(tmp_path, monkeypatch, most):
+    monkeypatch.setattr(id_files, "_MAX_SHUFFLED", most)
     lines = prose(200)
     folder = write_splits(tmp_path, joined(lines))
     corpus = open_corpus(folder, documents="lines")

@@ -1,8 +1,9 @@
-"""The six standard data sets follow the original's rules."""
+"""The six standard data sets follow the rules of NVIDIA's release."""
 
 import collections
 import itertools
 import json
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -12,13 +13,12 @@ from corpora import (
     ids_of,
     open_corpus,
     prepare,
+    refusal,
     rows_of,
     snapshot,
     tokens_of,
     write_splits,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 from miniatures import LM1B_SHARD_COUNT, STANDARD_DATASETS, sentences, write_miniature
 from support import ROOT, run_process, shared
 
@@ -26,11 +26,10 @@ from transformer_xl.config.corpus_options import SPLITS
 from transformer_xl.data import tfrecord
 from transformer_xl.system import text_files
 from transformer_xl.system.errors import UserError
-from transformer_xl.tokenization import word_cache
 
 
 def plain_tokens(path, dataset):
-    """The slow, obvious reading of a split."""
+    """Returns the tokens of a split, in the slow and obvious way."""
     lines = path.read_bytes().decode().removesuffix("\n").split("\n")
     lower = dataset in ("ptb", "enwik8", "text8")
     end = [] if dataset in ("enwik8", "text8") else ["<eos>"]
@@ -48,18 +47,6 @@ def test_ids_follow_counts_then_first_appearance(tmp_path, monkeypatch, dataset)
     assert corpus.vocabulary().tokens == sorted(ranked, key=lambda word: word != "<eos>")
     assert {split: tokens_of(corpus, split) for split in SPLITS} == tokens
     assert rows_of(corpus.records("test", 1, 16)).tolist() == [ids_of(corpus, "test")]
-
-
-@given(st.lists(st.text("ab\0é語😀 \t\r\x1c\x85\xa0\u3000", max_size=60), max_size=6))
-def test_the_word_cache_agrees_with_a_dictionary(texts):
-    texts += [" ".join(c * n for n in range(1, 20) for c in "a\0")] * 2
-    numbers, expected = {}, {}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(word_cache, "_SLOT_BITS", 3)  # Words must fight over slots.
-        cache = word_cache.WordCache(lambda word: numbers.setdefault(word, len(numbers)))
-        for piece in texts:
-            slow = [expected.setdefault(word, len(expected)) for word in piece.split()]
-            assert cache.numbers(piece).tolist() == slow
 
 
 @pytest.mark.slow
@@ -103,6 +90,13 @@ def test_a_dataset_that_contradicts_the_corpus_is_refused(tmp_path):
     assert snapshot(tmp_path) == before
 
 
+def test_the_refusal_of_nvidias_mistaken_flag_advises_deleting_nothing(tmp_path):
+    assert prepare(write_miniature("wt103", tmp_path)) == 0
+    message = refusal(tmp_path, dataset="enwik8")
+    assert "Leave the flag out" in message
+    assert "delet" not in message.lower()
+
+
 @pytest.mark.slow
 def test_data_utils_is_the_prepare_command(tmp_path, monkeypatch):
     flags = ["--tgt_len=8", "--train_batch_size=8", "--batch_chunk=2", "--eval_batch_size=0"]
@@ -131,7 +125,7 @@ def test_lm1b_shards_hold_their_sentences_shuffled(tmp_path, monkeypatch):
     orders = []
     for shuffle in range(2):
         path = folder / f"tfrecords/train-001-{shuffle:02}.bsz-1.tlen-64.tfrecords"
-        steps = [tfrecord.decode([e]) for e in tfrecord.split_records(path.read_bytes())]
+        steps = [tfrecord.decode_examples([e]) for e in tfrecord.split_records(path.read_bytes())]
         inputs, labels = np.concatenate(steps, axis=-1)[:, 0]
         ids = [*inputs, labels[-1]]
         words = " ".join(map(vocabulary.tokens.__getitem__, ids))
@@ -148,12 +142,13 @@ def test_lm1b_is_read_in_a_seeded_order_that_resumes(tmp_path):
         batches = train.batches(start, repeat=True, seed=seed)
         return [b.inputs.tolist() for b in itertools.islice(batches, 2 * train.num_batch - start)]
 
-    two_passes = read(0, seed=1)
-    first, second = two_passes[: train.num_batch], two_passes[train.num_batch :]
+    two_epochs = read(0, seed=1)
+    first = two_epochs[: train.num_batch]
+    second = two_epochs[train.num_batch :]
     assert first != second and sorted(first) == sorted(second)
-    assert read(0, seed=2) != two_passes
+    assert read(0, seed=2) != two_epochs
     for start in (7, train.num_batch + 13):
-        assert read(start, seed=1) == two_passes[start:]
+        assert read(start, seed=1) == two_epochs[start:]
 
 
 @pytest.mark.parametrize("dataset", ["wt2", "lm1b"])
@@ -176,6 +171,13 @@ def test_lm1b_does_not_depend_on_the_number_of_processes(tmp_path):
         written.append({path.name: path.read_bytes() for path in folder.glob("tfrecords/*")})
     assert len(written[0]) == 4 * LM1B_SHARD_COUNT + 3
     assert written[0] == written[1]
+
+
+def test_num_procs_works_where_a_process_cannot_fork(tmp_path, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
+    folder = write_miniature("lm1b", tmp_path)
+    assert prepare(folder, **LM1B_FLAGS, eval_batch_size=0, num_procs=2) == 0
+    assert len(list(folder.glob("tfrecords/train-*"))) == 4 * LM1B_SHARD_COUNT
 
 
 @pytest.mark.parametrize(

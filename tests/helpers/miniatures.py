@@ -17,16 +17,22 @@ _PHRASES = (
 
 
 def sentences(count, seed=0):
-    """Tokenized lines from a small grammar, which a model learns in a few steps."""
+    """Returns tokenized lines from a small grammar, which a model learns in a few steps."""
     rng = random.Random(seed)
     return [" ".join(rng.choice(choices) for choices in _PHRASES) for _ in range(count)]
 
 
 def prose(count, seed=0):
-    """Lines of about 55 characters, no two of which are alike."""
+    """Returns lines of about 55 characters, no two of which are alike."""
     rng = random.Random(seed)
     words = [a + b + c for a in "bdklmnprst" for b in "aeiou" for c in ("", "n", "ra", "st")]
     return [" ".join(rng.choices(words, k=rng.randint(10, 18))) + "." for _ in range(count)]
+
+
+def long_prose(count, seed=0):
+    """Returns lines of about 110 characters, each of which is several runs of the overlap's."""
+    halves = prose(2 * count, seed)
+    return [f"{first} {second}" for first, second in zip(halves[::2], halves[1::2], strict=True)]
 
 
 def joined(lines):

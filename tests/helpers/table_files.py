@@ -1,6 +1,5 @@
-"""Tables in many forms, and the two ways to read one."""
+"""Tables in many forms, and reading one as `score` does and as `train` does."""
 
-import collections
 import csv
 import gzip
 import io
@@ -9,12 +8,13 @@ import tarfile
 import zipfile
 
 import pyarrow.parquet
+from corpora import documents
 from miniatures import sentences
 from xopen import xopen
 
-from transformer_xl.data.find_files import members
-from transformer_xl.data.readers.tables import Reading
-from transformer_xl.system import text_files
+from transformer_xl.config.corpus_options import CorpusConfig
+from transformer_xl.data.scored_input import InputOptions, open_scored_input
+from transformer_xl.system.text_files import MAX_SCORED_LENGTH
 
 TEXTS = ['"Stop," she said; "now"', "two\n\nlines | here", *sentences(30)]
 QUOTED = ['"{}"'.format(text.replace('"', '""')) for text in TEXTS]
@@ -22,23 +22,33 @@ PROSE = "".join(f"{text}\n" for text in TEXTS)
 
 
 def table(header=("id", "date", "text"), texts=TEXTS, **dialect):
-    writer = csv.writer(buffer := io.StringIO(), **dialect)
-    writer.writerows([header] if header else [])
-    writer.writerows((n, "2024-01-05", text) for n, text in enumerate(texts))
+    rows = [(number, "2024-01-05", text) for number, text in enumerate(texts)]
+    return as_csv([header, *rows] if header else rows, **dialect)
+
+
+def as_csv(rows, **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, **dialect).writerows(rows)
     return buffer.getvalue()
 
 
+def as_json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
 def json_lines(field="text"):
-    return "".join(json.dumps({"id": n, field: text}) + "\n" for n, text in enumerate(TEXTS))
+    return as_json_lines({"id": number, field: text} for number, text in enumerate(TEXTS))
 
 
 def parquet(**columns):
-    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO(), row_group_size=7)
+    buffer = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer, row_group_size=7)
     return buffer.getvalue()
 
 
 def zstd(text):
-    with xopen(buffer := KeptOpen(), "wb", format="zst", threads=0) as file:
+    buffer = KeptOpen()
+    with xopen(buffer, "wb", format="zst", threads=0) as file:
         file.write(text.encode())
     return buffer.getvalue()
 
@@ -49,14 +59,16 @@ class KeptOpen(io.BytesIO):
 
 
 def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return buffer.getvalue()
 
 
 def tarred():
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         archive.addfile(tarfile.TarInfo("a.txt"))
     return buffer.getvalue()
 
@@ -98,12 +110,13 @@ SAME_TEXT = {
 }
 
 
-def read(path, *fields, limit=text_files.MAX_SCORED_LENGTH, **flags):
-    with Reading(text_field=fields, **flags).records(str(path), limit) as table:
-        return [record.text for record in table]
+def scored_texts(path, *fields, limit=MAX_SCORED_LENGTH, **flags):
+    """Returns the text of each row that `score` would give."""
+    config = CorpusConfig(text_field=fields or None, **flags)
+    with open_scored_input(str(path), config, InputOptions(limit=limit)) as scored_input:
+        return [row.text for row in scored_input.rows()]
 
 
-def documents(path, *fields, left_out=None, **flags):
-    reading, found = Reading(text_field=fields, **flags), members(text_files.TextFile(path))
-    left_out = collections.Counter() if left_out is None else left_out
-    return ["".join(pieces) for file in found for pieces in reading.documents(file, left_out)]
+def table_documents(path, *fields, **flags):
+    """Returns the documents that `train` would read."""
+    return documents(path, text_field=fields or None, **flags)

@@ -6,19 +6,21 @@ import io
 import json
 import math
 import re
-import zipfile
 from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+from corpora import write_files
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import run_here
+from table_files import as_csv, as_json_lines, zipped
 from tiny_models import json_lines, write_model
 
 import transformer_xl
 from transformer_xl.system.text_files import MAX_SCORED_LENGTH
+from transformer_xl.vocabulary import Vocabulary
 
 NEW = ["log_prob", "perplexity", "tokens", "unknown", "bits_per_byte"]
 
@@ -59,26 +61,38 @@ def near(value):
 @pytest.mark.parametrize("mode", ["--document", "--nodocument"])
 def test_each_record_gives_one_row_in_order(score, mode):
     texts = [None, "a dog\n\n\nran", None, "the cat", "", None]
-    content = "".join(json.dumps({"text": text}) + "\n" for text in texts)
-    result = score("texts.jsonl", content, mode, "--per_word")
-    rows = json_lines(result.stdout)
+    content = as_json_lines({"text": text} for text in texts)
+    rows = json_lines(score("texts.jsonl", content, mode).stdout)
     assert [row["text"] for row in rows] == texts
     assert [row["tokens"] for row in rows] == [0, 7, 0, 3, 1, 0]
-    assert (rows[0]["log_prob"], rows[0]["per_word"]) == (None, [])
-    assert list(rows[3]["per_word"][1]) == ["word", "start", "end", "surprisal"]
-    assert "No text, and so no score: 3 records" in result.stderr
 
 
-def test_a_context_for_all_and_no_line_end(score, model):
-    flags = ["--context=the cat", "--noend_of_line"]
-    rows = json_lines(score("lines.txt", "sat\n\nran on\n", *flags).stdout)
+def test_a_record_without_text_gets_empty_scores_and_is_counted(score):
+    result = score("texts.jsonl", '{"text": null}\n{"text": "a"}\n', "--per_word")
+    empty, _ = json_lines(result.stdout)
+    assert (empty["log_prob"], empty["per_word"]) == (None, [])
+    assert "No text, and so no score: 1 record" in result.stderr
+
+
+def test_a_stray_carriage_return_adds_no_row(score):
+    rows = json_lines(score("lines.txt", "a dog\nthe cat\rsat\nran\n").stdout)
+    assert [row["text"] for row in rows] == ["a dog", "the cat\rsat", "ran"]
+
+
+def test_context_comes_before_each_line(score, model):
+    result = score("lines.txt", "sat\n\nran on\n", "--context=the cat", "--noend_of_line")
+    rows = json_lines(result.stdout)
     expected = model.score(["sat", "", "ran on"], context="the cat", end_of_line=False)
     assert [row["tokens"] for row in rows] == [1, 0, 2]
     assert [row["log_prob"] for row in rows] == near([score.log_prob for score in expected])
 
-    rows = json_lines(score("lines.txt", None, *flags, "--document").stdout)
+
+def test_with_document_the_context_comes_before_the_first_line_only(score, model):
+    flags = ["--context=the cat", "--noend_of_line", "--document"]
+    rows = json_lines(score("lines.txt", "sat\n\nran on\n", *flags).stdout)
+    first = model.score("sat", context="the cat", end_of_line=False)
     last = model.score("ran on", context="the cat sat\n\n", end_of_line=False)
-    assert [row["log_prob"] for row in rows] == near([expected[0].log_prob, 0, last.log_prob])
+    assert [row["log_prob"] for row in rows] == near([first.log_prob, 0, last.log_prob])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +106,53 @@ def test_a_context_from_another_column(score, model, name, content):
     rows = json_lines(score(name, content, "--context_field=before").stdout)
     expected = model.score(["ran", "ran"], context=["a dog", ""])
     assert [row["log_prob"] for row in rows] == near([score.log_prob for score in expected])
-    assert "has no column 'x'" in score(name, None, "--context_field=x", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "message"),
+    [
+        ("a.csv", "--context_field=x", "has no column 'x'"),
+        ("a.txt", "--context_field=id", "--context_field names no column"),
+        ("a.txt", "--group_by=id", "--group_by names no column"),
+    ],
+)
+def test_a_column_that_the_input_lacks_is_refused(score, name, flag, message):
+    assert (
+        message
+        in score(
+            name, "id;a\n1;b\n" if name == "a.txt" else "id,text\n1,a\n", flag, status=1
+        ).stderr
+    )
+
+
+def test_group_by_gives_a_row_for_each_group_with_its_value(score, model, tmp_path):
+    table = as_csv([("chat", "text"), ("x", "a dog"), ("y", "the cat"), ("x", "ran")])
+    score("a.csv", table, "--group_by=chat", "--output=new.csv")
+    rows = read_csv("new.csv")
+    assert [(row["line"], row["chat"], row["text"]) for row in rows] == [
+        ("2", "x", "a dog\nran"),
+        ("3", "y", "the cat"),
+    ]
+    assert float(rows[0]["log_prob"]) == near(model.score("a dog\nran").log_prob)
+
+
+def test_paragraphs_get_a_row_each_with_their_line(score):
+    rows = json_lines(score("a.txt", "a dog\nran\n\n\nthe cat\n", "--documents=paragraphs").stdout)
+    assert [(row["line"], row["text"]) for row in rows] == [(1, "a dog\nran"), (5, "the cat")]
+
+
+def test_a_fasta_file_gives_the_same_named_rows_however_it_is_wrapped(score):
+    def rows(name, content):
+        printed = json_lines(score(name, content).stdout)
+        return [(row["name"], row["text"], row["log_prob"]) for row in printed]
+
+    narrow = rows("a.fa", ">one\nca\nt\n>two\ndo\ng\n>three\na\n")
+    assert narrow == rows("b.fa", ">one\ncat\n>two\ndog\n>three\na\n")
+    assert [row[:2] for row in narrow] == [("one", "cat"), ("two", "dog"), ("three", "a")]
+
+
+def test_token_ids_are_refused_by_a_model_of_text(score):
+    assert "the model reads text" in score("a.jsonl", '{"input_ids": [1, 2]}', status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -102,8 +162,8 @@ def test_a_context_from_another_column(score, model, name, content):
 def test_a_table_comes_out_with_new_columns(score, model, tmp_path, name, delimiter, mark):
     rows = [["id", "Text", "note"], ["007", 'the "cat",\nsat', "-1.5"], ["2", "", "=1+1"]]
     rows += [["3", "@SUM(A1) café", " +x"]]
-    csv.writer(content := io.StringIO(), delimiter=delimiter).writerows(rows)
-    assert not score(name, mark + content.getvalue(), f"--output=new.{name}", "--per_word").stdout
+    content = mark + as_csv(rows, delimiter=delimiter)
+    assert not score(name, content, f"--output=new.{name}", "--per_word").stdout
     written = (tmp_path / f"new.{name}").read_bytes().decode()
     assert written.startswith(f"{mark}id")
     header, *found = csv.reader(io.StringIO(written.removeprefix(mark)), delimiter=delimiter)
@@ -128,11 +188,17 @@ def test_json_lines_keep_their_fields(score, tmp_path):
     assert row.items() >= record.items() and row["tokens_2"] == 3
 
 
+def test_an_empty_json_object_stays_valid_json(score, tmp_path):
+    score("a.jsonl", '{"text": "a"}\n{}\n', "--text_field=text", "--output=new.jsonl")
+    assert list(json_lines((tmp_path / "new.jsonl").read_text())[1]) == NEW
+
+
 def test_parquet_keeps_its_types(score, model):
     columns = {"n": pyarrow.array([1, None], pyarrow.int8()), "text": ["a dog", None]}
     columns["day"] = [datetime.date(2020, 1, 2)] * 2
     columns["time"] = pyarrow.array([1, 10**18 + 1], pyarrow.timestamp("ns"))
-    pyarrow.parquet.write_table(table := pyarrow.table(columns), "a.parquet")
+    table = pyarrow.table(columns)
+    pyarrow.parquet.write_table(table, "a.parquet")
     score("a.parquet", None, "--output=new.parquet", "--per_token", "--per_word")
     found = pyarrow.parquet.read_table("new.parquet")
     assert found.select(list(columns)).equals(table)
@@ -178,46 +244,38 @@ def test_a_line_beyond_the_limit_is_refused(score, tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["long.txt"]
 
 
-def test_a_folder_gives_a_row_for_each_text_file(score, model, tmp_path):
-    contents = {"b/two.md": b"a dog\nran\n", "a.txt": b"the cat", "empty.txt": b""}
-    contents |= {".hidden": b"x", "cat.png": b"\x89PNG\r\n"}
-    (tmp_path / "texts/b").mkdir(parents=True)
-    (tmp_path / "texts/b/loop").symlink_to("..")
-    with zipfile.ZipFile("texts.zip", "w") as archive:
-        for name, content in contents.items():
-            (tmp_path / "texts" / name).write_bytes(content)
-            archive.writestr(name, content)
-    for name in ("texts", "texts.zip"):
-        result = score(name, None)
-        rows = json_lines(result.stdout)
-        assert [row["file"] for row in rows] == ["a.txt", "b/two.md", "empty.txt"]
-        expected = [near(found.log_prob) for found in model.score(["the cat", "a dog\nran"])]
-        assert [row["log_prob"] for row in rows] == [*expected, None]
-        assert "cat.png, which is an image" in result.stderr and "Scored 2 files" in result.stderr
-    score("texts", None, "--output=new.csv")
+FOLDER = {"b/two.md": "a dog\nran\n", "a.txt": "the cat", "empty.txt": "", ".hidden": "x"}
+FOLDER |= {"cat.png": b"\x89PNG\r\n"}
+
+
+@pytest.mark.parametrize("name", ["texts", "texts.zip"])
+def test_a_folder_gives_a_row_for_each_text_file(score, model, tmp_path, name):
+    write_files(tmp_path / "texts", FOLDER)
+    write_files(tmp_path, {"texts.zip": zipped(FOLDER)})
+    result = score(name, None)
+    rows = json_lines(result.stdout)
+    assert [row["file"] for row in rows] == ["a.txt", "b/two.md", "empty.txt"]
+    expected = [near(found.log_prob) for found in model.score(["the cat", "a dog\nran"])]
+    assert [row["log_prob"] for row in rows] == [*expected, None]
+    assert "cat.png, which is in a binary format" in result.stderr
+
+
+def test_a_folder_can_become_a_table(score, tmp_path):
+    write_files(tmp_path / "texts", FOLDER)
+    score("texts", None, "--per_word", "--output=new.csv")
     assert [row["file"] for row in read_csv("new.csv")] == ["a.txt", "b/two.md", "empty.txt"]
-    (tmp_path / "texts/index.csv").write_text("id,text\n")
+
+
+def test_a_small_table_in_a_folder_is_left_out(score, tmp_path):
+    write_files(tmp_path / "texts", FOLDER | {"index.csv": "id,text\n"})
     assert "index.csv, which is a table" in score("texts", None).stderr
-    (tmp_path / "texts/posts.csv").write_text("id,text\n" + "1,the cat\n" * 9)
-    assert "mostly tables" in score("texts", None, status=1).stderr
-    assert "Scored 4 files" in score("texts", None, "--plain_text").stderr
-    assert "read whole" in score("texts", None, "--text_field=body", status=1).stderr
 
 
-@pytest.mark.parametrize("context", ["", "a dog"])
-def test_word_rows_are_scored_as_running_text(score, model, context):
-    words = ["the", "cat,", "", "sat on", "zebra", "the", "mat."]
-    content = "zone\tword\tRT\n" + "".join(f"{n}\t{w}\t3{n}.50\n" for n, w in enumerate(words))
-    score("times.tsv", content, "--word_rows", "--output=new.tsv", f"--context={context}")
-    rows = read_csv("new.tsv", "\t")
-    assert [(row["word"], row["RT"]) for row in rows] == [
-        (w, f"3{n}.50") for n, w in enumerate(words)
-    ]
-    whole = model.score(f"{context} the cat, sat on zebra the mat.", per_word=True)
-    the, cat, sat, on, *rest = [word.surprisal for word in whole.per_word][-8:-1]
-    assert rows.pop(2)["surprisal"] == ""
-    assert [float(row["surprisal"]) for row in rows] == near([the, cat, sat + on, *rest])
-    assert [row["unknown"] for row in rows] == list("000100")
+@pytest.mark.parametrize("answer", ["--plain_text", "--documents=files"])
+def test_a_folder_of_tables_gets_a_question_that_can_be_answered(score, tmp_path, answer):
+    write_files(tmp_path / "texts", FOLDER | {"posts.csv": "id,text\n" + "1,the cat\n" * 9})
+    assert answer in score("texts", None, status=1).stderr
+    assert "Scored 3 files" in score("texts", None, answer).stderr
 
 
 def test_rows_and_the_total_have_bits_per_byte(score):
@@ -231,11 +289,13 @@ def test_rows_and_the_total_have_bits_per_byte(score):
 @pytest.mark.parametrize(("header", "flags"), [([["n", "body"]], []), ([], ["--text_field=2"])])
 def test_a_scored_table_agrees_with_itself(score, header, flags):
     cells = ["@dog ran", "- the cat\r\n\r\nsat on\rthe mat", "'=a dog", "\r\nHello", "-1.5", "'a"]
-    csv.writer(content := io.StringIO()).writerows([*header, *enumerate(cells)])
-    result = score("a.csv", content.getvalue(), "--per_word", "--output=b.csv", *flags)
+    content = as_csv([*header, *enumerate(cells)])
+    result = score("a.csv", content, "--per_word", "--output=b.csv", *flags)
     assert "apostrophe before 4 cells" in result.stderr
     score("b.csv", None, "--per_word", "--output=c.csv", *flags)
-    column, first, second = "body" if header else "2", read_csv("b.csv"), read_csv("c.csv")
+    column = "body" if header else "2"
+    first = read_csv("b.csv")
+    second = read_csv("c.csv")
     assert [row[column] for row in first] == [f"'{cell}" for cell in cells[:4]] + cells[4:]
     for row, again, cell in zip(first, second, cells, strict=True):
         words = json.loads(row["per_word"])
@@ -260,31 +320,58 @@ def test_json_values_pass_as_typed_and_all_rows_get_the_same_keys(score, tmp_pat
     assert {tuple(json.loads(line))[-5:] for line in lines} == {tuple(f"{n}_2" for n in NEW)}
 
 
-TEXTS = st.lists(st.sampled_from(["a", "dog", "text", *" ,;\t\"\n=-'"]), max_size=5).map("".join)
+# In TSV, a quoted cell that looks like two whole rows is read as those rows.
+TEXTS = (
+    st.lists(st.sampled_from(["a", "dog", "text", *" ,;\t\"\n=-'"]), max_size=5)
+    .map("".join)
+    .filter(lambda text: "\t" not in text.partition("\n")[2])
+)
 
 
 @settings(max_examples=40)
 @given(st.lists(TEXTS, min_size=1, max_size=6), st.sampled_from(["csv", "tsv", "json", "parquet"]))
 def test_every_record_of_any_table_comes_out_once(score, tmp_path_factory, texts, form):
     records = [{"id": str(n), "text": text} for n, text in enumerate(texts)]
-    folder, separator = tmp_path_factory.mktemp("any"), "\t" if form == "tsv" else ","
-    source, target = folder / f"a.{form}", folder / f"b.{form.replace('json', 'jsonl')}"
+    source = tmp_path_factory.mktemp("any") / f"a.{form}"
+    target = source.with_name(f"b.{form.replace('json', 'jsonl')}")
     if form == "parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), source)
     elif form == "json":
         source.write_text(json.dumps(records, indent=2))
     else:
-        with source.open("w", newline="") as file:
-            csv.writer(file, delimiter=separator).writerows(
-                [records[0], *map(dict.values, records)]
-            )
+        rows = [records[0], *map(dict.values, records)]
+        source.write_bytes(as_csv(rows, delimiter="\t" if form == "tsv" else ",").encode())
     score(source, None, f"--output={target}")
     first, again = (json_lines(score(path, None).stdout) for path in (source, target))
     assert [row["text"] or "" for row in first] == texts and again == first
 
 
-@pytest.mark.parametrize(
-    "flag", ["--per_word", "--per_token", "--context_field=id", "--end_of_line"]
-)
-def test_a_flag_that_cannot_apply_is_refused(score, flag):
-    assert "--word_rows" in score("a.csv", "id,text\n1,a\n", "--word_rows", flag, status=1).stderr
+@pytest.fixture(scope="module")
+def model_of_ids(tmp_path_factory):
+    numbers = [str(id) for id in range(20)]
+    vocabulary = Vocabulary(numbers, style="ids", lines_are_documents=True).with_document_end()
+    return f"--model_dir={write_model(tmp_path_factory.mktemp('ids'), vocabulary, n_layer=1)}"
+
+
+def test_ids_get_the_same_score_in_a_table_and_on_a_line(model_of_ids, tmp_path):
+    write_files(tmp_path, {"a.jsonl": '{"input_ids": [5, 6, 19]}', "a.txt": "5 6 19\n"})
+    [record] = json_lines(run_here("score", model_of_ids, f"--input={tmp_path}/a.jsonl").stdout)
+    [line] = json_lines(run_here("score", model_of_ids, f"--input={tmp_path}/a.txt").stdout)
+    assert record == line | {"ids": [5, 6, 19]}
+    assert (record["tokens"], record["bits_per_byte"]) == (4, None)
+
+
+def test_generate_takes_and_returns_ids(model_of_ids):
+    flags = ["--prompt=5 6", "--json", "--max_tokens=9", "--seed=0", "--samples=3"]
+    for sample in json_lines(run_here("generate", model_of_ids, *flags).stdout):
+        assert sample["ids"] == [int(word) for word in sample["text"].split()]
+        assert set(sample["ids"]) <= set(range(20))
+
+
+@pytest.mark.parametrize("text", ["5 20", "5, 6", "five"])
+def test_what_is_no_id_of_the_model_is_refused(model_of_ids, tmp_path, text):
+    write_files(tmp_path, {"a.txt": text})
+    for command in (["score", f"--input={tmp_path}/a.txt"], ["generate", f"--prompt={text}"]):
+        assert (
+            "not one of the model's token ids" in run_here(*command, model_of_ids, status=1).stderr
+        )

@@ -11,8 +11,8 @@ from ..config.fields import Settings, setting
 from ..config.presets import AUTO, PresetConfig
 
 
-class Ignored(Settings):
-    """Accepted for the original's sake, without effect."""
+class IgnoredFlags(Settings):
+    """Accepted because NVIDIA's release accepts them, without effect."""
 
     num_core_per_host: int = setting(8, "Unused.")
     max_batch: int = setting(-1, "Unused.")
@@ -21,19 +21,26 @@ class Ignored(Settings):
 
 
 class PrepareSettings(CommandSettings):
+    """The flags of `prepare`."""
+
     preset: PresetConfig
     data: DataPaths
     corpus: CorpusConfig
     records: RecordConfig
-    ignored: Ignored
+    ignored: IgnoredFlags
 
     @classmethod
     def evaluates(cls, given: Mapping[str, Any]) -> bool:
+        """Records of the test split get a preset's context of evaluation."""
         return bool(given.get("eval_batch_size", RecordConfig.eval_batch_size))
 
 
 def prepare(settings: PrepareSettings) -> None:
-    flags, given = settings.corpus, CorpusConfig.among(settings.given)
+    """Tokenizes the corpus and writes its records. With --preset=auto, auto chooses the tokens."""
+    config = settings.corpus
+    given = CorpusConfig.among(settings.given)
     if settings.preset.preset == AUTO:
-        flags = CorpusConfig(**choose_tokens(settings.given)[0] | given)
-    data_utils.prepare(settings.data, flags, settings.records, bool(given.keys() & TOKEN_FLAGS))
+        token_flags, _ = choose_tokens(settings.given)
+        config = CorpusConfig(**token_flags | given)
+    chose_tokens = any(flag in given for flag in TOKEN_FLAGS)
+    data_utils.prepare(settings.data, config, settings.records, chose_tokens=chose_tokens)

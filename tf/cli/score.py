@@ -1,6 +1,8 @@
-"""The commands that run a trained model on text: `score` and `generate`."""
+"""The `score` command: the log-probability of each line, record or file."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 from ..config.inference_options import CacheConfig, ScoreConfig
 from ..config.model_options import DeviceConfig
@@ -10,9 +12,14 @@ from ..inference.score_file import score_file
 from ..system.errors import UserError
 from .model_flags import ModelSettings, load_model
 
-_CLASHES = {
-    "word_rows": ("per_word", "per_token", "end_of_line"),
-    "context_field": ("context", "document", "word_rows"),
+# For each flag, the flags that cannot apply beside it.
+_EXCLUDED_BY = {
+    "word_rows": ("per_word", "per_token", "end_of_line", "word_table", "document_separator"),
+    "word_table": ("per_word", "per_token"),
+    "context_field": (
+        *("context", "document", "word_rows"),
+        *("documents", "group_by", "document_separator"),
+    ),
 }
 
 
@@ -25,10 +32,24 @@ class ScoreSettings(ModelSettings):
 
 
 def score(settings: ScoreSettings) -> None:
-    if settings.cache.cache and not settings.score.document:
+    """Scores --input with the model, which is loaded only once the input has turned out usable."""
+    _require_compatible(settings.given)
+    make_scorer = functools.partial(caching_scorer, settings) if settings.cache.cache else None
+    load = functools.partial(load_model, settings)
+    score_file(load, settings.files, settings.input, settings.score, make_scorer)
+
+
+def _require_compatible(given: Mapping[str, Any]) -> None:
+    if given.get("cache") and not given.get("document"):
         raise UserError("--cache remembers the lines before, so it needs --document.")
-    for flag, others in _CLASHES.items():
-        if settings.given.get(flag) and (other := next(filter(settings.given.get, others), None)):
-            raise UserError(f"--{other} does not go with --{flag}. Leave one of them out.")
-    scorer = functools.partial(caching_scorer, settings) if settings.cache.cache else None
-    score_file(lambda: load_model(settings), settings.files, settings.input, settings.score, scorer)
+    if given.get("word_rows") and given.get("documents") not in (None, "files"):
+        raise UserError(
+            f"--documents={given['documents']} does not go with --word_rows. Divide the rows into"
+            " texts with --group_by."
+        )
+    if given.get("word_rows") and given.get("group_by") and given.get("document"):
+        raise UserError("--group_by scores each text of --word_rows alone. Leave --document out.")
+    for flag, excluded in _EXCLUDED_BY.items():
+        for other in excluded:
+            if given.get(flag) and given.get(other):
+                raise UserError(f"--{other} does not go with --{flag}. Leave one of them out.")

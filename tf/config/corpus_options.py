@@ -2,14 +2,20 @@
 
 import codecs
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 from ..system.errors import UserError
 from .fields import Settings, setting
 
 SPLITS = ("train", "valid", "test")
-EOS, UNK = "<eos>", "<unk>"
+MAX_VOCABULARY = 2**24  # This also keeps every id within four bytes of a record.
+DEFAULT_SEPARATOR = "<|endoftext|>"
+
+TOKEN_FLAGS = ("tokenizer", "vocabulary", "min_count", "max_vocab")
+# The flags that say how a user's own files are read. A standard data set takes none of them.
+READING_FLAGS = (
+    *("files", "valid_files", "test_files", "text_field", "plain_text"),
+    *("documents", "group_by", "document_separator"),
+)
 
 LM1B_VOCABULARY = "1b_word_vocab.txt"
 LM1B_SHARDS = (
@@ -20,12 +26,14 @@ LM1B_SHARDS = (
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """How NVIDIA's release tokenizes a data set. Its files always hold tokens between spaces."""
+
     folder: str
-    kind: str = "word"  # What a token stands for, though the files always hold spaced symbols.
-    style: str = "plain"  # How raw text is brought into the files' form; see Vocabulary.
+    kind: str = "word"  # What those tokens stand for; see `Vocabulary`.
+    style: str = "plain"  # How raw text is brought into the form of the files; see `Vocabulary`.
     counted: tuple[str, ...] = SPLITS  # The splits that the vocabulary comes from.
-    line_start: str = ""
-    line_end: str = EOS
+    line_start: str = ""  # The token that each line gets before it,
+    line_end: str = "<eos>"  # and the one that it gets after it.
     lower_case: bool = False
     cutoffs: tuple[int, ...] = ()
 
@@ -47,11 +55,7 @@ DATASETS = {
     ),
     "custom": Dataset("", counted=("train",)),
 }
-
-
-MAX_VOCABULARY = 2**24  # Also keeps every id within four bytes of a record.
-AT_THE_END = "end"
-TOKEN_FLAGS = ("tokenizer", "vocabulary", "min_count", "max_vocab")
+DATASETS_OF_WORDS = ("wt103", "wt2", "ptb")  # Any tokenizer can read their files as text.
 
 
 class DataPaths(Settings):
@@ -61,7 +65,7 @@ class DataPaths(Settings):
 
     data_dir: str = setting("", "A corpus folder, its tfrecords folder, or one file.", path=True)
     record_info_dir: str = setting(
-        "", "Folder of record_info-*.json, if not the tfrecords folder.", path=True
+        "", "The folder of record_info-*.json, if that is not the tfrecords folder.", path=True
     )
     corpus_info_path: str = setting(
         "", "A corpus-info.json to use in place of the corpus's own.", path=True
@@ -69,122 +73,137 @@ class DataPaths(Settings):
 
 
 class CorpusConfig(Settings):
-    """Corpus (a flag left out has the value that `prepare` was given)."""
+    """Corpus (a flag that is left out has the value that `prepare` was given)."""
 
     KEPT = "start"
 
     dataset: str | None = setting(
-        None, "Whose rules the text follows; custom is any text.", choices=tuple(DATASETS)
+        None,
+        "The standard data set whose rules the text follows, or custom for any other text.",
+        choices=tuple(DATASETS),
     )
+
+    # Which files are read, and how.
+    files: tuple[str, ...] | None = setting(
+        None, "Read only the files that match this pattern, as in '*.py'.", repeated=True
+    )
+    valid_files: tuple[str, ...] | None = setting(
+        None, "The files that match this pattern are the valid split.", repeated=True
+    )
+    test_files: tuple[str, ...] | None = setting(
+        None, "The files that match this pattern are the test split.", repeated=True
+    )
+    encoding: str | None = setting(None, "The encoding of text that is not UTF-8 or UTF-16.")
+    text_field: tuple[str, ...] | None = setting(
+        None,
+        "A table's column of text, as in body or post.body. Repeat the flag to join several.",
+        repeated=True,
+    )
+    plain_text: bool | None = setting(
+        None, "Read CSV, JSON, FASTA and notebooks as they stand, like any other text."
+    )
+
+    # What one document is.
+    documents: str | None = setting(
+        None,
+        "What one document is. By default it is a plain file, a row of a table, or a line of a"
+        " sorted list.",
+        choices=("files", "lines", "paragraphs"),
+    )
+    group_by: tuple[str, ...] | None = setting(
+        None, "Rows with the same value in this column are one document.", repeated=True
+    )
+    document_separator: str | None = setting(
+        None, f"The text between two documents. By default it is {DEFAULT_SEPARATOR}; '' is none."
+    )
+
+    # How the text becomes ids.
     tokenizer: str | None = setting(
         None,
-        "The tokens of a custom corpus; a new one gets words.",
+        "The tokens of a custom corpus. auto chooses them, and any other run gets words.",
         choices=("word", "char", "byte", "bpe"),
     )
-    cutoffs: tuple[int, ...] | None = setting(
-        None, "Ids at which the softmax's clusters start, as in 2000,10000; 0 for none.", minimum=0
-    )
-    encoding: str | None = setting(None, "Encoding of text that is not UTF-8 or UTF-16.")
     vocabulary: str | None = setting(
         None, "Use the ids of this model folder, word list or tokenizer.json.", path=True
     )
-    min_count: int | None = setting(None, "Words rarer than this in train become <unk>.", minimum=1)
+    min_count: int | None = setting(
+        None, "Words that occur less often than this in train become <unk>.", minimum=1
+    )
     max_vocab: int | None = setting(
         None,
-        "Most tokens in a word or bpe vocabulary; a new bpe one gets 8192.",
+        "The most tokens in a vocabulary of words or of bpe (by default 8192). For token ids, the"
+        " size of your tokenizer's vocabulary.",
         minimum=3,
         maximum=MAX_VOCABULARY,
     )
     add_words: bool | None = setting(
-        None, "Add the text's new words to a model's vocabulary; the old ones keep their ids."
+        None, "Add the text's new words to a model's vocabulary. The old words keep their ids."
     )
-    text_field: tuple[str, ...] | None = setting(
+    cutoffs: tuple[int, ...] | None = setting(
         None,
-        "A table's column of text, as in body or post.body. Several are joined.",
-        repeated=True,
+        "The ids at which the softmax's clusters start, as in 2000,10000; 0 is none.",
+        minimum=0,
     )
-    plain_text: bool | None = setting(None, "Read CSV and JSON as they stand, not as tables.")
-    files: tuple[str, ...] | None = setting(
-        None, "Read the files of the folder that match this pattern, as in '*.py'.", repeated=True
-    )
-    documents: str | None = setting(
-        None,
-        "What one document is. By default a file or a row, and a line of a sorted list.",
-        choices=("files", "lines", "paragraphs"),
-    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.plain_text and self.text_field:
+            raise UserError("Give only one of --text_field and --plain_text.")
+        if self.group_by and (self.documents or self.document_separator):
+            other = "documents" if self.documents else "document_separator"
+            raise UserError(f"--group_by and --{other} both say what a document is. Give only one.")
+        if self.documents == "files" and self.document_separator:
+            raise UserError("--documents=files keeps files whole. Leave --document_separator out.")
+
+    @property
+    def defines_documents(self) -> bool:
+        return bool(self.documents or self.group_by or self.document_separator)
 
 
 class RecordConfig(Settings):
     """Records (`train` and `eval` also work without them)."""
 
-    train_batch_size: int = setting(256, "Batch size of training; 0 skips the split.", minimum=0)
-    batch_chunk: int = setting(1, "Chunks that training cuts a batch into.", minimum=1)
-    valid_batch_size: int = setting(256, "Batch size of the valid split; 0 skips it.", minimum=0)
-    eval_batch_size: int = setting(
-        16, "Above 0, write only the test split; with 0, train and valid.", minimum=0
+    train_batch_size: int = setting(
+        256, "The batch size of training; 0 skips the train split.", minimum=0
     )
-    tgt_len: int = setting(70, "Tokens in a segment.", minimum=1, maximum=2**26)
-    num_passes: int = setting(10, "Rotated copies of the train split.", minimum=1, maximum=10_000)
-    num_shuffle: int = setting(4, "Shuffled copies of each lm1b shard.", minimum=1, maximum=100)
-    num_procs: int = setting(1, "Processes that share lm1b's shards.", minimum=1, maximum=1024)
+    batch_chunk: int = setting(1, "The micro-batches that training cuts a batch into.", minimum=1)
+    valid_batch_size: int = setting(
+        256, "The batch size of the valid split; 0 skips the split.", minimum=0
+    )
+    eval_batch_size: int = setting(
+        16,
+        "Above 0, write only the test split, with this batch size. With 0, write the others.",
+        minimum=0,
+    )
+    tgt_len: int = setting(70, "The tokens in a segment.", minimum=1, maximum=2**26)
+    num_passes: int = setting(
+        10,
+        "The epochs to write, each a rotated copy of the train split.",
+        minimum=1,
+        maximum=10_000,
+    )
+    num_shuffle: int = setting(4, "The shuffled copies of each lm1b shard.", minimum=1, maximum=100)
+    num_procs: int = setting(
+        1, "The processes that work on lm1b's shards.", minimum=1, maximum=1024
+    )
     seed: int = setting(0, "Fixes the rotations and the shuffles.", minimum=0)
 
     def batch_sizes(self) -> dict[str, int]:
-        """Of the splits to write."""
+        """Returns the batch size of each split that is to be written."""
         if self.eval_batch_size:
             return {"test": self.eval_batch_size}
-        streams, rest = divmod(self.train_batch_size, self.batch_chunk)
-        if rest:
+        micro_batch_size, remainder = divmod(self.train_batch_size, self.batch_chunk)
+        if remainder:
             raise UserError(
                 f"--batch_chunk={self.batch_chunk} does not divide"
                 f" --train_batch_size={self.train_batch_size}."
             )
-        sizes = {"train": streams, "valid": self.valid_batch_size}
+        sizes = {"train": micro_batch_size, "valid": self.valid_batch_size}
         return {split: size for split, size in sizes.items() if size}
 
 
-class Recipe(CorpusConfig):
-    """All that decides the ids of a text. `vocabulary` identifies a given one, wherever it now is.
-
-    With `grows`, that one gets the tokens that it lacks. With `counted_here`, its words were
-    counted in this text, which needs no rules for raw text. `held_out` is None for a sample by
-    content, the key of earlier ids for no more than they held out, or a release's AT_THE_END.
-    """
-
-    grows: bool | None = None
-    counted_here: bool | None = None
-    held_out: str | None = None
-
-    @classmethod
-    def read(cls, values: Mapping[str, Any]) -> "Recipe":
-        """From flags or from JSON. A flag that is off equals one that was left out."""
-        on: dict[str, Any] = {n: tuple(v) if type(v) is list else v for n, v in values.items() if v}
-        return cls(**on)
-
-    def checked(self) -> "Recipe":
-        names = ("min_count", "max_vocab", "add_words", "text_field", "files", "documents")
-        own_way = [name for name in names if getattr(self, name)]
-        own_way += ["tokenizer"] * (self.tokenizer != DATASETS[self.dataset or "custom"].kind)
-        if self.dataset != "custom" and own_way:
-            raise UserError(
-                f"The tokens of {self.dataset} are fixed. Flags such as --{own_way[0]} need"
-                " --dataset=custom, and a folder that was not prepared as another."
-            )
-        if self.add_words and not (self.vocabulary and self.tokenizer == "word"):
-            raise UserError(
-                "--add_words needs a model of words, named by --warm_start_path or --vocabulary."
-            )
-        if self.min_count and self.tokenizer != "word":
-            raise UserError(f"--min_count is for words, not for --tokenizer={self.tokenizer}.")
-        if self.max_vocab and self.tokenizer not in ("word", "bpe"):
-            raise UserError(f"--max_vocab is for word and bpe, not --tokenizer={self.tokenizer}.")
-        if self.max_vocab and self.tokenizer == "bpe" and self.max_vocab < 256:
-            raise UserError("--max_vocab must be at least 256 for bpe, one for each byte.")
-        return self
-
-
 def codec_name(encoding: str | None) -> str | None:
-    """Python's own name for what --encoding says."""
+    """Returns Python's own name for the encoding that --encoding names."""
     try:
         "".encode(encoding or "utf-8")  # Unlike `lookup`, this refuses codecs such as base64.
         return codecs.lookup(encoding).name if encoding else None

@@ -1,116 +1,249 @@
-"""Which blocks hold the same text, however it is cut, spaced, accented or marked up.
+"""Finds the passages of a corpus that repeat held-out text, by the measure of overlap.py."""
 
-Two kinds of piece are compared: passages, which survive new line ends, and lines, which survive a
-new order and are all that a short record has. A speaker's name, a number in front and a link are
-taken for lines of their own.
-"""
-
-import functools
-import html
 import itertools
-import re
-import string
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from ..tokenization.pieces import MARK
-from .documents import Documents
+from ..tokenization.special_tokens import DOCUMENT_END_CHAR
+from .blocks import lines_of
+from .decoded_text import DecodedText, byte_count, canonical
+from .overlap import (
+    MAX_OVERLAP,
+    RUN_BYTES,
+    RunIndex,
+    choose_stride,
+    comparable,
+    covered_fraction,
+    covered_fraction_of_each,
+    find_runs,
+)
 
-MIXERS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, 9, dtype=np.uint64)
+# A run is boilerplate, as a licence's are, if it occurs this many times as often as the average
+# run does, or in more than MAX_COPIES blocks.
+_BOILERPLATE_RATIO = 3
+_MAX_COPIES = 256
+# A block and its copies may be this fraction of the corpus, or the larger one of a small corpus.
+_MAX_GROUP_FRACTION = 0.04
+_MAX_SMALL_GROUP_FRACTION = 0.1
+_SMALL_GROUP_SIZE = 12_000
+_LONGEST_WHOLE_LINE = 128  # Bytes. A copy may start or end between the words of a longer line.
 
-_Chosen = tuple[Documents, np.ndarray, np.ndarray]  # Their blocks, and a mask of those.
-_PASSAGE, _LINE = 64, 20  # As many bytes in common are a copy, and no chance.
-# What train has more often is a template or a stock phrase, and tells nothing.
-_MOST_OF_A_PASSAGE, _MOST_OF_A_LINE = 50, 10
-_SIGNS = f" \t{string.punctuation}".replace(":", "").encode()
-_TAG, _ENTITY = re.compile(r"</?[a-zA-Z][^<>\n]{0,200}>"), re.compile(r"&#?\w{1,10};")
-_LINE_NUMBER = re.compile(rb"\n[0-9][0-9:]*(?=[^0-9:\r\n])")
-
-
-class Overlap:
-    """`copied` marks the `held` blocks that are mostly in `train` too."""
-
-    def __init__(self, held: _Chosen, train: _Chosen, *, by_line: bool = True) -> None:
-        owners, lengths, hashes = map(np.concatenate, zip(*_pieces(*held), strict=True))
-        self._train, (self._hashes, which) = train, np.unique(hashes, return_inverse=True)
-        uses = np.zeros(len(self._hashes), int)
-        for _, places in self._in_train():
-            np.add.at(uses, places, 1)
-        of_a_passage = min(_MOST_OF_A_PASSAGE, max(8, train[2].sum() // 4))
-        tells = uses[which] <= np.where(owners % 2, _MOST_OF_A_LINE * by_line, of_a_passage)
-        # A line that is too short to compare, such as a subtitle's times, counts for a third.
-        votes = tells * lengths * np.where(uses[which], 1, np.where(hashes, -1, -1 / 3))
-        by_kind = np.bincount(owners, votes, 2 * len(held[1]))
-        self.copied = (by_kind[::2] > 0) | (by_kind[1::2] > 0)
-        self._telling = owners[tells] // 2, which[tells]
-
-    def copies(self, of: np.ndarray) -> np.ndarray:
-        """The blocks of `train` that share text with these held blocks."""
-        (owners, which), tells = self._telling, np.zeros(len(self._hashes), bool)
-        tells[which[of[owners]]] = True
-        found = np.zeros(len(self._train[1]), bool)
-        for numbers, places in self._in_train() if tells.any() else ():
-            found[numbers[tells[places]]] = True
-        return found
-
-    def _in_train(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Blocks, and which of the hashes they have."""
-        likely, wanted = np.zeros(2**24, bool), self._hashes
-        likely[wanted[wanted > 0] >> np.uint64(40)] = True
-        for owners, _, hashes in _pieces(*self._train):
-            hits = np.flatnonzero(likely[hashes >> np.uint64(40)] & (hashes > 0))
-            places = np.searchsorted(wanted, hashes[hits]).clip(max=len(wanted) - 1)
-            same = wanted[places] == hashes[hits]
-            yield owners[hits[same]] // 2, places[same]
+# Turns a text into what a model reads of it. A word model, for example, reads some words as <unk>.
+Respell = Callable[[str], str]
 
 
-def _pieces(
-    documents: Documents, blocks: np.ndarray, chosen: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Twice their block's number, and one more for a line; their lengths; their hashes.
+class Passage(NamedTuple):
+    """All of a block, or some of its lines. `size` leaves out white space, as a block's does."""
 
-    One passage in sixteen is taken, picked by its own first bytes. A short line's hash is 0.
+    block: int  # The block's index.
+    start: int
+    stop: int
+    size: int
+
+
+class BlockText:
+    """The blocks of a text, in order, as they are compared with other text."""
+
+    def __init__(
+        self, decoded: DecodedText, blocks: np.ndarray, respell: Respell | None = None
+    ) -> None:
+        self.blocks = blocks
+        self._decoded = decoded
+        self._respell = respell
+        starts_document = np.append(True, blocks["ends_document"][:-1])
+        self.is_whole_document = np.logical_and(starts_document, blocks["ends_document"])
+
+    def units(self, indices: np.ndarray | slice = slice(None)) -> Iterator[str]:
+        """Yields the text of some blocks, in which each block is one unit for `find_runs`."""
+        chosen = self.blocks[indices]
+        for first in range(0, len(chosen), 2**16):  # A copy of all would take much memory.
+            as_documents = chosen[first : first + 2**16].copy()
+            as_documents["ends_document"] = True
+            text = self._decoded.text(as_documents, DOCUMENT_END_CHAR)
+            yield from respelt(text, self._respell)
+
+    def whole(self, block: int) -> Passage:
+        start, stop, _, size, _ = self.blocks[block].item()
+        return Passage(block, start, stop, size)
+
+    def lines_that_match(self, block: int, index: RunIndex, keys: np.ndarray | None) -> Passage:
+        """Returns the lines of a block from its first to its last run that `index` has.
+
+        With `keys`, only those of the index count. A short document is never cut.
+        """
+        whole = self.whole(block)
+        if self.is_whole_document[block]:
+            return whole
+        lines = list(lines_of(self._decoded, whole.start, whole.stop, _LONGEST_WHOLE_LINE))
+        texts = [self._respell(line.decode()) if self._respell else line.decode() for line in lines]
+        runs = np.concatenate(list(find_runs(["".join(texts)], index.stride)))
+        matched, matched_keys = index.match(runs)
+        if keys is not None:
+            matched = matched[np.isin(matched_keys, keys)]
+        if not len(matched):
+            return whole
+
+        # The copy begins after the start of the last sampled run that does not match.
+        line_ends = np.cumsum([len(comparable(text)) for text in texts])
+        first_line = 0
+        stop_line = len(lines)
+        if matched[0] > 0:
+            first_line = int(line_ends.searchsorted(runs["start"][matched[0] - 1] + 1, "right"))
+        if matched[-1] + 1 < len(runs):
+            last_byte = runs["start"][matched[-1] + 1] + RUN_BYTES - 2
+            stop_line = int(line_ends.searchsorted(last_byte, "right")) + 1
+        start = whole.start + sum(map(len, lines[:first_line]))
+        data = b"".join(lines[first_line:stop_line])
+        return Passage(block, start, start + len(data), len(canonical(data)))
+
+
+def respelt(text: Iterator[str], respell: Respell | None) -> Iterator[str]:
+    """Applies `respell` to each unit of a text."""
+    if respell is None:
+        return text
+    return (DOCUMENT_END_CHAR.join(map(respell, piece.split(DOCUMENT_END_CHAR))) for piece in text)
+
+
+class CopyFinder:
+    """Knows where else in a text its `candidates` occur, which are indices of blocks."""
+
+    def __init__(self, text: BlockText, candidates: np.ndarray) -> None:
+        self._text = text
+        self._candidates = np.unique(candidates)
+        stride = choose_stride(byte_count(text.blocks[self._candidates]), byte_count(text.blocks))
+        self._index = RunIndex(text.units(self._candidates), stride)
+        runs = self._index.runs
+        count = len(self._candidates)
+        self._first_runs = runs["unit"].searchsorted(np.arange(count + 1))
+        total = text.blocks["size"].sum()
+        small_group_size = min(_SMALL_GROUP_SIZE, _MAX_SMALL_GROUP_FRACTION * total)
+        self._max_group_size = max(_MAX_GROUP_FRACTION * total, small_group_size)
+
+        block_counts, self._hit_keys, self._hit_blocks = self._search()
+        run_counts = block_counts[self._index.keys]
+        most_copies = min(_BOILERPLATE_RATIO * run_counts.mean(), _MAX_COPIES) if len(runs) else 0
+        self._is_boilerplate = run_counts > most_copies
+        self._overlap = covered_fraction_of_each(runs, run_counts > 1, count)
+        self._boilerplate = covered_fraction_of_each(runs, self._is_boilerplate, count)
+
+    def _search(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns in how many blocks each key occurs, and the pairs of key and block, by key."""
+        block_count = len(self._text.blocks)
+        counts = np.zeros(self._index.key_count, np.int64)
+        pairs = []
+        for runs in find_runs(self._text.units(), self._index.stride):
+            matched, keys = self._index.match(runs)
+            found = np.unique(keys * block_count + runs["unit"][matched])
+            np.add.at(counts, found // block_count, 1)
+            pairs.append(found[counts[found // block_count] <= _MAX_COPIES])
+        keys, blocks = np.divmod(np.sort(np.concatenate(pairs)), block_count)
+        return counts, keys, blocks
+
+    def group_of(self, block: int) -> list[Passage] | None:
+        """Returns a candidate and the copies that must be held out with it for a low overlap.
+
+        None means that the candidate cannot be held out: too much of it is boilerplate or is
+        scattered over the text, or its copies are too large.
+        """
+        number = int(self._candidates.searchsorted(block))
+        if self._overlap[number] <= MAX_OVERLAP:
+            return [self._text.whole(block)]
+        if self._boilerplate[number] > MAX_OVERLAP:
+            return None
+
+        own = slice(self._first_runs[number], self._first_runs[number + 1])
+        keys = self._index.keys[own]
+        is_boilerplate = self._is_boilerplate[own]
+        hit_runs, hit_blocks = self._hits_of(keys, ~is_boilerplate)
+        copies, shared_fractions = _copies_among(hit_blocks, len(keys))
+        stays_in_train = is_boilerplate.copy()
+        stays_in_train[hit_runs[~np.isin(hit_blocks, [block, *copies])]] = True
+        if covered_fraction(self._index.runs[own], stays_in_train) > MAX_OVERLAP:
+            return None
+
+        sizes = self._text.blocks["size"]
+        shared_sizes = shared_fractions * sizes[block]
+        copy_sizes = np.where(self._text.is_whole_document[copies], sizes[copies], shared_sizes)
+        if copy_sizes.sum() > self._max_group_size:
+            return None
+        others = (int(copy) for copy in copies if copy != block)
+        passages = [self._text.lines_that_match(copy, self._index, keys) for copy in others]
+        return [self._text.whole(block), *passages]
+
+    def _hits_of(self, keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each occurrence of the `wanted` keys, as an index into `keys` and a block."""
+        indices = np.flatnonzero(wanted)
+        firsts = self._hit_keys.searchsorted(keys[indices])
+        counts = self._hit_keys.searchsorted(keys[indices], "right") - firsts
+        offsets = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        return np.repeat(indices, counts), self._hit_blocks[np.repeat(firsts, counts) + offsets]
+
+
+def _copies_among(hit_blocks: np.ndarray, run_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the blocks that have over a tenth of a candidate's runs, and the fraction of each.
+
+    A copy may reach into the block before or after, so any run that is shared there counts too.
     """
-    numbers, each = np.flatnonzero(chosen), blocks[chosen]
-    each["is_last"] = True
-    for text in itertools.chain([""], documents.text(each, f"{MARK}\n")):
-        data = _letters(text).encode().replace(MARK.encode(), b"\xff")  # No UTF-8 has that byte.
-        byte = np.frombuffer(data, np.uint8)
-        breaks = np.flatnonzero((byte == ord("\n")) | (byte == 0xFF))
-        stops = breaks - np.arange(len(breaks))  # Of the lines, once the breaks are taken out.
-        ends, lines = stops[byte[breaks] == 0xFF], np.diff(stops, prepend=0)
-        byte = np.frombuffer(data := data.translate(None, b"\n\xff") + bytes(8), np.uint8)
-
-        count = max(0, len(data) - 8 - _PASSAGE + 1)
-        picks = sum(byte[n : n + count] * np.uint8(k) for n, k in enumerate((37, 101, 59, 151)))
-        passages, lines, stops = np.flatnonzero(picks < 16), lines[lines > 0], stops[lines > 0]
-        starts = np.append(passages, stops - lines)
-        lengths = np.append(np.full(len(passages), _PASSAGE), lines)
-        first, last = (ends.searchsorted(at, "right") for at in (starts, starts + lengths - 1))
-
-        # Eight words, spread evenly, are all of a passage and enough of a longer line.
-        places = starts[:, None] + np.maximum(lengths - 8, 0)[:, None] * np.arange(8) // 7
-        words = np.ndarray(len(data) - 7, np.uint64, data, strides=(1,))[places]
-        hashes = np.where(lengths < _LINE, 0, (words ^ words >> np.uint64(29)) @ MIXERS)
-        owners = 2 * numbers[first] + (np.arange(len(starts)) >= len(passages))
-        yield owners[first == last], lengths[first == last], hashes[first == last]
-        numbers = numbers[len(ends) :]
+    blocks, shared = np.unique(hit_blocks, return_counts=True)
+    copies = blocks[shared > MAX_OVERLAP * run_count]
+    is_copy = np.isin(blocks, np.concatenate([copies - 1, copies, copies + 1]))
+    return blocks[is_copy], shared[is_copy] / run_count
 
 
-def _letters(text: str) -> str:
-    """What editions of a text share: its letters and digits, without case, accents or tags."""
-    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), _TAG.sub("", text))
-    data = f"\n{text}".replace(" http", "\nhttp").encode().translate(None, _SIGNS)
-    data = _LINE_NUMBER.sub(lambda number: number[0] + b"\n", data)
-    text = unicodedata.normalize("NFKD", data.decode()).casefold()
-    codes = np.frombuffer(text.replace(":", "\n").replace("\r", "\n").encode("utf-16-le"), "<u2")
-    return codes[_is_kept().take(codes)].tobytes().decode("utf-16-le")
+def passages_that_repeat(
+    text: BlockText, held_out: RunIndex, is_telling: np.ndarray, min_fraction: float
+) -> list[Passage]:
+    """Returns the passages of `text` that repeat a given held-out text.
+
+    A block has one if over `min_fraction` of its runs have keys that `is_telling` marks.
+    """
+    run_counts = np.zeros(len(text.blocks), np.int32)
+    telling_counts = np.zeros(len(text.blocks), np.int32)
+    for runs in find_runs(text.units(), held_out.stride):
+        matched, keys = held_out.match(runs)
+        np.add.at(run_counts, runs["unit"], 1)
+        np.add.at(telling_counts, runs["unit"][matched[is_telling[keys]]], 1)
+    blocks = np.flatnonzero(telling_counts > min_fraction * run_counts).tolist()
+    return [text.lines_that_match(block, held_out, None) for block in blocks]
 
 
-@functools.cache
-def _is_kept() -> np.ndarray:
-    """For each unit of UTF-16. What takes two of them counts as a letter."""
-    units = map(chr, range(2**16))
-    return np.array([c.isalnum() or "\ud800" <= c <= "\udfff" or c in ("\n", MARK) for c in units])
+def overlap_of_each(text: BlockText, train: Iterable[str], train_bytes: int) -> np.ndarray:
+    """Returns the overlap of each block of `text` with a training text."""
+    index = RunIndex(text.units(), choose_stride(byte_count(text.blocks), train_bytes))
+    is_in_train = index.count_in(train)[index.keys] > 0
+    return covered_fraction_of_each(index.runs, is_in_train, len(text.blocks))
+
+
+def is_not_boilerplate(counts: np.ndarray) -> np.ndarray:
+    """Returns which keys of held-out text the training text has no more often than a copy would."""
+    return counts <= _BOILERPLATE_RATIO
+
+
+def as_blocks(blocks: np.ndarray, passages: list[Passage]) -> np.ndarray:
+    """Returns `passages` as an array of BLOCK, in the order of the text."""
+    fields = np.fromiter(itertools.chain(*sorted(passages)), np.int64).reshape(-1, 4)
+    indices, starts, stops, sizes = fields.T
+    result = blocks[indices]
+    result["ends_document"] &= stops == result["stop"]
+    result["start"] = starts
+    result["stop"] = stops
+    result["size"] = sizes
+    return result
+
+
+def without(blocks: np.ndarray, passages: list[Passage]) -> np.ndarray:
+    """Returns what is left of `blocks` without `passages`, each of which is in another block."""
+    indices = sorted(passage.block for passage in passages)
+    removed = as_blocks(blocks, passages)
+    before = blocks[indices]
+    before["stop"] = removed["start"]
+    before["ends_document"] = False
+    after = blocks[indices]
+    after["start"] = removed["stop"]
+    ends = np.concatenate([before, after])
+    ends = ends[ends["start"] < ends["stop"]]
+    ends.sort(order="start")
+    untouched = np.delete(blocks, indices)
+    return np.insert(untouched, untouched["start"].searchsorted(ends["start"]), ends)

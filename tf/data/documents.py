@@ -1,168 +1,255 @@
-"""A user's files as documents, and long documents as blocks.
+"""What one document is, for `train`, `eval` and `score` alike.
 
-The files are decoded once, into a scratch file, so only a few numbers for each block are in memory.
+    By default             a record: a plain file, a row of a table, a sequence, a notebook
+    --documents=files      all the records of a file, in order
+    --documents=lines      a line of a record. This is the default for a sorted list
+    --documents=paragraphs the lines between blank lines
+    --group_by=COLUMN      the rows of a table that share a value, in order
+    --document_separator   the text between two separators, by default `<|endoftext|>`
+
+A document may be far larger than memory, so documents are a stream of pieces.
 """
 
 import array
-import codecs
-import collections
+import functools
 import itertools
-import os
 import re
-import struct
 import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from zlib import crc32
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
+from ..config.corpus_options import DEFAULT_SEPARATOR
+from ..system.errors import UserError
+from ..system.text_files import TextFile, newline_of
+from .readers import registry
+from .readers.field_text import is_null, value_at
+from .readers.record import Record
+from .readers.record_reader import RecordReader, place_of
 
-from ..config.corpus_options import CorpusConfig
-from ..system.console import progress_bar
-from ..system.text_files import TextFile
-from ..tokenization.pieces import MARK
-from .readers.tables import TABLE_SUFFIXES, Reading
-from .sources import READ, Sources
-
-# `shown` counts the bytes that are not blank, and `is_last` is for the end of a document.
-BLOCK = np.dtype([(name, "i8") for name in ("start", "stop", "is_last", "shown", "hash")])
-
-_ROW = struct.Struct("5q")  # A BLOCK as a tuple.
-# In UTF-8 a curly quote is E2 80, and then one of these bytes.
-_PLAIN = bytes.maketrans(b"\x98\x99\x9c\x9d", b"''\"\"").lower()
-_CHUNK = 2**18
-_SHORTEST_BLOCK, _LONGEST_SHORTEST = 512, 4096  # A block is about twice its shortest length.
-_FEWEST_IN_A_LIST = 20
-_WORD = re.compile(rb"(?!\Z)[^ \r\n]{0,64}[\x80-\xbf]* {0,64}(?:\r\n?|\n)?")
+_FEWEST_LINES_IN_A_LIST = 20
+_LOOKAHEAD = 1024  # Characters. A boundary this close to the end of a piece may go on in the next.
 
 
-class Documents:
-    """The text of some files. `whole` has a BLOCK for each document, and `lists` counts lists."""
+class Piece(NamedTuple):
+    """A part of a document, or all of it."""
 
-    def __init__(
-        self,
-        sources: Sources,
-        files: Sequence[TextFile],
-        flags: CorpusConfig,
-        ledger: collections.Counter[str],
-        scratch: Path | None = None,
-    ) -> None:
-        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self.size, self.lists, found = 0, 0, array.array("q")
-        reading = Reading(flags.encoding, flags.text_field or (), flags.plain_text)
-        has_tables = any(file.suffix in TABLE_SUFFIXES for file in files)
-        for file in progress_bar("Reading", len(files), iterable=files, unit=" files", delay=1):
-            is_plain = has_tables and file.suffix not in TABLE_SUFFIXES
-            own = Reading(flags.encoding, plain_text=True) if is_plain else reading
-            is_table = own.is_table(file)
-            for pieces in own.documents(file, ledger, sources.columns):
-                start, stop = self._write(pieces, close=is_table or file is not files[-1])
-                is_list = not (flags.documents or is_table) and self._is_sorted(start, stop)
-                self.lists += is_list
-                edges = self._edges(start, stop, "lines" if is_list else flags.documents)
-                for a, b in itertools.pairwise(edges):
-                    shown = hash = 0
-                    for data in map(_evened, self.read(a, b)):
-                        shown, hash = shown + len(data), crc32(data, hash)
-                    found.extend((a, b, True, shown, hash) if shown else ())
-                    ledger[READ if shown else "blank lines between documents"] += b - a
-        self.whole = np.frombuffer(found, BLOCK)
-
-    def _write(self, pieces: Iterable[str], *, close: bool) -> tuple[int, int]:
-        """Returns where they start and stop, without the line end that closes them."""
-        start, data = self.size, b"\n"
-        for piece in pieces:
-            self._file.write(data := piece.replace(MARK, "\ufffd").encode())
-        stop = self._file.tell()
-        self.size = stop + self._file.write(b"\n" * (close and not data.endswith(b"\n")))
-        self._file.flush()
-        return start, stop
-
-    def read(self, start: int, stop: int) -> Iterator[bytes]:
-        for at in range(start, stop, _CHUNK):
-            yield os.pread(self._file.fileno(), min(_CHUNK, stop - at), at)
-
-    def _lines(self, start: int, stop: int, longest: int = _CHUNK) -> Iterator[bytes]:
-        """The lines with their ends. One that is longer than `longest` comes word by word."""
-        while start < stop:
-            data = next(self.read(start, stop))
-            lines = data.splitlines(keepends=True)
-            if start + len(data) < stop:  # The last one may go on.
-                lines = lines[:-1] or _WORD.findall(data)[:-1]
-            for line in lines:
-                start += len(line)
-                yield from _WORD.findall(line) if len(line) > longest else (line,)
-
-    def _is_sorted(self, start: int, stop: int) -> bool:
-        """Nearly, as programs sort in their own ways. Running text may have numbers in order."""
-        lines = filter(None, map(bytes.strip, self._lines(start, stop)))
-        rising = falling = 0
-        for a, b in itertools.pairwise(
-            x.translate(None, b"0123456789").lower() or x for x in lines
-        ):
-            rising, falling = rising + (a < b), falling + (a > b)
-            if min(rising, falling) > 3 + max(rising, falling) // 10:
-                return False
-        return max(rising, falling) >= _FEWEST_IN_A_LIST + 20 * min(rising, falling)
-
-    def _edges(self, start: int, stop: int, unit: str | None) -> Iterator[int]:
-        """Where the documents of this stretch, and the blank lines between them, part."""
-        yield (line_start := start)
-        for piece in self._lines(start, stop) if unit in ("lines", "paragraphs") else ():
-            is_blank_line, start = start == line_start and piece.isspace(), start + len(piece)
-            if piece.endswith((b"\n", b"\r")):
-                yield from (line_start, start) if is_blank_line else [start] * (unit == "lines")
-                line_start = start
-        yield stop
-
-    def blocks(self, shortest: int | None = None, *, by_line: bool = False) -> np.ndarray:
-        """Once a block is long enough, each line's own hash decides whether it ends there.
-
-        A short document stays whole, even `by_line`.
-        """
-        found = array.array("q")
-        for document in _ROW.iter_unpack(self.whole.data):
-            start, stop, _, length, _ = document
-            # By the document's own length, so that another file changes nothing.
-            fitting = min(max(power_of_two(length // 1024), _SHORTEST_BLOCK), _LONGEST_SHORTEST)
-            if length <= 8 * (least := shortest or fitting):
-                found.extend(document)
-                continue
-            at, size, hash, least = start, 0, 0, 0 if by_line else least
-            for line in self._lines(start, stop, 16 * least or _CHUNK):
-                shown = _evened(line)
-                at, size, hash = at + len(line), size + len(shown), crc32(shown, hash)
-                is_picked = size >= least and crc32(shown) * least < len(shown) << 32
-                if (is_picked or size >= 4 * least) and 0 < size < length:
-                    found.extend((start, at, False, size, hash))
-                    start, length, size, hash = at, length - size, 0, 0
-            found.extend((start, stop, True, size, hash))
-        return np.frombuffer(found, BLOCK)
-
-    def text(self, blocks: np.ndarray, ending: str | None) -> Iterator[str]:
-        """With an `ending`, each document is closed by a line end and then by that."""
-        return codecs.iterdecode(self.data(blocks, ending), "utf-8")
-
-    def data(self, blocks: np.ndarray, ending: str | None = None) -> Iterator[bytes]:
-        joined = bytearray()
-        for start, stop, is_last, _, _ in _ROW.iter_unpack(blocks.data):
-            for data in self.read(start, stop):
-                if len(joined) >= _CHUNK:
-                    yield bytes(joined)
-                    joined.clear()
-                joined += data
-            if is_last and ending is not None:
-                joined += b"\n" * (not joined.endswith(b"\n")) + ending.encode()
-        yield bytes(joined)
+    text: str
+    ends_document: bool
+    line: int  # Where it starts in its file.
+    record: Record  # The record that it came from.
 
 
-def _evened(data: bytes) -> bytes:
-    """What is measured and hashed, so that spacing, letter case and curly quotes change nothing."""
-    return data.translate(_PLAIN, b" \t\r\n\xe2\x80")
+def read_documents(
+    reader: RecordReader, file: TextFile, *, is_list: bool = False
+) -> Iterator[Piece]:
+    """Yields the documents of a file. Some may be blank.
+
+    With `is_list`, each line of plain text is a document unless a flag says otherwise.
+    """
+    config = reader.config
+    file_format = reader.format_of(file)
+    records = reader.records(file, file_format)
+    if config.group_by:
+        return _grouped(records, config.group_by, str(file), file_format)
+    if config.documents == "files":
+        return _joined(records)
+
+    pieces: Iterator[Piece] = itertools.chain.from_iterable(map(_pieces_of, records))
+    separator = (
+        DEFAULT_SEPARATOR if config.document_separator is None else config.document_separator
+    )
+    if separator:
+        pieces = _cut(pieces, functools.partial(_separator_boundary, separator))
+    unit = config.documents
+    if is_list and file_format is registry.PLAIN_TEXT and not config.defines_documents:
+        unit = "lines"
+    if unit:
+        pieces = _cut(pieces, functools.partial(_line_boundary, unit))
+    return pieces
 
 
-def power_of_two(number: int) -> int:
-    """The largest that is at most `number`, or 1."""
-    return 1 << max(0, number.bit_length() - 1)
+def is_sorted_list(reader: RecordReader, file: TextFile) -> bool:
+    """Returns whether a file is plain text whose lines are sorted, such as a list of names.
+
+    Read as one document, such a list would teach the model only its order.
+    """
+    if reader.config.defines_documents or reader.format_of(file) is not registry.PLAIN_TEXT:
+        return False
+    lines = (
+        line.strip()
+        for piece in next(registry.PLAIN_TEXT.read(file, reader.options)).text or ()
+        for line in piece.encode().splitlines()
+    )
+    # Running text may have line numbers or times in order, so digits do not count.
+    keys = (line.translate(None, b"0123456789").lower() or line for line in lines if line)
+    rising = 0
+    falling = 0
+    for first, second in itertools.pairwise(keys):
+        rising += first < second
+        falling += first > second
+        # Programs sort in their own ways, so a few lines may be out of order.
+        if min(rising, falling) > 3 + max(rising, falling) // 10:
+            return False
+    return max(rising, falling) >= _FEWEST_LINES_IN_A_LIST + 20 * min(rising, falling)
+
+
+def group_key(record: Record, columns: Sequence[str], place: str) -> tuple[str, ...]:
+    """Returns a row's values in the columns of --group_by."""
+    values = [value_at(record.fields, column, place) for column in columns]
+    for column, value in zip(columns, values, strict=True):
+        if is_null(value):
+            raise UserError(f"{place} has no value in {column!r}, which --group_by needs. Add one.")
+    return tuple(map(str, values))
+
+
+def _pieces_of(record: Record) -> Iterator[Piece]:
+    """Yields a record as one document."""
+    if record.text is None or isinstance(record.text, str):
+        yield Piece(record.text or "", True, record.line, record)
+        return
+    line = record.line
+    text = next(record.text, "")
+    newline = newline_of(text)
+    for following in record.text:
+        yield Piece(text, False, line, record)
+        if record.is_verbatim:
+            line += text.count(newline)
+        text = following
+    yield Piece(text, True, line, record)
+
+
+# Joining records.
+
+
+def _joined(records: Iterable[Record]) -> Iterator[Piece]:
+    """Yields all records as one document, in which each record starts a line."""
+    last = None
+    for record in records:
+        if last and not last.text.endswith("\n"):
+            last = last._replace(text="\n")
+            yield last
+        for piece in _pieces_of(record):
+            if piece.text:
+                last = piece._replace(ends_document=False)
+                yield last
+    if last:
+        yield last._replace(text="", ends_document=True)
+
+
+def _grouped(
+    records: Iterable[Record], columns: Sequence[str], source: str, file_format: registry.FileFormat
+) -> Iterator[Piece]:
+    """Yields a document for each value of `columns`. Its rows need not follow each other."""
+    # For each group, the line, the offset in the scratch file and the size of each of its rows.
+    rows_of: dict[tuple[str, ...], array.array[int]] = {}
+    holds_ids = False
+    with tempfile.TemporaryFile() as scratch:
+        for record in records:
+            if isinstance(record.text, str) and record.text:
+                key = group_key(record, columns, place_of(record, source, file_format))
+                row = (record.line, scratch.tell(), scratch.write(record.text.encode()))
+                rows_of.setdefault(key, array.array("q")).extend(row)
+                holds_ids |= record.holds_ids
+
+        def read_group(key: tuple[str, ...]) -> Iterator[Record]:
+            fields = dict(zip(columns, key, strict=True))
+            rows = rows_of[key]
+            for line, offset, size in zip(rows[0::3], rows[1::3], rows[2::3], strict=True):
+                scratch.seek(offset)
+                yield Record(line, scratch.read(size).decode(), fields, holds_ids=holds_ids)
+
+        for key in rows_of:
+            yield from _joined(read_group(key))
+
+
+# Cutting records.
+
+
+class _Boundary(NamedTuple):
+    """What lies between two documents. If it starts with a line end, the first one keeps that."""
+
+    pattern: re.Pattern[str]
+    starts_with_line_end: bool
+    newline: str
+
+
+def _newline_in(first_piece: Piece) -> str:
+    return newline_of(first_piece.text) if first_piece.record.is_verbatim else "\n"
+
+
+def _line_boundary(unit: str, first_piece: Piece) -> _Boundary:
+    if first_piece.record.holds_ids:
+        raise UserError(f"Token ids have no {unit}. Leave --documents={unit} out.")
+    newline = _newline_in(first_piece)
+    blank_lines = rf"(?:[^\S{newline}]*{newline})+" if unit == "paragraphs" else ""
+    return _Boundary(re.compile(newline + blank_lines), True, newline)
+
+
+def _separator_boundary(separator: str, first_piece: Piece) -> _Boundary:
+    """A separator such as `%` that has a line of its own is no separator in `50%`."""
+    anywhere, on_its_own_line = _separator_boundaries(separator, _newline_in(first_piece))
+    if separator == DEFAULT_SEPARATOR:
+        return anywhere
+    has_own_line = on_its_own_line.pattern.search(anywhere.newline + first_piece.text)
+    return on_its_own_line if has_own_line else anywhere
+
+
+@functools.cache
+def _separator_boundaries(separator: str, newline: str) -> tuple[_Boundary, _Boundary]:
+    space = rf"[^\S{newline}]*"
+    blank_lines = f"(?:{space}{newline})*"
+    anywhere = re.escape(separator) + blank_lines
+    own_lines = rf"{newline}(?:{space}{re.escape(separator)}{space}(?:{newline}|\Z){blank_lines})+"
+    return (
+        _Boundary(re.compile(anywhere), False, newline),
+        _Boundary(re.compile(own_lines), True, newline),
+    )
+
+
+def _cut(pieces: Iterable[Piece], boundary_for: Callable[[Piece], _Boundary]) -> Iterator[Piece]:
+    """Cuts each document at its boundaries. `boundary_for` gets the document's first piece."""
+    cutter = None
+    for piece in pieces:
+        if cutter is None:
+            cutter = _Cutter(boundary_for(piece), piece.line)
+        yield from cutter.add(piece)
+        if piece.ends_document:
+            cutter = None
+
+
+class _Cutter:
+    """Cuts one document, whose pieces may end in the middle of a boundary."""
+
+    def __init__(self, boundary: _Boundary, line: int) -> None:
+        self._boundary = boundary
+        self._line = line
+        # A line end before the text lets a boundary match on its first line. It is never yielded.
+        self._held_back = boundary.newline
+        self._start = 1
+
+    def add(self, piece: Piece) -> Iterator[Piece]:
+        """Yields as much of the text so far as is certain to be on one side of a boundary."""
+        text = self._held_back + piece.text
+        start = self._start
+        certain = len(text) if piece.ends_document else len(text) - _LOOKAHEAD
+        for match in self._boundary.pattern.finditer(text):
+            if match.end() > certain:
+                certain = min(certain, match.start())
+                break
+            end = match.start() + self._boundary.starts_with_line_end
+            yield Piece(text[start:end], True, self._line, piece.record)
+            self._advance(piece.record, text, start, match.end())
+            start = match.end()
+        if certain > start or piece.ends_document:
+            yield Piece(text[start:certain], piece.ends_document, self._line, piece.record)
+            self._advance(piece.record, text, start, certain)
+            start = certain
+        if start == self._start:  # Nothing was yielded.
+            self._held_back = text
+        else:
+            self._held_back = text[start:]
+            self._start = 0
+
+    def _advance(self, record: Record, text: str, start: int, stop: int) -> None:
+        if record.is_verbatim:
+            self._line += text.count(self._boundary.newline, start, stop)

@@ -1,115 +1,120 @@
-"""Which split a file belongs to, by its name and its folders' names.
+"""Which files are named for a split. Three rules say so:
 
-Names count if they divide most of a corpus into train and held-out text, as Tales-train.txt and
-Tales-test.txt do. Otherwise they are titles, but for a split's exact name at the top.
+1. Files or folders whose names differ only in a split's word, as `Tales-train.txt` and
+   `Tales-test.txt` or `en/train/` and `en/dev/` do, if they are nearly all of the corpus.
+2. Otherwise, a file at the top whose name is just that word, such as `valid.txt`.
+3. --valid_files and --test_files name any others, in place of those that the rules find.
 """
 
-import os
+import collections
+import posixpath
 import re
-from collections.abc import Container, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
-from ..config.corpus_options import SPLITS
 from ..system.errors import UserError
-from ..system.text_files import TextFile, stem_and_suffix, unpacked_name
+from ..system.text_files import TextFile, stem_and_suffix, without_compression_suffix
+from .find_files import matches
 
-UNSPLIT = "all"  # The part that a corpus has when it has no splits of its own.
-
-_WORDS = {
-    "train": "train training trn",
-    "valid": "valid validation val dev devel eval evaluation heldout holdout testa",
-    "test": "test testing tst testb",
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "validation", "val", "dev", "eval", "heldout"], "valid"),
+    **dict.fromkeys(["test", "testing"], "test"),
 }
-_SPLIT_OF = {w + end: s for s in SPLITS for w in _WORDS[s].split() for end in ("", "set", "data")}
-_A_PAGE = 4096  # Bytes.
-_NAMES, _MOST_IN_DOUBT = ("val", "dev", "devel", "eval", "evaluation"), 0.2  # Of people or topics.
-_CODE = re.compile(r"\.(py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r)")
-_PAGE = re.compile(r"\.(md|mdx|rst|html?|ya?ml|toml|ini|cfg)")
+_NEARLY_ALL = 0.9
+# A space does not separate words here, because `The Train.txt` and `The Test.txt` are titles.
+_BETWEEN_WORDS = re.compile(r"[._\d-]+|(?<=[a-z])(?=[A-Z])")
+_SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # As in train-00000-of-00002-a1b2.parquet.
+# A project's eval.py and a manual's test.md are about those things, and are no splits.
+_CODE_OR_PAGE = re.compile(
+    r"\.(py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r"
+    r"|md|mdx|rst|html?|ya?ml|toml|ini|cfg)"
+)
+
+_Template = tuple[str, ...]  # A path without its split's word and without numbers.
 
 
-class _Mark(NamedTuple):
-    """The splits of one text know each other by one of their `keys`: what else the names say."""
+def named_splits(
+    files: Sequence[TextFile], patterns: Mapping[str, Sequence[str] | None]
+) -> dict[str, str]:
+    """Returns the split of each file that has one, by the file's name.
 
-    split: str
-    is_exact: bool
-    depth: int
-    keys: set[tuple[str, ...]]
-    word: str
-
-
-def split_of_each(files: Sequence[TextFile], *, chosen: bool) -> dict[str, str]:
-    """By the names of those that are named for one. Empty unless something is held out.
-
-    A name that is in doubt is none if the user has `chosen` all the files.
+    The result is empty unless some file is held out. `patterns` has the values of --valid_files
+    and --test_files, by split.
     """
-
-    def share(names: Container[str]) -> float:
-        return sum(file.size for file in files if file.name in names) / total
-
-    marks = {file.name: mark for file in files if (mark := _mark(file))}
-    trained = {key for mark in marks.values() if mark.split == "train" for key in mark.keys}
-    held_out = {key for mark in marks.values() if mark.split != "train" for key in mark.keys}
-    if not held_out or len(files) < 2:
-        return {}
-    total = sum(file.size for file in files) or 1
-    all_are_named = bool(trained) and share({name for name in marks if " " not in name}) > 0.9
-    twins = {  # Tales.txt beside Tales-test.txt
-        file.name: words
-        for file in files
-        if file.name not in marks and (words := _words(_parts(file)[-1])) and words in held_out
-    }
-    trained.update(twins.values())
-    splits = {
-        name: split
-        for name, (split, is_exact, _, keys, _) in marks.items()
-        if is_exact or all_are_named or keys & (held_out if split == "train" else trained)
-    }
-    has_train = "train" in splits.values()
-    # A program's requirements-dev.txt and test/ are not held out of it.
-    if not has_train and share({f.name for f in files if _CODE.fullmatch(f.suffix)}) > 0.5:
-        return {}
-    if not (has_train or twins) or share(splits | twins) <= 0.5:
-        top = len(Path(os.path.commonpath([f"./{file.name.lstrip('/')}" for file in files])).parts)
-        named = {name: m.split for name, m in marks.items() if m.is_exact and m.depth <= top}
-        shares = {s: share({name for name in named if named[name] == s}) for s in SPLITS}
-        is_a_scrap = not shares["train"] and shares["test"] < min(_A_PAGE / total, 0.01)
-        splits = {name: split for name, split in named.items() if split != "test" or not is_a_scrap}
-        if share(splits) > _MOST_IN_DOUBT and all(marks[name].word in _NAMES for name in splits):
-            if chosen:
-                return {}
-            raise UserError(
-                f"By its name, {min(splits)} could be the valid split, which would hold out"
-                f" {share(splits):.0%} of the text. If it is, rename it to valid. If not, give"
-                " --files='*'."
-            )
+    splits = (_by_common_template(files) or _by_exact_name(files)) if len(files) > 1 else {}
+    for split, split_patterns in patterns.items():
+        if split_patterns is not None:
+            splits = {name: found for name, found in splits.items() if found != split}
+    chosen: dict[str, str] = {}
+    for split, split_patterns in patterns.items():
+        for name in _matching(files, split_patterns or (), f"--{split}_files"):
+            if chosen.setdefault(name, split) != split:
+                raise UserError(f"--valid_files and --test_files both name {name}. Choose one.")
+    splits |= chosen
     return splits if set(splits.values()) - {"train"} else {}
 
 
-def _parts(file: TextFile) -> list[str]:
-    """Its folders, and its name without a suffix. In `corpus.train` that is none."""
-    *folders, name = map(unpacked_name, file.name.split("/"))
-    return [*folders, name if file.suffix[1:] in _SPLIT_OF else stem_and_suffix(name)[0]]
+def split_words_in_names(files: Sequence[TextFile]) -> dict[str, str]:
+    """Returns the split whose word each file's path has, whether or not the rules accept it."""
+    found = {}
+    for file in files:
+        if not _CODE_OR_PAGE.fullmatch(file.suffix):
+            for split, _ in _templates(file):
+                found[file.name] = split
+    return found
 
 
-def _words(name: str) -> tuple[str, ...]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|\d+-of-\d+.*", " ", name).lower()
-    return tuple(re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[ _-]out", r"\1out", spaced)))
+def is_nearly_all(names: Mapping[str, str], files: Sequence[TextFile]) -> bool:
+    named_bytes = sum(file.size for file in files if file.name in names)
+    return named_bytes >= _NEARLY_ALL * sum(file.size for file in files)
 
 
-def _mark(file: TextFile) -> _Mark | None:
-    """That of the outermost part of the path that is named exactly, else of the innermost."""
-    is_code, is_page, marks = _CODE.fullmatch(file.suffix), _PAGE.fullmatch(file.suffix), []
-    for depth, part in enumerate(_parts(file)[: -1 if is_code else None]):
-        words = _words(part)
-        named = [word for word in words if word in _SPLIT_OF]
-        if is_page and "training" in named:  # In a manual that is a topic, and so is dev/ alone.
-            continue
-        if named and "split" not in words[2:]:  # As in train_test_split.
-            is_exact = tuple(named[-1:]) in map(_words, part.split(".")) and not (
-                is_page or is_code
+def _matching(files: Sequence[TextFile], patterns: Sequence[str], flag: str) -> Iterator[str]:
+    for pattern in filter(None, patterns):  # An empty one says that no file is in this split.
+        names = [file.name for file in files if file.name == pattern or matches(file, [pattern])]
+        if not names:
+            raise UserError(
+                f"{flag}={pattern} matches none of the files that are read. Give a path within"
+                f" --data_dir, such as {files[-1].name}, or a pattern such as 'held-out/*'."
             )
-            keys = {tuple(word for word in words if word not in _SPLIT_OF)}
-            keys |= {()} if words[0] == named[-1] and " " not in part else set()  # test_hard.txt
-            marks.append(_Mark(_SPLIT_OF[named[-1]], is_exact, depth, keys, named[-1]))
-    return next((mark for mark in marks if mark.is_exact), marks[-1] if marks else None)
+        yield from names
+
+
+def _by_common_template(files: Sequence[TextFile]) -> dict[str, str]:
+    templates_of = {file.name: found for file in files for found in [[*_templates(file)]] if found}
+    splits_with: dict[_Template, set[str]] = collections.defaultdict(set)
+    for templates in templates_of.values():
+        for split, template in templates:
+            splits_with[template].add(split)
+
+    splits: dict[str, str] = {}
+    for name, templates in templates_of.items():
+        for split, template in templates:
+            if "train" in splits_with[template] and len(splits_with[template]) > 1:
+                splits.setdefault(name, split)  # In train/the-test.txt, the folder decides.
+    return splits if is_nearly_all(splits, files) else {}
+
+
+def _templates(file: TextFile) -> Iterator[tuple[str, _Template]]:
+    """Yields each split's word in a file's path, outermost first, with what surrounds it."""
+    *folders, base_name = map(without_compression_suffix, file.name.split("/"))
+    stem, suffix = stem_and_suffix(base_name)
+    parts = [*folders, base_name if suffix[1:] in _SPLIT_OF_WORD else stem]  # As in corpus.train.
+    for depth, part in enumerate(parts):
+        words = [word.lower() for word in _BETWEEN_WORDS.split(_SHARD_NUMBER.sub("", part)) if word]
+        for index, word in enumerate(words):
+            if word in _SPLIT_OF_WORD:
+                around = (*parts[:depth], "/", *words[:index], "*", *words[index + 1 :])
+                yield _SPLIT_OF_WORD[word], around
+
+
+def _by_exact_name(files: Sequence[TextFile]) -> dict[str, str]:
+    # An archive may hold one folder with everything in it. Then that is the top.
+    top = posixpath.commonpath([posixpath.dirname(file.name.lstrip("/")) for file in files])
+    splits = {}
+    for file in files:
+        folder, _, base_name = file.name.rpartition("/")
+        stem, suffix = stem_and_suffix(base_name)
+        if folder == top and stem.lower() in _SPLIT_OF_WORD and not _CODE_OR_PAGE.fullmatch(suffix):
+            splits[file.name] = _SPLIT_OF_WORD[stem.lower()]
+    return splits

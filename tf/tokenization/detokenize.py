@@ -1,47 +1,77 @@
-"""From ids to readable text. `push` gives the text that an id completes, which may be none yet."""
+"""Decoders, which turn ids into readable text one id at a time, as generation needs them to."""
 
 import codecs
 import unicodedata
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from .wikitext import spelt
+from .wikitext import raw_spelling
 
-_TIGHT_LEFT, _TIGHT_RIGHT = {*",.;:!?%)]}”’…", "..."}, {*"([{“‘#"}
+_NO_SPACE_BEFORE = {*",.;:!?%)]}”’…", "..."}
+_NO_SPACE_AFTER = {*"([{“‘#"}
+_LONGEST_CHARACTER = 4  # In bytes of UTF-8.
+
+
+class Decoder(Protocol):
+    def push(self, id: int) -> str:
+        """Returns the text that this id completes, which may be none yet."""
 
 
 class WordDecoder:
-    """Puts a space between words, but unless `style` is plain, none where a writer would not."""
+    """Joins words with spaces. The styles wikitext and lm1b attach punctuation to its word."""
 
     def __init__(
-        self, words: Sequence[str], eos_id: int | None, silent_id: int | None, style: str
+        self, words: Sequence[str], eos_id: int | None, document_end_id: int | None, style: str
     ) -> None:
-        self._words, self._eos_id, self._silent_id, self._style = words, eos_id, silent_id, style
-        self._tight, self._in_quotes, self._opens_line = True, False, False
+        self._words = words
+        self._eos_id = eos_id
+        self._document_end_id = document_end_id
+        self._style = style
+        self._needs_space = False
+        self._in_quotes = False
+        self._expects_sentence_start = False
 
     def push(self, id: int) -> str:
-        if id == self._silent_id:
+        """Returns the word, after a space if it needs one."""
+        if id == self._document_end_id:
             return ""
-        if id == self._eos_id:  # In lm1b one closes a line, and one more opens the next.
-            text, self._tight, self._in_quotes = "" if self._opens_line else "\n", True, False
-            self._opens_line = self._style == "lm1b" and not self._opens_line
-            return text
-        word, self._opens_line = self._words[id], False
-        if self._style == "plain":
-            left = right = False
-        elif word != spelt(word):
-            word, left, right = spelt(word), True, True
-        elif word == '"':
-            left, self._in_quotes = self._in_quotes, not self._in_quotes
-            right = not left
-        else:
-            left = word in _TIGHT_LEFT or (word[:1] == "'" and word[1:].isalpha())
-            right = word in _TIGHT_RIGHT or (len(word) == 1 and unicodedata.category(word) == "Sc")
-        space, self._tight = "" if self._tight or left else " ", right
+        if id == self._eos_id:
+            return self._end_line()
+        self._expects_sentence_start = False
+        word = self._words[id]
+        joins_left = joins_right = False
+        if self._style in ("wikitext", "lm1b"):
+            joins_left, joins_right = self._joins(word)
+            word = raw_spelling(word)
+        space = " " if self._needs_space and not joins_left else ""
+        self._needs_space = not joins_right
         return space + word
+
+    def _end_line(self) -> str:
+        self._needs_space = False
+        self._in_quotes = False
+        if self._expects_sentence_start:
+            self._expects_sentence_start = False
+            return ""
+        # In lm1b one <S> closes a sentence, and a second one opens the next.
+        self._expects_sentence_start = self._style == "lm1b"
+        return "\n"
+
+    def _joins(self, word: str) -> tuple[bool, bool]:
+        """Returns whether a writer leaves out the space before `word`, and the space after it."""
+        if word != raw_spelling(word):  # As in `well @-@ known`.
+            return True, True
+        if word == '"':
+            closes = self._in_quotes
+            self._in_quotes = not closes
+            return closes, not closes
+        is_clitic = word.startswith("'") and word[1:].isalpha()
+        is_currency = len(word) == 1 and unicodedata.category(word) == "Sc"
+        return word in _NO_SPACE_BEFORE or is_clitic, word in _NO_SPACE_AFTER or is_currency
 
 
 class ByteDecoder:
-    """Holds a character back until its last byte. Bytes that form none show as U+FFFD."""
+    """Holds a character back until its last byte. Bytes that form no character show as U+FFFD."""
 
     def __init__(self, spellings: Sequence[bytes]) -> None:
         self._spellings = spellings
@@ -52,26 +82,30 @@ class ByteDecoder:
 
 
 class ContextDecoder:
-    """For tokenizers whose spacing depends on the token before: decodes the two together."""
+    """Decodes each token together with the one before, for tokenizers whose spacing needs that."""
 
     def __init__(self, decode: Callable[[list[int]], str], eos_id: int | None) -> None:
-        self._decode, self._eos_id = decode, eos_id
+        self._decode = decode
+        self._eos_id = eos_id
         self._context: list[int] = []
         self._pending: list[int] = []
 
     def push(self, id: int) -> str:
-        if id == self._eos_id:  # Each line was cut on its own, so no space stands beside its end.
-            text, self._context = self._flush(), []
+        """Returns the text of the tokens so far, unless they end inside a character."""
+        if id == self._eos_id:
+            text = self._flush()
+            self._context = []  # Each line was tokenized alone, so it is decoded alone.
             return text + "\n"
         self._pending.append(id)
-        # A character has at most four bytes, each of which may be a token.
-        unfinished = len(self._pending) < 4 and self._decode(self._pending).endswith("\ufffd")
-        return "" if unfinished else self._flush()
+        may_go_on = len(self._pending) < _LONGEST_CHARACTER
+        if may_go_on and self._decode(self._pending).endswith("\ufffd"):
+            return ""
+        return self._flush()
 
     def _flush(self) -> str:
-        text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
-        self._context, self._pending = self._pending or self._context, []
+        context_text = self._decode(self._context)
+        text = self._decode(self._context + self._pending)[len(context_text) :]
+        if self._pending:
+            self._context = self._pending
+            self._pending = []
         return text
-
-
-Decoder = WordDecoder | ByteDecoder | ContextDecoder

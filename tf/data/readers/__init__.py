@@ -1,1 +1,1 @@
-"""Reads records from files, with one module for each format."""
+"""Reads records from files. Each format has one module, and registry.py lists them."""
