@@ -207,6 +207,12 @@ def test_parquet_keeps_its_types(score, model):
     assert found["per_word"][0][1]["start"].as_py() == 2
 
 
+def test_entropy_is_a_list_with_a_number_for_each_token(score, model):
+    score("a.txt", "a dog\n", "--entropy", "--output=new.parquet")
+    [row] = pyarrow.parquet.read_table("new.parquet").to_pylist()
+    assert row["entropy"] == near(list(model.score("a dog", entropy=True).entropy))
+
+
 def test_each_score_of_a_long_parquet_file_stands_in_its_own_row(score):
     counts = [n % 3 for n in range(2500)]
     table = pyarrow.table({"n": counts, "text": ["a " * n or None for n in counts]})

@@ -14,8 +14,11 @@ from .model_flags import ModelSettings, load_model
 
 # For each flag, the flags that cannot apply beside it.
 _EXCLUDED_BY = {
-    "word_rows": ("per_word", "per_token", "end_of_line", "word_table", "document_separator"),
-    "word_table": ("per_word", "per_token"),
+    "word_rows": (
+        *("per_word", "per_token", "entropy"),
+        *("end_of_line", "word_table", "document_separator"),
+    ),
+    "word_table": ("per_word", "per_token", "entropy"),
     "context_field": (
         *("context", "document", "word_rows"),
         *("documents", "group_by", "document_separator"),

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..config.corpus_options import CorpusConfig
 from ..config.inference_options import ScoreConfig
@@ -67,6 +66,8 @@ def _new_columns(files: ScoreFileConfig, config: ScoreConfig) -> list[str]:
         names += ["per_token", "pieces"]
     if config.per_word:
         names.append("per_word")
+    if config.entropy:
+        names.append("entropy")
     return names
 
 
@@ -195,8 +196,9 @@ def _as_texts(batches: Iterable[list[InputRow]], has_lines: bool) -> Iterator[li
 def _cells_of(score: Score | None, vocabulary: Vocabulary) -> Cells:
     """Returns every column that a row may get. A row without text has empty ones."""
     if score is None:
-        numbers: dict[str, Any] = dict.fromkeys(["log_prob", "perplexity", "bits_per_byte"])
-        return numbers | {"tokens": 0, "unknown": 0, "per_token": [], "pieces": [], "per_word": []}
+        numbers: Cells = dict.fromkeys(["log_prob", "perplexity", "bits_per_byte"])
+        lists: Cells = {name: [] for name in ("per_token", "pieces", "per_word", "entropy")}
+        return numbers | {"tokens": 0, "unknown": 0} | lists
     words = [
         word._asdict() | {"surprisal": rounded(word.surprisal)} for word in score.per_word or ()
     ]
@@ -209,4 +211,5 @@ def _cells_of(score: Score | None, vocabulary: Vocabulary) -> Cells:
         "per_token": [(token, rounded(log_prob)) for token, log_prob in score.per_token],
         "pieces": score.pieces,
         "per_word": words,
+        "entropy": [rounded(entropy) for entropy in score.entropy or ()],
     }

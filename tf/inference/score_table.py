@@ -223,6 +223,7 @@ def _arrow_type(column: str, default: type) -> Any:
     types = {
         **dict.fromkeys(["line", "word_number", "tokens", "unknown"], simple[int]),
         "word": simple[str],
+        "entropy": arrow.list_(simple[float]),
         "pieces": arrow.list_(simple[str]),
         "per_token": arrow.list_(arrow.struct({"token": simple[str], "log_prob": simple[float]})),
         "per_word": arrow.list_(arrow.struct(word)),

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 # If the input had a column of the same name, the new one ends in a number.
 _SCORE_COLUMN = re.compile(
-    r"(log_prob|surprisal|perplexity|bits_per_byte|per_token|pieces|per_word)(_\d+)?(\..*)?"
+    r"(log_prob|surprisal|perplexity|bits_per_byte|per_token|pieces|per_word|entropy)"
+    r"(_\d+)?(\..*)?"
 )
 _NUMBER = r"[-+][.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*\Z"
 _FORMULA = re.compile(rf"'*(?!{_NUMBER})([\t\r]|\s*[-+=@])")
