@@ -140,8 +140,10 @@ class Checks:
         assert Path("averaged/model.json").exists()
 
     def check_export_saved_model(self):
-        command("export", "--model_dir=model", "--export_dir=saved")
-        assert Path("saved/saved_model.pb").exists()
+        # On Windows, TensorFlow writes a SavedModel only to a path in ASCII.
+        with tempfile.TemporaryDirectory() as folder:
+            command("export", "--model_dir=model", f"--export_dir={folder}/saved")
+            assert Path(folder, "saved", "saved_model.pb").exists()
 
     def check_export_onnx(self):
         command("export", "--model_dir=model", "--export_dir=onnx", "--format=onnx")
