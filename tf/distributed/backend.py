@@ -40,7 +40,10 @@ class DistributedBackend:
         return [tf.cast(total, tf.float32) for total in self._all_reduce(sent)]
 
     def all_gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Returns each tensor of shape [...] as [size, ...], with the values of all ranks in order.
+        """Returns each tensor of shape [...] as [size, ...], with the values of all ranks.
+
+        The order of the ranks is the same on every rank and for every tensor. It may not be that of
+        their numbers, because sorting them would take a second copy of the result.
 
         Call this inside a tf.function but outside XLA. NCCL hangs if ranks start their collectives
         in different orders, so make it depend on the result of any collective that precedes it.
@@ -66,7 +69,7 @@ class DistributedBackend:
             return self._all_reduce_on_host(tf.constant(array)).numpy()
 
     def gather(self, array: np.ndarray) -> np.ndarray:
-        """Returns `array` of shape [...] as [size, ...], with the values of all ranks in order."""
+        """Returns `array` of shape [...] as [size, ...], with rank r's values at index r."""
         if self.size == 1 or array.size == 0:
             return np.stack([array] * self.size)
         with tf.device("CPU"):
@@ -125,7 +128,7 @@ class DistributedBackend:
         return tensor
 
     def _all_gather_on_host(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Concatenates the ranks' tensors, eagerly and on the CPU."""
+        """Concatenates the ranks' tensors in the order of their numbers, eagerly and on the CPU."""
         return tensor
 
 

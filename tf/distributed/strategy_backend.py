@@ -1,6 +1,7 @@
 """The collective operations on tf.distribute: a MultiWorkerMirroredStrategy, a device per rank."""
 
 import contextlib
+import functools
 import os
 import socket
 import threading
@@ -78,7 +79,18 @@ class StrategyBackend(DistributedBackend):
         return tf.raw_ops.CollectiveReduceV2(**arguments, merge_op="Add", final_op="Id")
 
     def _all_gather_on_host(self, tensor: tf.Tensor) -> tf.Tensor:
+        gathered = self._gather_in_tensorflows_order(tensor)
+        return tf.gather(gathered, self._position_of_each_rank)
+
+    def _gather_in_tensorflows_order(self, tensor: tf.Tensor) -> tf.Tensor:
+        """TensorFlow sorts the ranks by their names, so rank 10 comes before rank 2."""
         return tf.raw_ops.CollectiveGatherV2(**self._arguments(tensor, _HOST_GROUP, "gather"))
+
+    @functools.cached_property
+    def _position_of_each_rank(self) -> tf.Tensor:
+        """Where TensorFlow's all-gather puts each rank. Gathering the ranks' numbers shows it."""
+        ranks = self._gather_in_tensorflows_order(tf.constant([self.rank], tf.int64))
+        return tf.argsort(ranks)
 
     def _arguments(self, tensor: tf.Tensor, group_key: int, operation: str) -> dict[str, Any]:
         """Returns the arguments that all collective ops take."""
