@@ -57,15 +57,6 @@ def enable(tensorflow_version: str, threads: int = 0) -> None:
         xla_flags.set_default_folder("xla_gpu_per_fusion_autotune_cache_dir", folder)
 
 
-def complaint(error: Exception) -> str | None:
-    """What to say, if TensorFlow raised `error` because it could not read or write a program."""
-    root = user_cache() / "compiled"
-    if str(root) not in str(error):
-        return None
-    shutil.rmtree(root, ignore_errors=True)
-    return f"A compiled program in {root} was damaged, and is now gone. Run the command again."
-
-
 def _fingerprint(tensorflow_version: str, threads: int) -> str:
     """Returns a hash of all that XLA's results depend on, as unlike machines may share a home."""
     # Where the system does not tell the processor's features, each machine gets its own folder.

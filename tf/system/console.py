@@ -45,7 +45,7 @@ def counted(number: float, noun: str) -> str:
 
 def prepare_streams() -> None:
     """Makes the standard streams safe to use, however the process was started."""
-    replace_closed_streams()
+    _replace_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         # A file or a pipe gets the same bytes on every system. Windows would change the line ends,
         # and choose a code page that lacks most characters.
@@ -53,7 +53,17 @@ def prepare_streams() -> None:
             stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
 
 
-def replace_closed_streams() -> None:
+def flush_streams() -> None:
+    """Writes what is still buffered, and drops what cannot be written."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            # Otherwise Python would try again as it exits, and print an error of its own.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _replace_closed_streams() -> None:
     """Fills in for streams that the shell has closed, as with `2>&-`.
 
     Messages for a closed standard error are dropped. A closed input or output raises a UserError
@@ -72,16 +82,6 @@ def replace_closed_streams() -> None:
     sys.stderr = sys.stderr or os.fdopen(
         _STDERR_DESCRIPTOR, "w", encoding="utf-8", errors="backslashreplace", closefd=False
     )
-
-
-def flush_streams() -> None:
-    """Writes what is still buffered, and drops what cannot be written."""
-    for stream in (sys.stdout, sys.stderr):
-        try:
-            stream.flush()
-        except OSError:
-            # Otherwise Python would try again as it exits, and print an error of its own.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _StderrHandler(logging.Handler):
