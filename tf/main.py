@@ -221,12 +221,11 @@ def training_loop(
     from .training.resume import has_steps_left
     from .training.stop_signals import StopSignals
 
-    config = trainer.train_config
     progress = trainer.progress
     monitor, saver, pacer = hooks
 
     def is_finished() -> bool:
-        return not has_steps_left(progress, config.patience)
+        return not has_steps_left(progress, trainer.train_config.patience)
 
     def is_due(interval: int) -> bool:
         return interval > 0 and (progress.step % interval == 0 or is_finished())
@@ -241,9 +240,9 @@ def training_loop(
 
             if pacer:  # With --minutes, the clock corrects `progress.train_steps`.
                 pacer.after_step(on_last_change=monitor.note_length_is_fixed)
-            if is_due(config.log_interval):
+            if is_due(trainer.train_config.log_interval):
                 monitor.log_interval()
-            if is_due(config.eval_interval):
+            if is_due(trainer.train_config.eval_interval):
                 monitor.note_validation(validate())  # With --patience, this may finish the run.
 
             if is_finished() or requests.stop_signal:

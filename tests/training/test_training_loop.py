@@ -72,7 +72,7 @@ class MockTrainer:
         self.now = 0.0
         self.saved = []
         self.logged = []
-        self.recorded_lengths = []
+        self.recorded_flags = []
 
     def train_step(self, micro_batches, upcoming):
         self.progress.step += 1
@@ -104,7 +104,7 @@ class MockTrainer:
             hooks = Hooks(
                 self.monitor,
                 saver.Saver(self, lambda: self.saved.append(self.progress.step)),
-                Pacer(self, budget, self.recorded_lengths.append) if budget else None,
+                Pacer(self, budget, self.recorded_flags.append) if budget else None,
             )
             inputs = itertools.repeat(main.StepInput([BATCH], BATCH))
             return main.training_loop(self, inputs, iter(valid_losses).__next__, hooks)
@@ -183,7 +183,7 @@ def test_a_timed_run_ends_with_time_left_for_its_closing():
     trainer = MockTrainer(train_steps=400, seconds=slow_first_step)
     trainer.train(budget=ONE_MINUTE)
     assert trainer.now == pytest.approx(60 - pacing.CLOSING_SECONDS, abs=0.6)
-    assert trainer.recorded_lengths[-1] == trainer.progress.step == trainer.saved[-1]
+    assert trainer.recorded_flags[-1]["train_steps"] == trainer.progress.step == trainer.saved[-1]
 
 
 def test_a_timed_run_leaves_time_for_a_long_final_validation():
@@ -211,6 +211,40 @@ def test_a_timed_run_ends_sooner_at_its_limit_of_epochs():
     trainer = MockTrainer(train_steps=400, seconds=lambda step: 0.01)
     trainer.train(budget=ONE_MINUTE._replace(max_steps=70))
     assert trainer.progress.step == pytest.approx(70, abs=1)
+
+
+AUTOS_INTERVALS = ("log_interval", "eval_interval")
+
+
+def validations_of(trainer, budget):
+    """Trains with a falling validation loss, and returns the number of validations."""
+    trainer.train(valid_losses=itertools.count(0, -1), budget=budget)
+    return 1 - trainer.progress.best_loss
+
+
+def test_a_run_that_is_longer_than_planned_still_logs_and_validates_as_often():
+    trainer = MockTrainer(train_steps=20, log_interval=1, eval_interval=2, seconds=lambda step: 1)
+    budget = ONE_MINUTE._replace(minutes=10, planned_intervals=AUTOS_INTERVALS)
+    assert validations_of(trainer, budget) == pytest.approx(10, abs=2)
+    assert len(trainer.logged) == pytest.approx(20, abs=4)
+    assert trainer.recorded_flags[-1]["eval_interval"] == 60
+
+
+def test_a_run_that_is_short_of_time_validates_less_often():
+    trainer = MockTrainer(train_steps=200, eval_interval=20, seconds=lambda step: 0.1)
+    budget = ONE_MINUTE._replace(minutes=0.3, planned_intervals=AUTOS_INTERVALS)
+    assert validations_of(trainer, budget) <= 4
+
+
+def test_a_run_that_has_time_to_spare_validates_as_planned():
+    trainer = MockTrainer(train_steps=200, eval_interval=20, seconds=lambda step: 0.1)
+    budget = ONE_MINUTE._replace(max_steps=200, planned_intervals=AUTOS_INTERVALS)
+    assert validations_of(trainer, budget) == 10
+
+
+def test_intervals_that_the_user_gave_never_change():
+    trainer = MockTrainer(train_steps=20, eval_interval=2, seconds=lambda step: 1)
+    assert validations_of(trainer, ONE_MINUTE) == math.ceil(trainer.progress.step / 2)
 
 
 # Divergence.

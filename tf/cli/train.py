@@ -36,7 +36,7 @@ class ClosingReport:
         final = run.final_validation
         has_bits_per_byte = final and final.bits_per_byte_of_a_nat
         if final and has_bits_per_byte and run.settings.is_auto and run.backend.rank == 0:
-            # The first step takes seconds to compile, on one core. xz uses another meanwhile.
+            # Tracing the first step takes seconds, on one core. xz uses another meanwhile.
             pool = concurrent.futures.ThreadPoolExecutor(max_workers=1)
             self._yardstick = pool.submit(_measure_xz, run.corpus, final.covered.text)
             pool.shutdown(wait=False)
@@ -47,33 +47,25 @@ class ClosingReport:
         """Returns the score in words and, for a run of auto, all the rest."""
         settings = self._settings
         sentences = self._sentences_on(score) if score else []
-        if settings.train.use_best and progress.best_step not in (0, progress.step):
-            sentences.append(f"Using the best checkpoint (step {progress.best_step:,}).")
-        elif progress.best_step not in (0, progress.step):
-            sentences.append(
-                f"The best checkpoint is that of step {progress.best_step:,}. To use it, give"
-                " --eval_ckpt_path=best."
-            )
+        if progress.best_step not in (0, progress.step):
+            sentences.append(_on_best_checkpoint(progress.best_step, settings.train.use_best))
         if not (settings.is_auto and self._run.corpus.vocabulary()):
             return Conclusion(score, sentences)
 
         commands = _commands_to_try(settings.model_dir)
         if progress.best_step:  # Without validations, there is no curve to judge by.
-            extension = self._run.description.schedule_extension
-            advice = verdict.advise(
-                step=progress.step,
-                best_step=progress.best_step,
-                extension_start=extension.start if extension else 0,
-                epochs=epochs,
-            )
+            advice = self._advice(progress, epochs)
             sentences.append(advice.sentence)
             if advice.more_time_would_help:
-                minutes = settings.plan.minutes or DEFAULT_MINUTES
-                commands.append(
-                    f"{command_line('train', settings.model_dir)} --minutes={minutes:g}"
-                )
+                train = command_line("train", settings.model_dir)
+                commands.append(f"{train} --minutes={settings.plan.minutes or DEFAULT_MINUTES:g}")
         sample = _sample(settings.model_dir, self._run.corpus, settings.init.seed)
         return Conclusion(score, sentences, sample, commands)
+
+    def _advice(self, progress: Progress, epochs: float) -> verdict.Advice:
+        extension = self._run.description.schedule_extension
+        first_step = extension.start if extension else 0
+        return verdict.advise(self._run.folder.history(), progress, first_step, epochs)
 
     def _sentences_on(self, score: ValidationScore) -> list[str]:
         sentences = [verdict.score_sentence(score)]
@@ -81,6 +73,12 @@ class ClosingReport:
             xz = self._yardstick.result()
             sentences.append(verdict.yardstick_sentence(score.bits_per_byte, xz))
         return sentences
+
+
+def _on_best_checkpoint(best_step: int, is_default: bool) -> str:
+    if is_default:
+        return f"Using the best checkpoint (step {best_step:,})."
+    return f"The best checkpoint is that of step {best_step:,}: --eval_ckpt_path=best uses it."
 
 
 def _measure_xz(corpus: Corpus, held_out_text: bytes) -> verdict.Yardstick:

@@ -27,7 +27,7 @@ def make_hooks(run: Run, trainer: Trainer, records: Records) -> Hooks:
     per_epoch = micro_batches_per_epoch(run.corpus, records)
     pacer = None
     if _clock_sets_the_length(run.settings, trainer):
-        pacer = Pacer(trainer, _time_budget(run, trainer, per_epoch), run.record_length)
+        pacer = Pacer(trainer, _time_budget(run, trainer, per_epoch), run.record_flags)
 
     is_profiled = run.settings.report.profile and run.backend.rank == 0
     monitor = Monitor(
@@ -86,4 +86,12 @@ def _time_budget(run: Run, trainer: Trainer, micro_batches_per_epoch: float) -> 
         cooldown=settings.optimizer.cooldown,
         max_steps=(max_epochs or math.inf) * steps_per_epoch,
         final_validation_steps=final_tokens / tokens_per_step / _VALIDATION_SPEEDUP,
+        planned_intervals=_intervals_chosen_by_auto(settings),
     )
+
+
+def _intervals_chosen_by_auto(settings: RunSettings) -> list[str]:
+    """Returns the intervals that auto has just planned. Any others may be the user's choice."""
+    has_new_plan = "data_dir" in settings.given and not (settings.resumes or settings.plan.like)
+    names = ["log_interval", "eval_interval"] if has_new_plan else []
+    return [name for name in names if name not in settings.given]

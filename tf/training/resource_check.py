@@ -34,7 +34,7 @@ class MemoryNeed:
     train: TrainConfig
     context: ContextConfig
     validation_context: ContextConfig
-    validation_batch_size: int  # Over all ranks. It is 0 for a run that never validates.
+    validation_batch_size: int  # Over all ranks.
     attention_dropout: bool
     ranks: int = 1
     itemsize: int = _FLOAT32_BYTES  # Of one activation.
@@ -43,13 +43,12 @@ class MemoryNeed:
     @classmethod
     def of(cls, model: ModelConfig, settings: RunSettings, **others: int) -> "MemoryNeed":
         """Returns the need of a run. `others` are `ranks`, `itemsize` and `cpu_workers`."""
-        validates = settings.train.eval_interval > 0
         return cls(
             model,
             settings.train,
             settings.context,
             settings.evaluation_context,
-            validation_batch_size=settings.evaluation.eval_batch_size if validates else 0,
+            validation_batch_size=settings.evaluation.eval_batch_size,
             attention_dropout=settings.dropout.dropatt > 0,
             **others,
         )
@@ -64,7 +63,12 @@ class MemoryNeed:
             attention_dropout=self.attention_dropout,
             recompute=self.train.recompute,
         )
-        return self._model_bytes() + activations + self._ngram_bytes() + self._validation_bytes()
+        peak = activations + self._ngram_bytes()
+        if self.train.eval_interval:  # The validation's KV cache stays while the run trains.
+            peak += self._validation_bytes()
+        elif self.train.final_validation:
+            peak = max(peak, self._validation_bytes())
+        return self._model_bytes() + peak
 
     def _model_bytes(self) -> float:
         copies = 3.0  # The weights, and the optimizer's two moments.
@@ -84,8 +88,6 @@ class MemoryNeed:
         return gathered + gathered / self.ranks
 
     def _validation_bytes(self) -> float:
-        if not self.validation_batch_size:
-            return 0
         batch_size = math.ceil(self.validation_batch_size / self.ranks)
         return memory_estimate.inference_bytes(
             self.model, self.validation_context, batch_size, self.itemsize

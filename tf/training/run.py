@@ -9,7 +9,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -33,6 +33,7 @@ from .resume import StartingPoint, find_starting_point, has_steps_left
 from .same_settings import require_same_settings
 from .step import Trainer
 
+T = TypeVar("T")
 Validate = Callable[[Sequence[Batch]], float]  # Returns the model's mean loss on these batches.
 
 
@@ -41,18 +42,11 @@ def open_run(settings: RunSettings, corpus: Corpus) -> Iterator["Run | None"]:
     """Joins the other ranks and locks the model folder. Yields None if the run is finished."""
     folder = ModelFolder(settings.model_dir)
     with join_ranks(settings.cluster) as backend, contextlib.ExitStack() as stack:
-        start = None
-
-        def describe() -> dict[str, Any] | None:
-            nonlocal start
-            stack.enter_context(folder.locked())
-            start = find_starting_point(settings, corpus)
-            if not _has_work_left(start, settings):
-                _say_it_is_finished(folder, start, settings.is_auto)
-                return None
-            return describe_run(settings, corpus, start, backend.size).to_json()
-
-        description = on_first_rank(backend, describe)
+        _only_on_first_rank(backend, lambda: stack.enter_context(folder.locked()))
+        start = _only_on_first_rank(backend, lambda: find_starting_point(settings, corpus))
+        description = on_first_rank(
+            backend, lambda: _describe_unless_finished(settings, corpus, start, backend.size)
+        )
         if description is None:
             yield None
             return
@@ -61,6 +55,24 @@ def open_run(settings: RunSettings, corpus: Corpus) -> Iterator["Run | None"]:
         on_first_rank(backend, run.require_resources)
         with resource_check.using_memory(run.memory_need):
             yield run
+
+
+def _only_on_first_rank(backend: DistributedBackend, work: Callable[[], T]) -> T | None:
+    """Like `on_first_rank`, but the result stays on rank 0, and so may be any object."""
+    results: list[T] = []
+    on_first_rank(backend, lambda: results.append(work()))
+    return results[0] if results else None
+
+
+def _describe_unless_finished(
+    settings: RunSettings, corpus: Corpus, start: StartingPoint | None, ranks: int
+) -> dict[str, Any] | None:
+    """Returns the run's description as JSON, or None if nothing is left to do."""
+    assert start  # This runs on rank 0.
+    if _has_work_left(start, settings):
+        return describe_run(settings, corpus, start, ranks).to_json()
+    _say_it_is_finished(ModelFolder(settings.model_dir), start, settings.is_auto)
+    return None
 
 
 def _has_work_left(start: StartingPoint, settings: RunSettings) -> bool:
@@ -159,9 +171,8 @@ class Run:
         if self.valid_batches and self._load_best(trainer):
             trainer.progress.best_loss = validate(self.valid_batches)
 
-        memories: state.Memories = {}
-        on_first_rank(self.backend, lambda: memories.update(self._restore_on_first_rank(trainer)))
-        state.broadcast(trainer, memories)
+        memories = _only_on_first_rank(self.backend, lambda: self._restore_on_first_rank(trainer))
+        state.broadcast(trainer, memories or {})
 
     def _restore_on_first_rank(self, trainer: Trainer) -> state.Memories:
         assert self._start
@@ -235,9 +246,9 @@ class Run:
         if self.backend.rank == 0:
             self._curves.add(step, figures)
 
-    def record_length(self, train_steps: int) -> None:
-        """Stores a length that the clock has changed. This is for rank 0."""
-        self._redescribe(training=self.description.training | {"train_steps": train_steps})
+    def record_flags(self, flags: Mapping[str, Any]) -> None:
+        """Stores flags that the clock has changed, such as --train_steps. This is for rank 0."""
+        self._redescribe(training={**self.description.training, **flags})
 
     def _redescribe(self, **changes: Any) -> None:
         self.description = dataclasses.replace(self.description, **changes)

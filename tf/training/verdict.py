@@ -1,16 +1,24 @@
 """Says in plain sentences how good a model is, and whether more time or more text would help."""
 
 import lzma
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ..checkpoints.description import ValidationScore
+from ..checkpoints.history import curve
 from ..config.training_options import FINAL_VALIDATION_BYTES
+from ..exp_utils import Row
+from .step import Progress
 
-XZ_TRAINING_BYTES = 2_000_000  # xz reads this much in about a second.
+XZ_TRAINING_BYTES = 1_200_000  # xz reads this twice, which takes about two seconds.
 
-# Up to this many epochs, a model has not begun to learn its text by heart.
-_FEW_EPOCHS = 4
-_MANY_EPOCHS = 16
+# From this many epochs on, more time gains next to nothing.
+_MANY_EPOCHS = 12
+# A model that memorizes its text improves less than this fraction as fast on held-out text.
+_LEAST_TRANSFER = 0.5
 
 
 class Yardstick(NamedTuple):
@@ -57,33 +65,51 @@ def yardstick_sentence(model_bits_per_byte: float, xz: Yardstick) -> str:
     )
 
 
-def advise(*, step: int, best_step: int, extension_start: int, epochs: float) -> Advice:
-    """Judges a finished run. `extension_start` is the step at which --minutes extended it, or 0."""
-    if epochs > 1 and extension_start and best_step <= extension_start:
+def advise(history: Sequence[Row], progress: Progress, first_step: int, epochs: float) -> Advice:
+    """Judges a finished run by its curves. `first_step` is where its last extension began, or 0."""
+    if epochs <= 1:  # Every batch was new to the model, so it cannot have memorized any.
         return Advice(
-            f"More time did not help: no validation was better than that of step {best_step:,}."
-            " More text would help.",
+            "The model has not been through all of the text yet, so more time would help.",
+            more_time_would_help=True,
+        )
+    if progress.best_step < progress.step:
+        return Advice(
+            "More time did not help: no validation was better than that of step"
+            f" {progress.best_step:,}. More text would help.",
             more_time_would_help=False,
         )
-    if epochs > 1 and best_step < step:
+
+    halfway = (first_step + progress.step) / 2
+    train_fall = _fall_per_step(history, "train_loss", halfway)
+    valid_fall = _fall_per_step(history, "valid_loss", halfway)
+    if valid_fall < _LEAST_TRANSFER * train_fall:  # This is false if either is not known.
         return Advice(
-            f"More time did not help: the validation loss stopped falling at step {best_step:,}."
-            " More text would help.",
+            "The training loss now falls much faster than the validation loss, so the model is"
+            " memorizing its text. More text would help, and more time hardly would.",
             more_time_would_help=False,
         )
     if epochs >= _MANY_EPOCHS:
         return Advice(
-            f"After {epochs:.0f} epochs, more time would help little. More text would help.",
+            f"The model has been through its text {epochs:.0f} times. More text would help, and"
+            " more time hardly would.",
             more_time_would_help=False,
         )
-    if epochs <= _FEW_EPOCHS:
-        return Advice(
-            f"The validation loss was still falling after {epochs:.1f} epochs, so more time would"
-            " help. There is enough text for that.",
-            more_time_would_help=True,
-        )
     return Advice(
-        f"The validation loss was still falling after {epochs:.1f} epochs. More time would help,"
-        " and so would more text.",
+        f"The validation loss was still falling after {epochs:.1f} epochs, so more time would"
+        " help. So would more text.",
         more_time_would_help=True,
     )
+
+
+def _fall_per_step(history: Sequence[Row], figure: str, since: float) -> float:
+    """Returns how fast a loss has fallen from the step `since` on, or NaN if that is not known.
+
+    It compares the medians of the earlier and the later half, which one odd batch cannot move.
+    """
+    points = [(point.step, point.value) for point in curve(history, figure) if point.step >= since]
+    half = len(points) // 2
+    if not half:
+        return math.nan
+    early_step, early_loss = np.median(points[:half], axis=0)
+    late_step, late_loss = np.median(points[-half:], axis=0)
+    return float((early_loss - late_loss) / (late_step - early_step))
