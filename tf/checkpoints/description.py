@@ -70,7 +70,7 @@ class Description:
     vocabulary: str | None = None  # The vocabulary's fingerprint.
     training: FlagValues = dataclasses.field(default_factory=dict)  # The run's other flags.
     # For each of INPUT_FLAGS, its path from the model folder and then its absolute path.
-    places: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    input_paths: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     # "settings" is `Corpus.settings()`, and "train_tokens" is the length of the training text.
     corpus: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The values for the continuous cache that were fitted when the model was shared.
@@ -83,7 +83,9 @@ class Description:
     written_by: str = VERSION
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the content of model.json, where two fields have other names."""
         fields = dataclasses.asdict(self)
+        fields["places"] = fields.pop("input_paths")
         fields["stretch"] = fields.pop("schedule_extension")
         return {"format_version": MODEL_FORMAT.version, **fields}
 
@@ -105,6 +107,7 @@ class Description:
         fields["model"] = ModelConfig(**fields["model"])
         fields["context"] = ContextConfig(**fields["context"])
         fields["training"] = _checked_flags(fields.get("training", {}))
+        fields["input_paths"] = fields.pop("places", {})
         fields["schedule_extension"] = ScheduleExtension(**extension) if extension else None
         fields["score"] = ValidationScore(**score) if score else None
         return cls(**fields)
@@ -123,7 +126,7 @@ class Description:
         """
         inputs = {}
         for name in INPUT_FLAGS:
-            recorded = self.places.get(name)
+            recorded = self.input_paths.get(name)
             if recorded:
                 paths = [os.path.normpath(folder.resolve() / path) for path in recorded]
                 as_typed = self.training.get(name) or paths[-1]
@@ -160,16 +163,10 @@ class Description:
 
         What was measured with the run's own weights is left out.
         """
-        places = places_of(self.inputs(old_folder), new_folder)
-        return dataclasses.replace(self, places=places, fitted={}, score=None, awaits_score=False)
-
-    def without_paths(self) -> "Description":
-        """Returns the description without the paths of this machine."""
-        flags = RunSettings.flags()
-        training = {name: value for name, value in self.training.items() if flags[name].is_portable}
-        record = without(self.corpus.get("settings", {}), ["path"])
-        corpus = {"settings": record, "train_tokens": self.corpus.get("train_tokens", 0)}
-        return dataclasses.replace(self, training=training, places={}, corpus=corpus)
+        paths = input_paths_of(self.inputs(old_folder), new_folder)
+        return dataclasses.replace(
+            self, input_paths=paths, fitted={}, score=None, awaits_score=False
+        )
 
 
 def _checked_flags(training: Mapping[str, Any]) -> FlagValues:
@@ -212,16 +209,16 @@ def _exists(path: str) -> bool:
     return os.path.exists(path) or os.path.exists(f"{path}.index")  # noqa: PTH110
 
 
-def places_of(flags: Mapping[str, Any], folder: Path) -> dict[str, list[str]]:
-    """Returns `Description.places` for the inputs among `flags`, and a model in `folder`."""
-    places = {}
+def input_paths_of(flags: Mapping[str, Any], folder: Path) -> dict[str, list[str]]:
+    """Returns `Description.input_paths` for the inputs among `flags`, and a model in `folder`."""
+    input_paths = {}
     for name in INPUT_FLAGS:
         if flags.get(name):
             # A link itself is not followed, because a linked text is prepared beside the link.
             path = Path(flags[name]).absolute()
             absolute = os.path.normpath(path.parent.resolve() / path.name)
-            places[name] = [_relative_path(absolute, folder), absolute]
-    return places
+            input_paths[name] = [_relative_path(absolute, folder), absolute]
+    return input_paths
 
 
 def _relative_path(path: str, folder: Path) -> str:

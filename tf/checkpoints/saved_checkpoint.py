@@ -12,7 +12,7 @@ from ..nn.execution import Execution
 from ..system.console import log
 from ..system.errors import UserError
 from ..vocabulary import Vocabulary
-from .bundle import BEST_LOSS_KEY, BEST_STEP_KEY, MODEL_KEY, Checkpoint, DamagedCheckpoint
+from .bundle import MODEL_KEY, Checkpoint, DamagedCheckpoint
 from .description import (
     VOCABULARY_GREW,
     Description,
@@ -22,8 +22,6 @@ from .description import (
 )
 from .history import curve
 from .model_folder import DESCRIPTION, ModelFolder, candidates
-
-__all__ = ["BEST_LOSS_KEY", "BEST_STEP_KEY", "SavedCheckpoint", "open_checkpoint", "verified"]
 
 T = TypeVar("T")
 

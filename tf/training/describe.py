@@ -7,7 +7,7 @@ from ..checkpoints.description import (
     TEXT_CHANGED,
     VOCABULARY_GREW,
     Description,
-    places_of,
+    input_paths_of,
     with_vocab_size,
 )
 from ..config.command_settings import RunSettings
@@ -57,7 +57,7 @@ def describe_run(
         settings.evaluation_context,
         vocabulary.fingerprint if vocabulary else fingerprint,
         training=flags,
-        places=places_of(flags, settings.model_dir),
+        input_paths=input_paths_of(flags, settings.model_dir),
         corpus={"settings": corpus.settings(), "train_tokens": corpus.tokens("train") or 0},
         schedule_extension=start.schedule_extension,
         awaits_score=settings.train.final_validation,
@@ -80,7 +80,7 @@ def _with_record_of(before: Description, now: Description, folder: Path, step: i
     return dataclasses.replace(
         now,
         training=flags,
-        places=places_of(inputs, folder),
+        input_paths=input_paths_of(inputs, folder),
         changed_at=dict.fromkeys(_changes(before, now), step) | before.changed_at,
         score=None if _text_changed(before, now, "text") else before.score,
     )
