@@ -343,6 +343,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "prepare": Command("cli.prepare", "prepare", "Turn text into a vocabulary and tfrecords."),
+    "preview": Command("cli.preview", "preview", "Show how a corpus would be read and split."),
     "train": Command("main", "train", "Train a model, or resume the run in --model_dir."),
     "eval": Command("main", "evaluate", "Measure a checkpoint's perplexity, speed and latency."),
     "score": Command("cli.score", "score", "Print the log-probability of each line or record."),

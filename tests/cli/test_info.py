@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from miniatures import sentences
+from miniatures import long_prose, sentences
 from support import (
     copy_folder,
     editing_description,
@@ -105,6 +105,31 @@ def test_without_a_final_validation_the_score_is_the_best_periodic_one(project):
 def test_bits_per_byte_count_the_bytes_of_a_character(project):
     [facts] = info_json("a")
     assert facts["valid_bits_per_byte"] < 0.99 * facts["valid_loss"] / np.log(2)
+
+
+def test_the_overlap_is_shown_beside_the_score(project):
+    overlap = read_description("a")["corpus"]["settings"]["overlap"]["valid"]
+    assert info_json("a")[0]["valid_overlap"] == overlap
+    assert table_and_caveats("a", B)[0]["valid_overlap"] == [f"{overlap:.1%}"] * 2
+    info = " ".join(run_here("info", "a").stdout.split())
+    assert re.search(
+        r"valid split Overlap: Of the valid split, \S+% also occurs in the train", info
+    )
+
+
+@pytest.mark.slow
+def test_a_fine_tuning_on_the_parents_own_text_shows_that_with_its_score(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = long_prose(1500)
+    Path("works.txt").write_text("\n".join(lines), "utf-8")
+    Path("play.txt").write_text("\n".join(lines[:300]), "utf-8")
+    run_here(*tiny.train_flags("works.txt", "parent", tokenizer="byte", train_steps=1))
+    options = {"warm_start_path": "parent", "train_steps": 1, "final_validation": True}
+    log = run_here(*tiny.train_flags("play.txt", "tuned", **options)).stderr
+    sentence = "also occurs in the parent model's training text. So its score is better"
+    assert sentence in log.partition("Score at step")[2]
+    assert sentence in " ".join(run_here("info", "tuned").stdout.split())
+    assert info_json("tuned")[0]["valid_parent_overlap"] > 0.5
 
 
 def test_the_time_adds_up_over_resumes_without_the_pauses(project):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from miniatures import sentences, write_miniature
+from miniatures import prose, sentences, write_miniature
 from support import (
     as_flags,
     copy_folder,
@@ -200,6 +200,20 @@ def test_prepare_with_auto_leaves_the_tokens_that_auto_chooses(book):
     before = training(**book).corpus
     run_here("prepare", "--data_dir=book.txt", "--preset=auto", "--eval_batch_size=2")
     assert training(**book).corpus == before
+
+
+def test_prepare_does_not_change_the_plan_for_three_files_of_unpunctuated_text(tmp_path):
+    corpus = tmp_path / "text"
+    corpus.mkdir()
+    for seed, split in enumerate(("train", "valid", "test")):
+        (corpus / f"{split}.txt").write_text("\n".join(prose(200, seed)).replace(".", ""))
+    given = {"data_dir": corpus, "model_dir": tmp_path / "m", "amp": False}
+    before = training(**given)
+    run_here("prepare", f"--data_dir={corpus}")
+    after = training(**given)
+    assert before.is_auto and after.is_auto
+    assert after.corpus == before.corpus
+    assert training(**given | {"data_dir": corpus / "tfrecords"}).preset.preset is None
 
 
 def test_auto_keeps_a_tokenizer_that_prepare_was_given(book):

@@ -5,7 +5,16 @@ import math
 import numpy as np
 import pytest
 import tiny
-from support import error_of, read_weights, run_here
+from miniatures import prose
+from support import (
+    copy_folder,
+    delete_checkpoint,
+    error_of,
+    read_checkpoint,
+    read_description,
+    read_weights,
+    run_here,
+)
 
 import transformer_xl
 from transformer_xl.checkpoints.model_folder import ModelFolder
@@ -60,3 +69,43 @@ def test_a_fine_tuned_run_resumes_from_its_own_folder(fine_tuned):
 def test_add_words_needs_a_model_to_add_them_to(tmp_path):
     flags = tiny.train_flags(tiny.write_corpus(tmp_path / "text"), tmp_path / "m", add_words=True)
     assert "named by --warm_start_path" in error_of(*flags)
+
+
+@pytest.fixture(scope="module")
+def grown(tmp_path_factory):
+    """A model of characters, resumed for two steps after a Spanish file has joined its corpus.
+
+    The resume's learning rate is 0, so the best checkpoint stays one from before.
+    """
+    project = tmp_path_factory.mktemp("grown")
+    text = project / "text"
+    text.mkdir()
+    (text / "first.txt").write_text("\n".join(prose(300)), encoding="utf-8")
+    options = {"tokenizer": "char", "eval_interval": 12, "max_eval_batch": 5, "use_best": True}
+    run_here(*tiny.train_flags(text, project / "m", **options, eval_batch_size=2))
+    (text / "spanish.txt").write_text("mañana será otro día\n" * 3, encoding="utf-8")
+    flags = ["--train_steps=14", "--learning_rate=0", "--nofinal_validation"]
+    log = run_here("train", f"--model_dir={project}/m", *flags).stderr
+    assert read_checkpoint(project / "m")["run/best_step"] == 12
+    return project / "m", log
+
+
+def test_a_resume_adds_the_new_characters_of_its_corpus(grown):
+    folder, log = grown
+    assert "ñ" in ModelFolder(folder).vocabulary().tokens
+    assert "the training text, the vocabulary from" in log
+    assert {"train_text", "vocab_size"} <= read_description(folder)["changed_at"].keys()
+
+
+def test_a_best_checkpoint_from_before_the_new_characters_still_loads(grown):
+    folder, _ = grown
+    assert transformer_xl.load(folder).score("mañana").unknown == 0
+
+
+@pytest.mark.slow
+def test_a_kill_before_the_first_save_with_new_characters_changes_nothing(grown, tmp_path):
+    folder, _ = grown
+    copy = copy_folder(folder, tmp_path / "m")
+    delete_checkpoint(copy, 14)
+    run_here("train", f"--model_dir={copy}", "--nofinal_validation")
+    np.testing.assert_equal(read_checkpoint(copy), read_checkpoint(folder))

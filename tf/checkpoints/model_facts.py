@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..config.command_settings import ModelPaths, RunSettings
 from ..config.fields import FlagValues
 from ..config.model_options import ModelConfig
+from ..data.corpus_log import recorded_overlap
 from ..nn.weight_specs import count_parameters
 from ..system import startup
 from . import onnx_folder
@@ -94,6 +95,10 @@ def _recorded_facts(description: Description) -> Facts:
         "context": vars(description.context),
         "written_by": description.written_by,
         "corpus_digest": corpus_record.get("text"),
+        # The fractions of the valid split that also occur in the training text, and in that of the
+        # model that this one was fine-tuned from.
+        "valid_overlap": recorded_overlap(corpus_record, "overlap").get("valid"),
+        "valid_parent_overlap": recorded_overlap(corpus_record, "parent_overlap").get("valid"),
         "changed_at": description.changed_at or None,
     }
 

@@ -19,6 +19,7 @@ from ..config.fields import FlagValues, Settings, setting, without
 from ..config.model_options import ModelConfig
 from ..config.presets import BUDGET_FLAGS
 from ..config.training_options import FINAL_VALIDATION_BYTES
+from ..data.corpus_log import overlap_sentence
 from ..system.console import log
 from ..system.errors import UserError, printable
 from .help_text import as_typed
@@ -46,12 +47,15 @@ _PHRASES = {
         ", {valid_bits_per_byte:.4f} bits per byte",
         ", at step {best_step:,}, on {valid_text}",
     ],
+    "Overlap": ["{overlap}"],
 }
 # The table's first rows: each fact's label and format.
 _TABLE_ROWS = {
     "valid_bits_per_byte": ("valid_bits_per_byte", ".4f"),
     "valid_loss": ("valid_loss", ".4f"),
     "valid_perplexity": ("valid_perplexity", ".2f"),
+    "valid_overlap": ("valid_overlap", ".1%"),
+    "valid_parent_overlap": ("valid_parent_overlap", ".1%"),
     "minutes_trained": ("minutes_trained", ".1f"),
     "train_throughput": ("train_throughput", ",.0f"),
     "updates": ("steps", ","),
@@ -154,6 +158,7 @@ def _values_for_phrases(run: Facts) -> dict[str, Any]:
     values["context"] = _as_flags(run.get("context", {}))
     values["changes"] = _changes_in_words(run)
     values["valid_text"] = _scored_text_in_words(run)
+    values["overlap"] = _overlap_in_words(run)
     if "train_steps" in flags:
         values["training_flags"] = _as_flags(_notable_training_flags(usable))
     if "updates" not in run:  # An export has a planned length, but no step.
@@ -189,6 +194,11 @@ def _changes_in_words(run: Facts) -> str:
     return ", ".join(
         f"{_CHANGES_IN_WORDS.get(name, f'--{name}')} at step {step:,}" for name, step in changes
     )
+
+
+def _overlap_in_words(run: Facts) -> str:
+    keys = ("overlap", "parent_overlap")
+    return overlap_sentence({key: {"valid": run.get(f"valid_{key}")} for key in keys}, "valid")
 
 
 def _scored_text_in_words(run: Facts) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from ..checkpoints.description import ValidationScore
 from ..config.inference_options import GenerateConfig
 from ..config.presets import DEFAULT_MINUTES
+from ..data.corpus_log import overlap_sentence
 from ..data_utils import Corpus
 from ..inference import generation
 from ..inference.loading import load_text_model
@@ -72,6 +73,9 @@ class ClosingReport:
         if self._yardstick and score.bits_per_byte is not None:
             xz = self._yardstick.result()
             sentences.append(verdict.yardstick_sentence(score.bits_per_byte, xz))
+        overlap = overlap_sentence(self._run.description.corpus["settings"], "valid")
+        if overlap:
+            sentences.append(overlap)
         return sentences
 
 
