@@ -84,6 +84,26 @@ def test_in_a_word_model_an_entry_is_the_sum_of_its_tokens():
     assert [entry.surprisal for entry in score.per_word] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "text", "unknown"),
+    [
+        ("wikitext", "the zorblax the", ["zorblax"]),
+        ("wikitext", "a well-zorblax shop", ["well-zorblax"]),
+        ("enwik8", "a café é shop", ["café", "é"]),  # It has no <unk>, so these lose tokens.
+        ("bpe", "the zorblax 東京", []),
+    ],
+)
+def test_each_word_says_whether_it_is_unknown(kind, text, unknown):
+    entries = MODELS[kind].score(text, context="zebra ", per_word=True).per_word
+    assert [entry.word for entry in entries if entry.unknown] == unknown
+
+
+def test_the_command_says_for_each_word_whether_it_is_unknown(command):
+    result = command(MODELS["wikitext"], "score", "--per_word", text="the zorblax the\n")
+    [row] = json_lines(result.stdout)
+    assert [entry["unknown"] for entry in row["per_word"]] == [False, True, False, False]
+
+
 @pytest.mark.parametrize("end", ["--end_of_line", "--noend_of_line"])
 def test_the_words_of_a_document_are_those_of_one_text(command, end):
     text = "the cat\n\nsat on a mat"

@@ -130,7 +130,9 @@ class ScoreConfig(Settings):
     document: bool = setting(False, "Score each text as the continuation of all texts before it.")
     end_of_line: bool = setting(True, "Score the end of each line too.")
     per_token: bool = setting(False, "Also give each token and its log-probability.")
-    per_word: bool = setting(False, "Also give each word, its offsets and its surprisal in bits.")
+    per_word: bool = setting(
+        False, "Also give each word, its offsets, its surprisal in bits, and whether it is unknown."
+    )
     entropy: bool = setting(
         False, "Also give the entropy, in nats, of the model's prediction of each token."
     )

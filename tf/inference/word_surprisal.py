@@ -27,13 +27,15 @@ _WORD_OR_LINE_END = re.compile(r"\S+|\r\n?|\n")
 class Word(NamedTuple):
     """One entry of `Score.per_word`: a word, a line end, or "" for the end of the text.
 
-    `word` is `text[start:end]`, and `surprisal` is in bits.
+    `word` is `text[start:end]`, and `surprisal` is in bits. A word is `unknown` if the vocabulary
+    lacks any of its tokens. Its surprisal is then too low.
     """
 
     word: str
     start: int
     end: int
     surprisal: float
+    unknown: bool = False
 
 
 def word_surprisals(
@@ -50,6 +52,7 @@ def word_surprisals(
 
     encoded_entries = np.minimum(_entry_of_each_id(vocabulary, text.encoded), end_entry)
     is_unknown = text.encoded.ids == UNKNOWN
+    unknown_entries = set(encoded_entries[is_unknown].tolist())
     if vocabulary.unk_id is None:  # Unknown tokens were left out, so they have no score.
         encoded_entries = encoded_entries[~is_unknown]
     # The tokens that were added after the text's own belong to its end.
@@ -71,7 +74,7 @@ def word_surprisals(
     if with_end:
         spans.append((len(text.text), len(text.text)))
     return tuple(
-        Word(text.text[start:end], start, end, surprisals[entry])
+        Word(text.text[start:end], start, end, surprisals[entry], entry in unknown_entries)
         for entry, (start, end) in enumerate(spans)
     )
 
