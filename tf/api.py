@@ -9,7 +9,7 @@ import dataclasses
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ import numpy as np
 from .config.command_settings import EvalSettings, RunSettings
 from .config.inference_options import GenerateConfig, ScoreConfig, override_context
 from .config.model_options import ContextConfig, DeviceConfig
-from .config.resolve import resolve
+from .config.resolve import read_given, resolve
+from .data.saved_documents import save_documents
 from .inference import api_arguments as arguments
 from .inference import generation
 from .inference.api_evaluation import evaluate_model
@@ -26,37 +27,47 @@ from .inference.evaluation import Evaluation
 from .inference.inspection import Inspector
 from .inference.loading import model_folder, open_text_model
 from .inference.scored_texts import Text
-from .inference.scoring import score_groups
+from .inference.scoring import Score, score_groups
 from .inference.text_model import Prefix, TextModel
 from .inference.training_history import Curve, training_curves
 from .nn.execution import Execution, choose_execution
 from .system import exit_status, startup
 from .system.console import start_logging
 from .system.errors import UserError, explain
+from .tokenization.token_ids import text_as_ids
 
-Texts = str | Iterable[str]  # Several texts give a list of results.
+# For a model that was trained on token ids, a text is a sequence of ids.
+TextOrIds = str | Sequence[int] | np.ndarray
+Texts = TextOrIds | Iterable[TextOrIds]  # Several texts give a list of results.
 PathLike = str | os.PathLike[str]
 
 _SCORE_OPTIONS = ("end_of_line", "per_word", "entropy", "batch_size")
 
 
-def train(data: PathLike | None, model_dir: PathLike, **flags: Any) -> "Model":
+def train(data: PathLike | Iterable[Any] | None, model_dir: PathLike, **flags: Any) -> "Model":
     """Does what `transformer-xl train --data_dir=DATA --model_dir=MODEL_DIR` does, and loads it.
+
+    `data` is a path, or an iterable of documents that are all strings or all sequences of token
+    ids. Documents are read once and saved in `model_dir`, so the run needs them no more.
 
     `flags` are the command's, as in `preset="wt2_small", cutoffs=[2000, 10000]`; None leaves one
     out. So `train(None, model_dir)` resumes. Bad input and a failed run raise `UserError`.
     """
     from . import main  # Not at the top, because main.py imports this package when it is run.
 
-    for name, path in {"data": "" if data is None else data, "model_dir": model_dir}.items():
-        if not isinstance(path, str | os.PathLike):
-            raise UserError(f"`{name}` must be a path, not a {type(path).__name__}.")
+    if not isinstance(model_dir, str | os.PathLike):
+        raise UserError(f"`model_dir` must be a path, not a {type(model_dir).__name__}.")
     if "data_dir" in flags:
         raise UserError("Give the corpus as the first argument, not as `data_dir`.")
+    # The flags are checked first, because an iterable may be readable only once.
+    given = read_given(RunSettings, arguments.without_none(model_dir=model_dir, **flags))
     start_logging()
     startup.start_tensorflow(as_library=True)
     with _as_user_errors():
-        given = arguments.without_none(data_dir=data, model_dir=model_dir, **flags)
+        if isinstance(data, str | os.PathLike):
+            given["data_dir"] = data
+        elif data is not None:
+            given["data_dir"] = save_documents(data, Path(given["model_dir"]))
         settings = resolve(RunSettings, given)
         status = main.train(settings)
     _require_success(status, settings.model_dir)
@@ -118,13 +129,17 @@ class Model:
     """A trained model, from `load` or `train`.
 
     No call remembers the text of another. Threads may share a model, and then take turns.
+
+    A model that was trained on token ids takes a list of ids wherever others take a string. It
+    generates lists of ids, and its tokens are integers.
     """
 
     def __init__(self, model: TextModel, origin: _Origin | None = None) -> None:
         self._model = model
         self._origin = origin or _Origin(model.context)
+        self._texts = arguments.TextArguments(model.vocabulary)
         self._inspector = Inspector(model)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # `evaluate` may read documents that this model generates.
 
     # Scoring and evaluating.
 
@@ -135,16 +150,18 @@ class Model:
         that line and is not scored. It is one string for all texts, or one for each. The options
         are `end_of_line=True`, `per_word=False`, `entropy=False` and `batch_size=None`.
         """
-        texts, is_single = arguments.checked_texts(text, "text")
-        contexts, is_common = arguments.checked_texts(context, "context")
+        texts, is_single = self._texts.one_or_several(text, "text")
+        contexts, is_common = self._texts.one_or_several(context, "context")
         if is_common:
             contexts *= len(texts)
+        elif self._texts.are_ids and not contexts:  # This is one context, without any ids.
+            contexts = [""] * len(texts)
         if len(contexts) != len(texts):
             raise UserError(
                 f"There are {len(texts)} texts and {len(contexts)} contexts. Give one context for"
                 " each text, or one string for all."
             )
-        scores = self._score(list(map(Text, texts, contexts)), options)
+        scores = self._score(list(map(self._texts.to_score, texts, contexts)), options)
         return scores[0] if is_single else scores
 
     def evaluate(
@@ -161,9 +178,10 @@ class Model:
     ) -> Evaluation:
         """Returns the loss on a text or a split, as `transformer-xl eval --json` prints it.
 
-        `text` is a string, or a `pathlib.Path` of a file or a folder. Without it, a `split` of the
-        model's corpus is evaluated: "valid" by default, or "test" or "train". `cache` adds the
-        continuous cache. The context options apply to this call only.
+        `text` is a string, an iterable of documents as for `train`, or a `pathlib.Path` of a file
+        or a folder. Without it, a `split` of the model's corpus is evaluated: "valid" by default,
+        or "test" or "train". `cache` adds the continuous cache. The context options apply to this
+        call only.
         """
         if text is not None and split is not None:
             raise UserError("`text` and `split` each name a text to evaluate. Give one of them.")
@@ -195,7 +213,7 @@ class Model:
         Row i is the state after token i of `Score.per_token`, so the last has seen the whole text.
         `layer` is 0 for the embedding and 1 for the first layer. Negative ones count from the end.
         """
-        texts, is_single = arguments.checked_texts(text, "text")
+        texts, is_single = self._texts.one_or_several(text, "text")
         batch_size = ScoreConfig(batch_size=batch_size).batch_size  # This checks it.
         n_layer = self._model.backend.config.n_layer
         if not (arguments.is_whole_number(layer) and -n_layer - 1 <= layer <= n_layer):
@@ -203,32 +221,33 @@ class Model:
                 f"layer must be from 0, the embedding, to {n_layer}, the last, not {layer!r:.40}."
             )
         depth = int(layer) % (n_layer + 1)
+        to_score = list(map(self._texts.to_score, texts))
         with self._lock:
-            states = self._inspector.hidden_states(list(map(Text, texts)), depth, batch_size)
+            states = self._inspector.hidden_states(to_score, depth, batch_size)
         return states[0] if is_single else states
 
-    def attention(self, text: str, *, context: str = "") -> np.ndarray:
+    def attention(self, text: TextOrIds, *, context: TextOrIds = "") -> np.ndarray:
         """Returns the attention weights of a text, as float32 [layer, head, query, key].
 
         Query i is token i of `Score.per_token`, and each query's weights add up to 1. The last keys
         are the same tokens, so `weights[..., -tokens:]` is square. The keys before them are the
         memory, oldest first: the zeros that a text starts on, the start token, and the `context`.
         """
-        text = arguments.checked_text(text, "text")
-        context = arguments.checked_text(context, "context")
+        text = self._texts.one(text, "text")
+        context = self._texts.one(context, "context")
         with self._lock:
-            return self._inspector.attention(Text(text, context))
+            return self._inspector.attention(self._texts.to_score(text, context))
 
     # Generating.
 
-    def next_tokens(self, prompt: str = "", k: int | None = 10) -> list[tuple[str, float]]:
+    def next_tokens(self, prompt: TextOrIds = "", k: int | None = 10) -> list[tuple[Any, float]]:
         """Returns the `k` likeliest tokens after `prompt`, each with its log-probability.
 
         The likeliest comes first. With `k=None`, this is the whole distribution.
         """
         return self._after_prompt(prompt).next_tokens(k)
 
-    def generate(self, prompt: str = "", **options: Any) -> str:
+    def generate(self, prompt: TextOrIds = "", **options: Any) -> Any:
         """Returns a continuation, spaced so that `prompt + continuation` is the whole text.
 
         The options are `max_tokens=100`, `temperature=1.0` (0 is greedy), `top_k=0`, `top_p=1.0`,
@@ -236,25 +255,32 @@ class Model:
         """
         return self._after_prompt(prompt).generate(**options)
 
-    def stream(self, prompt: str = "", **options: Any) -> Iterator[str]:
+    def stream(self, prompt: TextOrIds = "", **options: Any) -> Iterator[Any]:
         """Does what `generate` does, but yields each piece of text as soon as it is certain."""
         return self._after_prompt(prompt).stream(**options)
 
-    def reader(self, text: str = "") -> "Reader":
+    def reader(self, text: TextOrIds = "") -> "Reader":
         """Returns a `Reader` that has read `text`."""
-        text = arguments.checked_text(text, "text")
-        return Reader(self, Prefix(self._model, text, lasting=True))
+        return Reader(self, Prefix(self._model, self._texts.one(text, "text"), lasting=True))
 
-    def _after_prompt(self, prompt: str) -> "Reader":
+    def _after_prompt(self, prompt: TextOrIds) -> "Reader":
         prefix = Prefix(self._model)
-        prefix.add_prompt(arguments.checked_text(prompt, "prompt"))
+        prefix.add_prompt(self._texts.one(prompt, "prompt"))
         return Reader(self, prefix)
 
-    def _score(self, texts: list[Text], options: Mapping[str, Any]) -> list[Any]:
+    def _score(self, texts: list[Text], options: Mapping[str, Any]) -> list[Score]:
         arguments.require_known_options(options, _SCORE_OPTIONS)
         config = ScoreConfig(per_token=True, **options)
         with self._lock:
-            return next(score_groups(self._model, [texts], config))
+            scores = next(score_groups(self._model, [texts], config))
+        if not self._texts.are_ids:
+            return scores
+        return [
+            dataclasses.replace(
+                score, per_token=tuple(self._texts.with_own_tokens(score.per_token))
+            )
+            for score in scores
+        ]
 
     def _evaluation_settings(self, flags: dict[str, Any], *, has_text: bool) -> EvalSettings:
         """Returns the settings that `eval` would have. They say where the model's corpus is."""
@@ -281,49 +307,58 @@ class Reader:
 
     def __init__(self, model: Model, prefix: Prefix) -> None:
         self._owner = model
+        self._texts = model._texts
         self._prefix = prefix
         self._streamed: list[str] = []  # Generated pieces that are not in the prefix yet.
 
-    def read(self, text: str) -> None:
+    def read(self, text: TextOrIds) -> None:
         """Adds `text` to the end, as it is: no space or line end is put before or after it."""
-        self._text_so_far().extend(arguments.checked_text(text, "text"))
+        self._text_so_far().extend(self._texts.one(text, "text"))
 
     def score(self, text: Texts, **options: Any) -> Any:
         """Scores what might come next, and adds none of it."""
-        texts, is_single = arguments.checked_texts(text, "text")
+        texts, is_single = self._texts.one_or_several(text, "text")
         prefix = self._text_so_far()
-        scores = self._owner._score([Text(text, prefix) for text in texts], options)
+        scores = self._owner._score([self._texts.to_score(text, prefix) for text in texts], options)
         return scores[0] if is_single else scores
 
-    def next_tokens(self, k: int | None = 10) -> list[tuple[str, float]]:
+    def next_tokens(self, k: int | None = 10) -> list[tuple[Any, float]]:
         """Returns the `k` likeliest next tokens, or all of them, and adds none."""
         if k is not None and not (arguments.is_whole_number(k) and k >= 1):
             raise UserError(f"k must be a whole number of at least 1, or None, not {k!r:.40}.")
         with self._owner._lock:
-            return generation.next_tokens(self._owner._model, self._text_so_far(), k)
+            likeliest = generation.next_tokens(self._owner._model, self._text_so_far(), k)
+        return self._texts.with_own_tokens(likeliest)
 
-    def generate(self, **options: Any) -> str:
+    def generate(self, **options: Any) -> Any:
         """Continues the text, and adds the continuation to it."""
-        return "".join(self.stream(**options))
+        pieces = self.stream(**options)
+        return list(pieces) if self._texts.are_ids else "".join(pieces)
 
-    def stream(self, *, stop: Texts | None = None, **options: Any) -> Iterator[str]:
+    def stream(self, *, stop: Any = None, **options: Any) -> Iterator[Any]:
         """Does what `generate` does, piece by piece. Each piece is added as you take it."""
         arguments.require_known_options(options, GenerateConfig.flags())
-        stops = [] if stop is None else arguments.checked_texts(stop, "stop")[0]
-        config = GenerateConfig(**options, stop=tuple(stops))
+        config = GenerateConfig(**options, stop=self._texts.stop_strings(stop))
         samples = generation.generate(self._owner._model, [self._text_so_far()], config)
-        return self._add_while_yielding(piece for _, piece in samples)
+        pieces = self._under_lock(piece for _, piece in samples)
+        if self._texts.are_ids:
+            return self._add_as_taken(id for piece in pieces for id in text_as_ids(piece))
+        return self._add_as_taken(piece for piece in pieces if piece)
 
-    def _add_while_yielding(self, pieces: Iterator[str]) -> Iterator[str]:
+    def _under_lock(self, pieces: Iterator[str]) -> Iterator[str]:
+        """Holds the lock only while a piece is made, so that the caller can use the model too."""
         while True:
-            with self._owner._lock:  # Only for one token, so that the caller can use the model too.
+            with self._owner._lock:
                 piece = next(pieces, None)
             if piece is None:
                 return
-            if piece:
-                if self._prefix.lasting:
-                    self._streamed.append(piece)
-                yield piece
+            yield piece
+
+    def _add_as_taken(self, pieces: Iterator[Any]) -> Iterator[Any]:
+        for piece in pieces:
+            if self._prefix.lasting:  # Otherwise nobody will continue this text.
+                self._streamed.append(f" {piece}" if self._texts.are_ids else piece)
+            yield piece
 
     def _text_so_far(self) -> Prefix:
         if self._streamed:  # The pieces are joined first, so that they are tokenized as one text.

@@ -10,7 +10,7 @@ import pytest
 from support import as_flags, report_rows, run_here
 from tiny_models import json_lines
 from toy_backend import toy
-from toy_models import BYTES, LETTERS
+from toy_models import BYTES, LETTERS, POEMS, corpus_ids
 
 import transformer_xl
 from transformer_xl import UserError
@@ -70,6 +70,20 @@ def test_a_text_is_scored_token_by_token():
     loss = -backend.table[ids[:-1], ids[1:]].mean()
     expected = (loss, math.exp(loss), loss / math.log(2), 12)
     assert dataclasses.astuple(model.evaluate("the cat\nsat\n")) == pytest.approx(expected)
+
+
+def test_documents_are_evaluated_as_training_reads_them():
+    model, backend = toy(POEMS)
+    ids = corpus_ids(POEMS, ["ab\ncd\n", "ef\n"])
+    result = model.evaluate(iter(["ab\ncd", "ef"]))
+    assert result.tokens == len(ids) - 1
+    assert result.loss == pytest.approx(-backend.table[ids[:-1], ids[1:]].mean())
+
+
+def test_the_documents_may_come_from_the_model_itself():
+    model, _ = toy(LETTERS)
+    samples = (model.generate("a", max_tokens=30, seed=seed) for seed in range(3))
+    assert model.evaluate(samples).tokens >= 90
 
 
 def test_a_string_that_looks_like_a_table_is_evaluated_as_text():

@@ -1,5 +1,6 @@
 """Which tokens `score` reads for a text, on a bigram model whose right answers are in a table."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -31,6 +32,23 @@ def test_an_accent_as_a_separate_character_gives_the_same_word():
     composed = model.score("café café a zebra", per_word=True)
     assert decomposed.per_token == composed.per_token
     assert [w.surprisal for w in decomposed.per_word] == [w.surprisal for w in composed.per_word]
+
+
+@pytest.mark.parametrize(("normal_form", "spelling"), [("NFC", "é"), ("NFD", "e\u0301")])
+@pytest.mark.parametrize("text", ["é", "e\u0301"])
+def test_a_text_is_read_in_the_normal_form_of_the_corpus(normal_form, spelling, text):
+    model, _ = toy(dataclasses.replace(BYTES, normal_form=normal_form))
+    score = model.score(text, end_of_line=False)
+    assert bytes(map(int, tokens_of(score))).decode() == spelling
+    assert model.next_tokens(text) == MODELS["byte"].next_tokens(spelling)
+
+
+def test_the_offsets_of_words_are_those_in_the_text_as_it_was_given():
+    model, _ = toy(dataclasses.replace(BYTES, normal_form="NFD"))
+    words = model.score("été à", per_word=True).per_word
+    assert [word[:3] for word in words] == [("été", 0, 3), ("à", 4, 5), ("", 5, 5)]
+    as_in_corpus = MODELS["byte"].score("e\u0301te\u0301 a\u0300", per_word=True).per_word
+    assert [word.surprisal for word in words] == [word.surprisal for word in as_in_corpus]
 
 
 @pytest.mark.parametrize(

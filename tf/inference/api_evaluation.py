@@ -8,13 +8,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..config.command_settings import EvalSettings
 from ..config.corpus_options import CorpusConfig
 from ..config.model_options import ContextConfig
+from ..data.saved_documents import save_documents
 from ..system.errors import UserError
 from ..vocabulary import Vocabulary
 from . import evaluation
-from .api_arguments import checked_path
+from .api_arguments import TextArguments, checked_path
 from .evaluation import Evaluation
 from .evaluation_data import EvaluationData, find_evaluation_data, whole_text_data
 from .text_model import TextModel
@@ -49,26 +52,33 @@ def evaluate_model(
 def _data_to_evaluate(text: Any, settings: EvalSettings, vocabulary: Vocabulary) -> EvaluationData:
     if text is None:
         return find_evaluation_data(settings, vocabulary)
-    with _as_file(text) as file:
+    with _as_file(text, vocabulary) as file:
         settings = dataclasses.replace(settings, corpus=CorpusConfig(**file.flags))
         data_dir = settings.given.get("data_dir", "")
         return whole_text_data(settings, file.path, vocabulary, data_dir, file.name)
 
 
 @contextlib.contextmanager
-def _as_file(text: Any) -> Iterator[_InputFile]:
+def _as_file(text: Any, vocabulary: Vocabulary) -> Iterator[_InputFile]:
     """Gives a text from Python as a file, so that it is read by the same code as `eval --input`."""
     if isinstance(text, os.PathLike):
         path = checked_path(text, "text")
         yield _InputFile(Path(path), path, {})
         return
-    if not isinstance(text, str):
-        raise UserError(f"text must be a string or a pathlib.Path, not {text!r:.40}.")
-    _refuse_a_file_name(text)
+
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "text.txt")
-        file.write_bytes(text.encode(errors="replace"))
-        yield _InputFile(file, "the text", {"encoding": "utf-8", "plain_text": True})
+        if isinstance(text, str):
+            _refuse_a_file_name(text)
+            file = Path(folder, "text.txt")
+            file.write_bytes(text.encode(errors="replace"))
+            yield _InputFile(file, "the text", {"encoding": "utf-8", "plain_text": True})
+        elif np.iterable(text):
+            documents = [text] if TextArguments(vocabulary).is_single(text) else text
+            yield _InputFile(save_documents(documents, Path(folder)), "the documents", {})
+        else:
+            raise UserError(
+                f"text must be a string, an iterable of documents or a path, not {text!r:.40}."
+            )
 
 
 def _refuse_a_file_name(text: str) -> None:

@@ -201,7 +201,20 @@ def _read_whole_text(
             raise UserError(f"Evaluate {name} in parts: it has more tokens than fit in memory.")
 
     ids = _without_end_of_only_document(np.concatenate(pieces), vocabulary)
-    if len(ids) == 1 or unknown > tokens / 2:
+    _check_unknown_tokens(unknown, tokens, name, vocabulary, is_empty=len(ids) == 1)
+    return WholeText(name, ids, text_bytes)
+
+
+def _check_unknown_tokens(
+    unknown: int, tokens: int, name: str, vocabulary: Vocabulary, *, is_empty: bool
+) -> None:
+    """Warns of unknown tokens, or refuses a text whose score would mean nothing."""
+    if unknown and vocabulary.holds_ids:
+        raise UserError(
+            f"The model's token ids lack {unknown} of the {tokens} tokens of {name}. Give ids that"
+            " are no larger than those of its corpus."
+        )
+    if is_empty or unknown > tokens / 2:
         raise UserError(
             f"The model knows only {tokens - unknown} of the {tokens} tokens of {name}, so a score"
             " would mean nothing. Check the text and its --encoding, or use a model of its kind."
@@ -212,7 +225,6 @@ def _read_whole_text(
             f"{unknown} of {tokens} tokens ({unknown / tokens:.2%}) are unknown and {treatment},"
             " so the score is better than it should be"
         )
-    return WholeText(name, ids, text_bytes)
 
 
 def _without_end_of_only_document(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:

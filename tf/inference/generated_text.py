@@ -1,5 +1,6 @@
 """Turns generated tokens into text as they come, and decides where a sample ends."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,7 +31,8 @@ class Sample:
         self._decoder = _decoder_after(vocabulary, prompt)
         has_space_after_word = vocabulary.kind == "word" and prompt.tail[-1:].isspace()
         self._prompt_has_first_space = bool(prompt.pending_space) or has_space_after_word
-        self._stop_strings = _StopStrings(config.stop)
+        stop_finder = _StopIds if vocabulary.holds_ids else _StopStrings
+        self._stop_strings = stop_finder(config.stop)
         self._new_text: list[str] = []
 
     def add(self, token: int) -> None:
@@ -86,12 +88,39 @@ class _StopStrings:
         if not self._stops:
             return new_text, False
         text = self.held_text + new_text
-        matches = [text.index(stop) for stop in self._stops if stop in text]
-        if matches:
-            return text[: min(matches)], True
-
-        certain = 0
-        while not any(stop.startswith(text[certain:]) for stop in self._stops):
-            certain += 1
+        starts = self._possible_starts(text)
+        for start in starts:
+            if self._starts_with_a_stop(text[start:]):
+                return text[:start], True
+        certain = next((at for at in starts if self._may_become_a_stop(text[at:])), len(text))
         self.held_text = text[certain:]
         return text[:certain], False
+
+    def _possible_starts(self, text: str) -> Sequence[int]:
+        return range(len(text))
+
+    def _starts_with_a_stop(self, text: str) -> bool:
+        return any(text.startswith(stop) for stop in self._stops)
+
+    def _may_become_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
+
+
+class _StopIds(_StopStrings):
+    """For a text of token ids. It compares whole numbers, so that 12 does not stop at 112."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        super().__init__([_each_id_closed(stop) for stop in stops])
+
+    def _possible_starts(self, text: str) -> Sequence[int]:
+        return [number.start() for number in re.finditer(r" ?\d+", text)]
+
+    def _starts_with_a_stop(self, text: str) -> bool:
+        return super()._starts_with_a_stop(_each_id_closed(text))
+
+    def _may_become_a_stop(self, text: str) -> bool:
+        return super()._may_become_a_stop(_each_id_closed(text))
+
+
+def _each_id_closed(text: str) -> str:
+    return "".join(f"{id} " for id in text.split())

@@ -43,7 +43,7 @@ class TokenizedText(NamedTuple):
     encoded: EncodedText
     ids: np.ndarray  # The tokens to score, and then any that are read but not scored.
     scored_tokens: int
-    scored_bytes: int
+    scored_bytes: int  # Token ids stand for no known bytes, so they have 0.
 
 
 class ScoringTokenizer:
@@ -112,7 +112,7 @@ class ScoringTokenizer:
             # token makes that happen for the last word.
             unscored = np.flatnonzero(self._model.ends_a_word)[:1].tolist()
 
-        size = len(scored_text.encode(errors="replace"))
+        size = 0 if self._vocabulary.holds_ids else len(scored_text.encode(errors="replace"))
         return TokenizedText(text.text, prefix, encoded, _appended(ids, unscored), len(ids), size)
 
     def _line_end(self, text: Text, is_document: bool) -> str:

@@ -132,7 +132,10 @@ class TextModel:
         return encoded._replace(ids=np.insert(encoded.ids, after_line_ends, self.opening[0]))
 
     def _encode_in_normal_form(self, text: str, before: str) -> EncodedText:
-        encoded = self._encode_after(text, before)
+        """If the corpus's Unicode normal form is not known, NFC is used where it helps."""
+        encoded = self._encode_after(self.vocabulary.with_own_normal_form(text), before)
+        if self.vocabulary.normal_form:
+            return encoded
         if UNKNOWN in encoded.ids and not unicodedata.is_normalized("NFC", text):
             composed = self._encode_after(unicodedata.normalize("NFC", text), before)
             if composed.unknown_tokens <= encoded.unknown_tokens:
