@@ -9,7 +9,11 @@ import pytest
 import reference_cases
 import tiny
 from support import as_flags, read_checkpoint, report_rows, run_here, shared
-from tiny_models import json_lines
+from tiny_models import json_lines, write_model
+from toy_backend import toy
+from toy_models import POEMS
+
+from transformer_xl.inference import tensorflow_backend
 
 HELD_OUT = "".join(f"w{i % 40} w{i * 7 % 43}\n" for i in range(35))  # Some words are unknown.
 HELD_OUT_TOKENS = 105
@@ -86,6 +90,10 @@ def test_the_log_has_nvidias_lines(short_split, line):
 def test_the_log_gives_the_context_and_the_number_of_tokens(short_split):
     assert "\nContext: tgt_len 10, mem_len 8, same_length False, clamp_len -1;" in short_split.log
     assert "\nMean over 96 tokens of the valid split\n" in short_split.log
+
+
+def test_the_log_gives_the_splits_overlap_with_the_training_text(short_split):
+    assert re.search(r"^Of the valid split, .*% also occurs in the training", short_split.log, re.M)
 
 
 def test_json_prints_the_result_as_one_object(short_split):
@@ -187,6 +195,14 @@ def held_out_file(tiny_run, tmp_path_factory):
         return EvaluatedFile(folder, flags, run_here("eval", *flags).stderr)
 
 
+@pytest.fixture
+def poem_model(tmp_path, monkeypatch):
+    """The folder of a model of documents. A bigram model runs in its place, to save compiling."""
+    _, backend = toy(POEMS)
+    monkeypatch.setattr(tensorflow_backend, "TensorFlowBackend", lambda _: backend)
+    return write_model(tmp_path / "model", POEMS, n_layer=1)
+
+
 def test_input_scores_every_token_as_score_does(held_out_file):
     rows = json_lines(run_here("score", *held_out_file.flags, "--document").stdout)
     total_loss = -sum(row["log_prob"] for row in rows)
@@ -208,6 +224,27 @@ def test_unknown_tokens_in_an_input_get_a_warning(held_out_file):
 
 def test_evaluating_an_input_writes_only_the_report(held_out_file):
     assert {file.name for file in held_out_file.folder.iterdir()} == {"held.txt", "summary.json"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("poems.txt", "ab\ncd\n<|endoftext|>\nef\n", []),
+        ("poems.txt", "ab\ncd\n===\nef\n", ["--document_separator===="]),
+        ("poems.txt", "ab\ncd\n\nef\n", ["--documents=paragraphs"]),
+        ("poems.jsonl", '{"text": "ab\\ncd"}\n{"text": "ef"}\n', []),
+        ("poems.csv", "poem,text\n1,ab\n1,cd\n2,ef\n", ["--group_by=poem"]),
+    ],
+)
+def test_eval_and_score_find_the_same_documents(poem_model, tmp_path, name, content, flags):
+    (tmp_path / name).write_bytes(content.encode())
+    flags = [f"--model_dir={poem_model}", f"--input={tmp_path / name}", *flags]
+    rows = json_lines(run_here("score", *flags, "--document").stdout)
+    [result] = json_lines(run_here("eval", *flags, "--json", f"--raport_file={tmp_path}/r").stdout)
+    assert [row["text"] for row in rows] == ["ab\ncd", "ef"]
+    assert result["tokens"] == sum(row["tokens"] for row in rows)
+    log_prob = sum(row["log_prob"] for row in rows)
+    assert result["loss"] == pytest.approx(-log_prob / result["tokens"], abs=1e-5)
 
 
 @pytest.mark.parametrize("text", ["", "none of these words\n"])

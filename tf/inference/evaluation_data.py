@@ -15,6 +15,7 @@ import numpy as np
 from ..config.command_settings import EvalSettings
 from ..config.corpus_options import CorpusConfig, DataPaths
 from ..config.inference_options import EvalConfig
+from ..data.corpus_log import overlap_sentence
 from ..data_utils import Batch, Corpus, file_ids, unsplit_text
 from ..nn.padding import PADDING
 from ..system.console import log
@@ -39,6 +40,7 @@ class EvaluationBatches(NamedTuple):
     batch_size: int
     token_bytes: np.ndarray | None  # [V]: the bytes that each token stands for, if that is exact.
     text_bytes: int | None  # The bytes of all of the batches' text, if known.
+    overlap: str  # See `Split.overlap`.
 
 
 class Split(NamedTuple):
@@ -50,6 +52,11 @@ class Split(NamedTuple):
     @property
     def name(self) -> str:
         return f"the {self.split} split"
+
+    @property
+    def overlap(self) -> str:
+        """A sentence on how much of the split is also in the training text, or "" if unknown."""
+        return overlap_sentence(self.corpus.settings(), self.split)
 
     def batches(self, batch_size: int, tgt_len: int) -> tuple[Iterator[Batch], int]:
         """Returns the batches and their number."""
@@ -108,7 +115,8 @@ class EvaluationData:
             text_bytes = None
         token_bytes = self.vocabulary.token_bytes() if self.vocabulary else None
         batches = itertools.islice(batches, count)
-        return EvaluationBatches(batches, count, batch_size, token_bytes, text_bytes)
+        overlap = self.text.overlap if isinstance(self.text, Split) else ""
+        return EvaluationBatches(batches, count, batch_size, token_bytes, text_bytes, overlap)
 
     def _batch_size(self, settings: EvalSettings) -> int:
         wanted = settings.given.get("eval_batch_size")

@@ -36,6 +36,8 @@ def log_evaluation_setup(
     nvidia_log.info("Evaluating with: bs %d, math %s", batches.batch_size, precision)
     context_flags = ", ".join(f"{name} {value}" for name, value in vars(context).items())
     log.info("Context: %s; %s", context_flags, backend.description)
+    if batches.overlap:
+        log.info("%s", batches.overlap)
 
 
 class EvaluationLog(contextlib.ExitStack):
