@@ -6,10 +6,10 @@ TXL := $(BIN)/transformer-xl
 FOR_GPU := $(shell $(PYTHON) tf/system/gpus.py 2>/dev/null)
 INSTALLED := .venv/.installed$(if $(FOR_GPU),-gpu)
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
-NODE := build/node/node_modules/onnxruntime-web
+NODE := node_modules/.package-lock.json
 DEMO := --data_dir=demo/python-manual.txt --model_dir=demo/model --raport_file=demo/report.json
 
-.PHONY: setup demo test test-all test-gpu test-lowest test-container lint soak crosscheck benchmark horovod
+.PHONY: setup demo test test-all test-gpu test-lowest test-container test-windows test-arm lint soak crosscheck benchmark horovod
 
 setup: $(INSTALLED)
 
@@ -38,13 +38,18 @@ test-lowest:
 test-container:
 	.ci/container
 
-lint: .venv/.installed-lint
+test-windows test-arm: test-%:
+	.ci/$*
+
+lint: .venv/.installed-lint $(NODE)
+	node_modules/.bin/biome check --error-on-warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	.ci/complexity tf benchmarks examples tests
 	$(BIN)/hadolint Dockerfile
-	$(BIN)/shellcheck .ci/* *.sh tf/scripts/*.sh tf/scripts/docker/*.sh
+	$(BIN)/shellcheck .ci/* *.sh tf/*.sh tf/scripts/*.sh tf/scripts/docker/*.sh
 
 soak: .venv/.installed-all horovod
 	$(BIN)/python -m pytest -m soak -s
@@ -75,8 +80,8 @@ $(INSTALLED): requirements.txt pyproject.toml
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 
-$(NODE):
-	npm install --silent --no-audit --no-fund --prefix build/node onnxruntime-web@1 @huggingface/tokenizers
+$(NODE): package.json package-lock.json
+	npm ci --silent --no-audit --no-fund --ignore-scripts
 
 .venv-peer/.installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv .venv-peer
