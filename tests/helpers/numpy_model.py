@@ -1,10 +1,15 @@
-"""Transformer-XL one query and one key at a time, in float64. It shares no code with ours."""
+"""Transformer-XL in NumPy and float64, written in the plainest way: one token at a time.
+
+The tests compare the product with this model, so it must share no code with the product. That
+includes the constants. It has no batches, no relative shift, no mask and no KV cache.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-# The changes to ModelConfig that every way of running the model is held to.
+# The changes to `ModelConfig` with which the tests check every way of running the model.
 VARIANTS = {
     "nvidia": {},
     "pre_lnorm": {"pre_lnorm": True},
@@ -16,176 +21,264 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(0, x),
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
 }
+NO_TOKEN = -1  # Stands for the tokens before the start of the text.
 
 
 def log_softmax(x):
-    return x - x.max() - np.log(np.exp(x - x.max()).sum())
+    shifted = x - x.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+# The match model. tf/nn/match_model.py explains it.
+
+MATCH_ORDERS = (0, 1, 2, 4, 8)
+
+
+class Match(NamedTuple):
+    token: int
+    recency: float
+
+
+def find_matches(text, window):
+    """Returns a list of matches for each order n.
+
+    A token among the text's last `window` matches if the n tokens before it are the text's last n.
+    """
+    longest = max(MATCH_ORDERS)
+    padded = [NO_TOKEN] * longest + text
+    end = len(padded)
+    positions = range(max(longest, end - window), end)
+    return [
+        [
+            Match(padded[position], recency(end - 1 - position))
+            for position in positions
+            if padded[position - order : position] == padded[end - order :]
+        ]
+        for order in MATCH_ORDERS
+    ]
+
+
+def recency(distance):
+    """Returns 1 for the last token, and 1/2 for the 50th before it, rounded to 16 binary places."""
+    return round(2**16 * 50 / (50 + distance)) / 2**16
 
 
 def match_features(matches):
-    totals = [sum(recency for _, recency in of_order) for of_order in matches]
-    return 4 * np.array([total > 0 for total in totals] + [math.log(t or 1) / 2 for t in totals])
+    """Returns whether each order has a match, and then the logarithm of each order's recency."""
+    totals = [sum(match.recency for match in of_order) for of_order in matches]
+    has_match = [total > 0 for total in totals]
+    log_totals = [math.log(total) / 2 if total else 0 for total in totals]
+    return 4 * np.array(has_match + log_totals)
 
 
 class NumpyModel:
-    """Reads one text. `weights` has the checkpoint's names, without `transformer/`."""
+    """Reads one text, segment by segment.
+
+    `weights` has the names of a checkpoint, without `transformer/`. The attribute `c` is the
+    `ModelConfig`, and `w` has the weights, which a test may change between segments.
+    """
 
     def __init__(self, config, context, weights):
-        self.c, self.context = config, context
+        self.c = config
+        self.context = context
         self.w = {name: np.asarray(value, np.float64) for name, value in weights.items()}
         self.cluster_edges = config.cutoffs or (0, config.vocab_size)
-        self.read = [-1] * config.ngram_order
-        self.matches = []  # For each token that was read, what `find_matches` found after it.
+        self.text = []  # The tokens that have been read.
+        self.matches = []  # For each of those, what `find_matches` found when it was the last.
         self.memory = [np.zeros((context.mem_len, config.d_model)) for _ in range(config.n_layer)]
 
     def losses(self, inputs, labels):
+        """Reads a segment, and returns -log P(label) for each of its tokens."""
         hidden = self.hidden(inputs)
-        matches = self.matches[-len(hidden) :]
-        return -np.array([self.log_prob(*row) for row in zip(hidden, labels, matches, strict=True)])
+        positions = zip(hidden, labels, self.matches[-len(inputs) :], strict=True)
+        return np.array([-self.log_prob(h, label, matches) for h, label, matches in positions])
 
     def hidden(self, inputs):
-        """Reads one segment."""
-        hidden = np.array([self.embed(token) for token in inputs])
+        """Reads a segment, and returns the last layer's output for each of its tokens."""
+        hidden = np.array([self.read_token(int(token)) for token in inputs])
         for layer in range(self.c.n_layer):
-            seen = np.concatenate([self.memory[layer], hidden])
-            self.memory[layer] = seen[len(hidden) :]
-            hidden = np.array([self.layer(layer, seen, i) for i in range(len(hidden))])
+            layer_inputs = np.concatenate([self.memory[layer], hidden])
+            self.memory[layer] = layer_inputs[len(inputs) :]
+            hidden = np.array([self.layer(layer, layer_inputs, i) for i in range(len(inputs))])
         return hidden
 
-    def cluster_of(self, token):
-        return max(i for i, start in enumerate(self.cluster_edges) if start <= token)
+    # The embedding.
 
-    def table(self, scope, i):
-        if self.c.div_val == 1:
-            return self.w[f"{scope}/lookup_table"][
-                self.cluster_edges[i] : self.cluster_edges[i + 1]
-            ]
-        return self.w[f"{scope}/cutoff_{i}/lookup_table"]
+    def read_token(self, token):
+        """Adds a token to the text, and returns the first layer's input for it."""
+        self.text.append(token)
+        self.matches.append(find_matches(self.text, self.c.match_window))
 
-    def embedding_projection(self, i):
-        width, identity = self.c.d_embed // self.c.div_val**i, np.eye(self.c.d_model)
-        if self.c.div_val == 1:
-            return identity if width == self.c.d_model else self.w["adaptive_embed/proj_W"]
-        if width == self.c.d_model and not self.c.proj_same_dim:
-            return identity
-        return self.w[f"adaptive_embed/cutoff_{i}/proj_W"]
-
-    def softmax_projection(self, i):
-        if not self.c.cutoffs or (i > 0 and self.c.proj_share_all_but_first):
-            return self.embedding_projection(i)
-        width = self.c.d_embed // self.c.div_val**i
-        if width == self.c.d_model and (self.c.div_val == 1 or not self.c.proj_same_dim):
-            return np.eye(width)
-        return self.w[f"adaptive_softmax/cutoff_{i}/proj"]
-
-    def embed(self, token):
-        i = self.cluster_of(token)
-        row = self.table("adaptive_embed", i)[token - self.cluster_edges[i]]
-        row, size, code = row @ self.embedding_projection(i), self.c.ngram_rows, int(token) + 1
-        for k in range(self.c.ngram_order - 1 if size else 0):
-            code = (code * 1_597_334_677 + self.read[-1 - k] + 1) % (2**31 - 1)
-            row = row + self.w["ngram_embed/lookup_table"][k * size + code % size] / 2
-        self.read.append(int(token))
-        self.matches.append(self.find_matches())
-        embedded = row * np.sqrt(self.c.d_model)
+        cluster = self.cluster_of(token)
+        row = self.embedding_matrix("adaptive_embed", cluster)[self.index_in_cluster(token)]
+        embedded = row @ self.embedding_projection(cluster)
+        if self.c.ngram_rows:
+            embedded += self.ngram_embedding()
+        embedded *= np.sqrt(self.c.d_model)
         if self.c.match_window:
             embedded += match_features(self.matches[-1]) @ self.w["match_model/input_kernel"]
         return embedded
 
-    def find_matches(self):
-        """For each order, the tokens in the window that came after the text's last tokens.
+    def ngram_embedding(self):
+        """Returns half the sum of the embeddings of the text's last 2 tokens, last 3, and so on."""
+        rows = self.c.ngram_rows  # Each length of n-gram has this many of its own.
+        newest_first = self.text[::-1] + [NO_TOKEN] * self.c.ngram_order
+        hashed = newest_first[0] + 1
+        total = 0
+        for index, earlier_token in enumerate(newest_first[1 : self.c.ngram_order]):
+            hashed = (hashed * 1_597_334_677 + earlier_token + 1) % (2**31 - 1)
+            total += self.w["ngram_embed/lookup_table"][index * rows + hashed % rows]
+        return total / 2
 
-        Each is paired with its recency.
-        """
-        text = [-1] * 8 + self.read
-        last = len(text) - 1
-        window = [
-            at for at in range(len(text)) if last - at < self.c.match_window and text[at] >= 0
-        ]
-        return [
-            [
-                (text[at], round(2**16 * 50 / (50 + last - at)) / 2**16)
-                for at in window
-                if text[at - order : at] == text[len(text) - order :]
-            ]
-            for order in (0, 1, 2, 4, 8)
-        ]
+    def cluster_of(self, token):
+        return max(cluster for cluster, start in enumerate(self.cluster_edges) if start <= token)
 
-    def add_votes(self, log_probs, h, matches, level, output_of):
-        """`output_of` gives the index in `log_probs` that a token votes for, or None."""
-        if not self.c.match_window:
-            return log_probs
-        inputs = np.concatenate([h, match_features(matches)])
-        log_gates = (inputs @ self.w["match_model/gate_kernel"] - 4).reshape(-1, 5)[level]
-        weights = np.exp(log_probs)
-        for log_gate, of_order in zip(log_gates, matches, strict=True):
-            for token, recency in of_order:
-                if output_of(token) is not None:
-                    weights[output_of(token)] += np.exp(min(log_gate, 20)) * recency
-        return np.log(weights / weights.sum())
+    def index_in_cluster(self, token):
+        return token - self.cluster_edges[self.cluster_of(token)]
 
-    def logits(self, h, i):
-        x = self.softmax_projection(i) @ h
-        table = self.table("adaptive_embed" if self.c.tie_weight else "adaptive_softmax", i)
-        bias = f"adaptive_softmax/cutoff_{i}/b" if self.c.cutoffs else "adaptive_softmax/bias"
-        logits = table @ x + self.w[bias]
-        if i == 0 and len(self.cluster_edges) > 2:
-            head = "adaptive_softmax/cutoff_0/cluster_"
-            logits = np.concatenate([logits, self.w[head + "W"] @ x + self.w[head + "b"]])
-        return logits
+    def embedding_width(self, cluster):
+        return self.c.d_embed // self.c.div_val**cluster
 
-    def head_output(self, token):
-        i = self.cluster_of(token)
-        return self.cluster_edges[1] + i - 1 if i else token
+    def embedding_matrix(self, scope, cluster):
+        """Returns [tokens of the cluster, width]. With div_val=1, all clusters share one matrix."""
+        if self.c.div_val == 1:
+            start, end = self.cluster_edges[cluster : cluster + 2]
+            return self.w[f"{scope}/lookup_table"][start:end]
+        return self.w[f"{scope}/cutoff_{cluster}/lookup_table"]
 
-    def log_prob(self, h, token, matches=()):
-        head = self.add_votes(log_softmax(self.logits(h, 0)), h, matches, 0, self.head_output)
-        i = self.cluster_of(token)
-        if i == 0:
-            return head[token]
+    def has_projection(self, cluster):
+        """An embedding as wide as d_model needs none, but --proj_same_dim adds one with div_val."""
+        if self.embedding_width(cluster) != self.c.d_model:
+            return True
+        return self.c.div_val > 1 and self.c.proj_same_dim
 
-        def output_in_tail(other):
-            return other - self.cluster_edges[i] if self.cluster_of(other) == i else None
+    def embedding_projection(self, cluster):
+        """Returns [width, d_model]."""
+        if not self.has_projection(cluster):
+            return np.eye(self.c.d_model)
+        if self.c.div_val == 1:
+            return self.w["adaptive_embed/proj_W"]
+        return self.w[f"adaptive_embed/cutoff_{cluster}/proj_W"]
 
-        tail = self.add_votes(log_softmax(self.logits(h, i)), h, matches, 1, output_in_tail)
-        return head[self.head_output(token)] + tail[output_in_tail(token)]
+    # A layer.
+
+    def layer(self, layer, inputs, i):
+        """Returns a layer's output for the segment's token i. `inputs` start with the memory."""
+        attention = f"layer_{layer}/rel_attn"
+        feed_forward = f"layer_{layer}/ff"
+        query_index = self.context.mem_len + i
+        first_key = i if self.context.same_length else 0
+        visible = [self.block_input(attention, x) for x in inputs[first_key : query_index + 1]]
+
+        h = self.add_residual(attention, inputs[query_index], self.attend(layer, visible))
+        output = self.feed_forward(feed_forward, self.block_input(feed_forward, h))
+        return self.add_residual(feed_forward, h, output)
+
+    def attend(self, layer, visible):
+        """Returns the attention's output for the last of the `visible` inputs, which sees all."""
+        scope = f"layer_{layer}/rel_attn"
+        heads = (self.c.n_head, self.c.d_head)
+        u = self.w["r_w_bias"][layer] if self.c.untie_r else self.w["r_w_bias"]
+        v = self.w["r_r_bias"][layer] if self.c.untie_r else self.w["r_r_bias"]
+
+        def query_key_and_value(x):
+            return (x @ self.w[f"{scope}/qkv/kernel"]).reshape(3, *heads)
+
+        query, _, _ = query_key_and_value(visible[-1])
+        scores = []  # [keys, heads]
+        values = []  # [keys, heads, d_head]
+        for distance, x in enumerate(reversed(visible)):
+            _, key, value = query_key_and_value(x)
+            r = (self.position(distance) @ self.w[f"{scope}/r/kernel"]).reshape(heads)
+            content_score = ((query + u) * key).sum(axis=1)
+            position_score = ((query + v) * r).sum(axis=1)
+            scores.append((content_score + position_score) / np.sqrt(self.c.d_head))
+            values.append(value)
+
+        weights = np.exp([log_softmax(of_head) for of_head in np.transpose(scores)])
+        by_head = np.einsum("nk,knh->nh", weights, values)
+        return by_head.reshape(-1) @ self.w[f"{scope}/o/kernel"]
 
     def position(self, distance):
+        """Returns the positional encoding of a distance."""
         if self.context.clamp_len > 0:
             distance = min(distance, self.context.clamp_len)
-        angles = [distance * 10000 ** (-2 * k / self.c.d_model) for k in range(self.c.d_model // 2)]
+        d_model = self.c.d_model
+        angles = [distance * 10000 ** (-2 * k / d_model) for k in range(d_model // 2)]
         return np.concatenate([np.sin(angles), np.cos(angles)])
 
-    def layer(self, layer, seen, i):
-        def w(name):
-            return self.w[f"layer_{layer}/{name}"]
-
-        def norm(x, block):
-            x = (x - x.mean()) / np.sqrt(x.var() + self.c.layer_norm_epsilon)
-            return x * w(f"{block}/LayerNorm/gamma") + w(f"{block}/LayerNorm/beta")
-
-        def before(x, block):
-            return norm(x, block) if self.c.pre_lnorm else x
-
-        def after(x, block):
-            return x if self.c.pre_lnorm else norm(x, block)
-
-        heads, mem_len = (self.c.n_head, self.c.d_head), self.context.mem_len
-        u, v = (self.w[n][layer] if self.c.untie_r else self.w[n] for n in ("r_w_bias", "r_r_bias"))
-        h = seen[mem_len + i]
-        query = (before(h, "rel_attn") @ w("rel_attn/qkv/kernel")).reshape(3, *heads)[0]
-        scores, values = [], []
-        for j, row in enumerate(seen):
-            distance = mem_len + i - j
-            if distance < 0 or (self.context.same_length and distance > mem_len):
-                continue
-            _, key, value = (before(row, "rel_attn") @ w("rel_attn/qkv/kernel")).reshape(3, *heads)
-            r = (self.position(distance) @ w("rel_attn/r/kernel")).reshape(heads)
-            scores.append(((query + u) * key + (query + v) * r).sum(1) / np.sqrt(self.c.d_head))
-            values.append(value)
-        attention = np.exp([log_softmax(head) for head in np.transpose(scores)])
-        mixed = np.einsum("nk,knh->nh", attention, values).reshape(-1)
-        h = after(h + mixed @ w("rel_attn/o/kernel"), "rel_attn")
-        inner = before(h, "ff") @ w("ff/layer_1/kernel") + w("ff/layer_1/bias")
+    def feed_forward(self, scope, x):
+        inner = x @ self.w[f"{scope}/layer_1/kernel"] + self.w[f"{scope}/layer_1/bias"]
         inner = ACTIVATIONS[self.c.activation](inner)
-        return after(h + inner @ w("ff/layer_2/kernel") + w("ff/layer_2/bias"), "ff")
+        return inner @ self.w[f"{scope}/layer_2/kernel"] + self.w[f"{scope}/layer_2/bias"]
+
+    def block_input(self, scope, x):
+        return self.layer_norm(scope, x) if self.c.pre_lnorm else x
+
+    def add_residual(self, scope, x, output):
+        return x + output if self.c.pre_lnorm else self.layer_norm(scope, x + output)
+
+    def layer_norm(self, scope, x):
+        normalized = (x - x.mean()) / np.sqrt(x.var() + self.c.layer_norm_epsilon)
+        return normalized * self.w[f"{scope}/LayerNorm/gamma"] + self.w[f"{scope}/LayerNorm/beta"]
+
+    # The adaptive softmax. Cluster 0 is the head, which also has an output for each other cluster.
+
+    def log_prob(self, h, token, matches):
+        """Returns log P(token) after the hidden state `h`."""
+        in_head = self.cluster_log_probs(0, h, matches)[self.output_for(0, token)]
+        cluster = self.cluster_of(token)
+        if cluster == 0:
+            return in_head
+        in_tail = self.cluster_log_probs(cluster, h, matches)[self.output_for(cluster, token)]
+        return in_head + in_tail
+
+    def output_for(self, cluster, token):
+        """Returns the index of the cluster's output that stands for a token, or None."""
+        own_cluster = self.cluster_of(token)
+        if own_cluster == cluster:
+            return self.index_in_cluster(token)
+        if cluster == 0:
+            return self.cluster_edges[1] + own_cluster - 1
+        return None
+
+    def cluster_log_probs(self, cluster, h, matches):
+        """Returns the distribution over a cluster's outputs, with the match model's votes."""
+        log_probs = log_softmax(self.logits(cluster, h))
+        if not self.c.match_window:
+            return log_probs
+        mixture = np.exp(log_probs)
+        for gate, of_order in zip(self.gates(cluster, h, matches), matches, strict=True):
+            for match in of_order:
+                output = self.output_for(cluster, match.token)
+                if output is not None:
+                    mixture[output] += gate * match.recency
+        return np.log(mixture / mixture.sum())
+
+    def gates(self, cluster, h, matches):
+        """Returns what a match of each order is worth. The head has gates of its own."""
+        inputs = np.concatenate([h, match_features(matches)])
+        log_gates = inputs @ self.w["match_model/gate_kernel"] - 4
+        by_level = log_gates.reshape(-1, len(MATCH_ORDERS))
+        level = 0 if cluster == 0 else 1
+        return np.exp(np.minimum(by_level[level], 20))
+
+    def logits(self, cluster, h):
+        """Returns the logits of the cluster's tokens. In the head, the other clusters follow."""
+        x = self.softmax_projection(cluster) @ h
+        matrix_scope = "adaptive_embed" if self.c.tie_weight else "adaptive_softmax"
+        scope = f"adaptive_softmax/cutoff_{cluster}"
+        bias = self.w[f"{scope}/b" if self.c.cutoffs else "adaptive_softmax/bias"]
+        of_tokens = self.embedding_matrix(matrix_scope, cluster) @ x + bias
+        has_tails = len(self.cluster_edges) > 2
+        if cluster > 0 or not has_tails:
+            return of_tokens
+        of_tails = self.w[f"{scope}/cluster_W"] @ x + self.w[f"{scope}/cluster_b"]
+        return np.concatenate([of_tokens, of_tails])
+
+    def softmax_projection(self, cluster):
+        """Returns [width, d_model]."""
+        is_shared = not self.c.cutoffs or (cluster > 0 and self.c.proj_share_all_but_first)
+        if is_shared or not self.has_projection(cluster):
+            return self.embedding_projection(cluster)
+        return self.w[f"adaptive_softmax/cutoff_{cluster}/proj"]
