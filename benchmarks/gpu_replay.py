@@ -1,21 +1,22 @@
-"""Runs the GPU's programs where there is JAX but no TensorFlow, and the peer beside them.
+"""Times our GPU programs on a machine that has JAX but no TensorFlow.
 
     python benchmarks/gpu_replay.py export FOLDER    # needs this package, and no GPU
     python benchmarks/gpu_replay.py replay FOLDER    # needs only this file, JAX and NumPy
 
-`export` writes each job's step in each precision as StableHLO, without weights, and what TensorFlow
-computes for two steps in float32. `replay` checks its own two steps against that, and times more.
-A step is one program here, so the time is the device's, without TensorFlow's launch of each layer.
+`export` writes each job's step, in each precision, as a StableHLO program without weights. It also
+writes what TensorFlow computes for two steps in float32. `replay` checks its own first two steps
+against that, and times some more. With --peer, it also times Hugging Face's implementation.
+
+A step is a single program here. So the times are those of the device alone, and leave out
+TensorFlow's launch of each layer.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
-import dataclasses
 import functools
 import gc
 import gzip
-import itertools
 import json
 import statistics
 import subprocess
@@ -24,113 +25,142 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-JOBS = ("update", "eval_1", "eval_32", "auto")
-# The largest error allowed: in a token's loss, and relative in a gradient's norm. Another text
-# would move a loss by about 1.
+JOBS = {
+    "update": "a training step of the base model, at batch size 32",
+    "eval_1": "its evaluation at batch size 1",
+    "eval_32": "its evaluation at batch size 32",
+    "auto": "a training step of the model that auto plans for a GPU",
+}
+# For each precision, the largest error allowed in a token's loss, and relatively in the gradient's
+# norm. For comparison, another text would change a loss by about 1.
 TOLERANCES = {"float32": 2e-3, "tf32": 0.05, "float16": 0.05, "bfloat16": 0.3}
-_LOSS_SCALE = 1024.0
+CHECKED_STEPS = 2
+
+
+class Case(NamedTuple):
+    job: str
+    precision: str
+
+
+# The exported folder.
+
+
+class VariableSpec(NamedTuple):
+    """A variable of a program. Its values are too large to carry, so both machines draw them."""
+
+    name: str  # This seeds the values, so that a weight and its 16-bit copy agree.
+    shape: Sequence[int]
+    fill: str  # "zeros", "ones" or "random"
+    dtype: str
+
+    def first_value(self) -> np.ndarray:
+        """Returns the value before the first step, in float32."""
+        return _draw(self.name, tuple(self.shape), self.fill)
 
 
 @functools.cache
-def state_value(name: str, shape: tuple[int, ...], kind: str) -> np.ndarray:
-    """Both machines draw the weights, which are too large to carry from one to the other."""
-    if kind != "random":
-        return np.broadcast_to(np.float32(kind == "ones"), shape)
-    random = np.random.default_rng(zlib.crc32(name.encode()))
-    return random.standard_normal(shape, np.float32) * np.float32(0.02)
+def _draw(name: str, shape: tuple[int, ...], fill: str) -> np.ndarray:
+    if fill != "random":
+        return np.broadcast_to(np.float32(1 if fill == "ones" else 0), shape)
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    return generator.standard_normal(shape, np.float32) * np.float32(0.02)
 
 
-def build_step(job: str, precision: str, own: argparse.Namespace) -> tuple[Any, ...]:
-    """The model, a step made of the product's own parts, its inputs, and the job's sizes."""
-    import tensorflow as tf
-    from gpu_model import EVALUATION, auto_recipe, base_recipe, new_trainer, random_batch
+class Program(NamedTuple):
+    """One case's step. Its arguments are the job's inputs, and then its variables."""
 
-    from transformer_xl.inference.kv_cache import KVCache
-    from transformer_xl.inference.runner import RunnerConfig
-    from transformer_xl.model import TransformerXL
-    from transformer_xl.nn.execution import choose_execution
-    from transformer_xl.nn.initialization import zeros
-    from transformer_xl.training.gradients import MicroBatch
+    stablehlo: str
+    variables: list[VariableSpec]
 
-    flags: dict[str, Any] = {"execution": "xla", "tf32": precision != "float32", "amp": False}
-    flags |= {"amp": True, "amp_dtype": precision} if precision.endswith("16") else {}
-    flags |= {"n_layer": own.n_layer} if own.n_layer else {}
-    settings, config = (auto_recipe if job == "auto" else base_recipe)(**flags)
-    trains = not job.startswith("eval")
-    context = settings.context if trains else EVALUATION
-    streams = settings.train.micro_batch_size if trains else int(job.removeprefix("eval_"))
-    streams = min(streams, own.max_streams or streams)
-    execution = choose_execution(settings.device, inference_only=not trains)
-    model = TransformerXL(config, zeros, execution)
-    ids, labels = random_batch(config, streams, context.tgt_len)
-    sizes = vars(config) | vars(context) | vars(settings.dropout)
-    sizes |= {"streams": streams, "trains": trains}
-    if not trains:
-        cache = KVCache(model, RunnerConfig(streams, context))
+    def save(self, folder: Path, case: Case) -> None:
+        content = json.dumps(self._asdict()).encode()
+        (folder / f"{case.job}-{case.precision}.json.gz").write_bytes(gzip.compress(content))
 
-        def evaluate(ids: Any, *routes: Any) -> list[Any]:
-            return [model.softmax.losses(cache(ids).hidden, routes)]
-
-        return model, evaluate, [ids, *model.softmax.blocks.route(labels)], sizes
-
-    train = dataclasses.replace(settings.train, train_batch_size=streams, batch_chunk=1)
-    trainer = new_trainer(model, dataclasses.replace(settings, train=train))
-
-    def update(ids: Any, labels: Any, seeds: Any, *routes: Any) -> list[Any]:
-        scale = tf.constant(_LOSS_SCALE)
-        outcome = trainer.accumulator.accumulate(MicroBatch(ids, labels, seeds, routes), scale)
-        rate = tf.constant(settings.optimizer.learning_rate / 100)  # As early in the warm-up.
-        norm = trainer.optimizer.apply(rate, 1 / scale)
-        if trainer.ngram_optimizer:
-            trainer.ngram_optimizer.apply(
-                outcome.ngram_gradients, rate, 1 / scale, tf.math.is_finite(norm)
-            )
-        return [outcome.losses, tf.math.log(norm)]
-
-    seeds = np.random.default_rng(0).integers(2**63, size=trainer.accumulator.seeds_shape)
-    return model, update, [ids, labels, seeds, *model.softmax.blocks.route(labels)], sizes
+    @classmethod
+    def load(cls, folder: Path, case: Case) -> "Program":
+        compressed = (folder / f"{case.job}-{case.precision}.json.gz").read_bytes()
+        content = json.loads(gzip.decompress(compressed))
+        return cls(content["stablehlo"], [VariableSpec(*spec) for spec in content["variables"]])
 
 
-def export(job: str, precision: str, own: argparse.Namespace) -> None:
+class Reference(NamedTuple):
+    """What all precisions of a job have in common, and what TensorFlow computes in float32."""
+
+    sizes: dict[str, Any]  # The model's flags, and "batch_size" and "trains".
+    inputs: list[np.ndarray]  # The first is the ids. Every step reads the same inputs.
+    outputs: np.ndarray  # One row for each checked step.
+
+    def save(self, folder: Path, job: str) -> None:
+        (folder / f"{job}.json").write_text(json.dumps(self.sizes), "utf-8")
+        np.savez(folder / f"{job}.npz", self.outputs, *self.inputs)
+
+    @classmethod
+    def load(cls, folder: Path, job: str) -> "Reference":
+        sizes = json.loads((folder / f"{job}.json").read_text("utf-8"))
+        outputs, *inputs = np.load(folder / f"{job}.npz").values()
+        return cls(sizes, inputs, outputs)
+
+
+# Exporting, with TensorFlow.
+
+
+def export(flags: argparse.Namespace) -> None:
+    """Exports each case. float32 is always among them, because it gives the reference."""
     from transformer_xl.system import startup
 
     startup.start_tensorflow(as_library=True)
-    import tensorflow as tf
+    flags.folder.mkdir(parents=True, exist_ok=True)
+    other_precisions = [precision for precision in flags.precisions if precision != "float32"]
+    for job in flags.jobs:
+        for precision in ["float32", *other_precisions]:
+            export_case(Case(job, precision), flags.folder, flags.n_layer, flags.max_streams)
+            print(f"Wrote {job} in {precision}", flush=True)
+            gc.collect()  # This frees the model before the next one is built.
 
-    model, step, arrays, sizes = build_step(job, precision, own)
-    inputs = [tf.cast(array, tf.int64) for array in arrays]
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs]
-    function = tf.function(step, jit_compile=True, autograph=False)
-    concrete = function.get_concrete_function(*specs)
-    by_handle = {id(variable.handle): variable for variable in concrete.variables}
-    variables = [by_handle[id(handle)] for handle in concrete.captured_inputs]
-    # A weight and its 16-bit copy are drawn alike. So are evaluation's past and positions.
-    drawn = {
-        id(part): (f"{name}/{number}", "ones" if "gamma" in name else "random")
-        for weights in (model.weights, model.compute_weights)
-        for name, parts in weights.variables.items()
-        for number, part in enumerate(parts)
-    }
-    state = []
-    for variable in variables:
-        kind = "random" if variable.dtype.is_floating and not sizes["trains"] else "zeros"
-        name, kind = drawn.get(id(variable), ("past", kind))
-        state.append([name, variable.shape.as_list(), kind, variable.dtype.name])
-    text = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
-    program = json.dumps({"text": text, "state": state}).encode()
-    (own.folder / f"{job}-{precision}.json.gz").write_bytes(gzip.compress(program))
-    if precision == "float32":  # The product's own programs, one for each layer, are the yardstick.
-        for variable, (name, shape, kind, dtype) in zip(variables, state, strict=True):
-            variable.assign(state_value(name, tuple(shape), kind).astype(dtype))
-        in_layers = tf.function(step, autograph=False)
-        outputs = [np.hstack(in_layers(*inputs)) for _ in range(2)]
-        np.savez(own.folder / f"{job}.npz", outputs, *inputs)
-        (own.folder / f"{job}.json").write_text(json.dumps(sizes))
-    print(f"Wrote {job} in {precision}", flush=True)
+
+def export_case(case: Case, folder: Path, n_layer: int | None, max_batch_size: int | None) -> None:
+    """Writes the case's program and, in float32, its job's reference."""
+    import gpu_steps
+
+    step = gpu_steps.build_step(case.job, case.precision, n_layer, max_batch_size)
+    stablehlo, variables = gpu_steps.compile_step(step)
+    weight_names = gpu_steps.weight_names(step.model)
+    specs = [
+        describe_variable(variable, weight_names.get(id(variable)), step.sizes["trains"])
+        for variable in variables
+    ]
+    Program(stablehlo, specs).save(folder, case)
+
+    if case.precision == "float32":
+        for variable, spec in zip(variables, specs, strict=True):
+            variable.assign(spec.first_value().astype(spec.dtype))
+        outputs = gpu_steps.run_in_tensorflow(step, CHECKED_STEPS)
+        inputs = [tensor.numpy() for tensor in step.inputs]
+        Reference(step.sizes, inputs, np.array(outputs)).save(folder, case.job)
+
+
+def describe_variable(variable: Any, weight_name: str | None, trains: bool) -> VariableSpec:
+    """Chooses a variable's first value. Training starts with empty memories and moments."""
+    if weight_name:
+        fill = "ones" if "gamma" in weight_name else "random"
+    elif variable.dtype.is_floating and not trains:
+        fill = "random"  # The KV cache, and the projected positions.
+    else:
+        fill = "zeros"
+    return VariableSpec(weight_name or "past", variable.shape.as_list(), fill, variable.dtype.name)
+
+
+# Replaying, with JAX.
+
+
+class Replayed(NamedTuple):
+    device: str
+    error: float  # The largest difference from the reference's outputs.
+    seconds: float  # Of one step.
 
 
 def median_seconds(step: Callable[[], object], repeats: int) -> float:
@@ -142,65 +172,98 @@ def median_seconds(step: Callable[[], object], repeats: int) -> float:
     return statistics.median(seconds)
 
 
-def replay(cells: Sequence[tuple[str, str]], own: argparse.Namespace) -> dict[str, Any]:
-    """Each cell's error, and its seconds a step."""
+def replay_with_jax(
+    cases: Sequence[Case], folder: Path, repeats: int, compilers: int
+) -> list[Replayed]:
+    """Compiles all programs first, so that no compiler disturbs a timing. Then runs each."""
     import jax
     import jax.extend
 
-    jax.config.update("jax_enable_x64", True)  # Ids and seeds are int64.
+    jax.config.update("jax_enable_x64", True)  # The ids and the dropout seeds are int64.
     client = jax.extend.backend.get_backend()
-    device, options = client.devices()[0], jax.extend.backend.get_compile_options(1, 1)
+    device = client.devices()[0]
+    options = jax.extend.backend.get_compile_options(1, 1)
 
-    def load(cell: tuple[str, str]) -> tuple[Any, Any]:
-        file = own.folder / "{}-{}.json.gz".format(*cell)
-        program = json.loads(gzip.decompress(file.read_bytes()))
-        return client.compile_and_load(program["text"], [device], options), program["state"]
+    def compile_program(program: Program) -> Any:
+        return client.compile_and_load(program.stablehlo, [device], options)
 
-    def measure(job: str, program: Any, state: Any) -> dict[str, Any]:
-        wanted, *arrays = np.load(own.folder / f"{job}.npz").values()
-        inputs = [jax.device_put(array, device) for array in arrays]
-        for name, shape, kind, dtype in state:
-            value = state_value(name, tuple(shape), kind).astype(jax.numpy.dtype(dtype))
-            inputs.append(jax.device_put(value, device, may_alias=False))
+    programs = [Program.load(folder, case) for case in cases]
+    with concurrent.futures.ThreadPoolExecutor(compilers) as pool:
+        executables = list(pool.map(compile_program, programs))
 
-        def step() -> list[Any]:
-            outputs = jax.block_until_ready(program.execute(inputs))
-            # Last come the variables that it wrote, each in the memory of the input it replaces.
-            used_up = [place for place, value in enumerate(inputs) if value.is_deleted()]
-            for place in reversed(used_up):
-                inputs[place] = outputs.pop()
-            return list(outputs)
-
-        error = float(np.abs([np.hstack(step()) for _ in wanted] - wanted).max())
-        seconds = median_seconds(step, own.repeats)
-        return {"device": device.device_kind, "error": error, "seconds": seconds}
-
-    with concurrent.futures.ThreadPoolExecutor(own.compilers) as pool:  # All before any timing.
-        loaded = dict(zip(cells, pool.map(load, cells), strict=True))
-    return {" ".join(cell): measure(cell[0], *loaded.pop(cell)) for cell in cells}
+    results = []
+    for case, program in zip(cases, programs, strict=True):
+        executable = executables.pop(0)  # Out of the list, it is freed after its turn.
+        reference = Reference.load(folder, case.job)
+        results.append(replay_program(executable, program.variables, reference, device, repeats))
+    return results
 
 
-def time_peer(job: str, precision: str, own: argparse.Namespace) -> float:
-    """Seconds a step of Hugging Face's model, with the same sizes and ids, and a fused Adam."""
-    import torch
+def replay_program(
+    executable: Any,
+    variables: Sequence[VariableSpec],
+    reference: Reference,
+    device: Any,
+    repeats: int,
+) -> Replayed:
+    """Compares a compiled program's first steps with the reference, and times `repeats` more."""
+    import jax
+
+    arguments = [jax.device_put(array, device) for array in reference.inputs]
+    for spec in variables:
+        value = spec.first_value().astype(jax.numpy.dtype(spec.dtype))
+        arguments.append(jax.device_put(value, device, may_alias=False))
+
+    def step() -> list[Any]:
+        outputs = jax.block_until_ready(executable.execute(arguments))
+        # The last outputs are the new values of the variables that the step wrote. Each has taken
+        # over the memory of an argument, which JAX therefore marks as deleted.
+        written = [index for index, argument in enumerate(arguments) if argument.is_deleted()]
+        for index in reversed(written):
+            arguments[index] = outputs.pop()
+        return list(outputs)
+
+    outputs = np.array([np.hstack(step()) for _ in range(CHECKED_STEPS)])
+    error = float(np.abs(outputs - reference.outputs).max())
+    return Replayed(device.device_kind, error, median_seconds(step, repeats))
+
+
+# Hugging Face's implementation, with PyTorch.
+
+
+def hugging_face_model(sizes: dict[str, Any]) -> Any:
+    """Returns a model of the same sizes. It has no n-gram embeddings and no match model."""
     from transformers import TransfoXLConfig, TransfoXLLMHeadModel
 
-    sizes = json.loads((own.folder / f"{job}.json").read_text())
-    device, trains = "cuda" if torch.cuda.is_available() else "cpu", sizes["trains"]
-    names = "vocab_size n_layer d_model d_embed n_head d_head d_inner div_val dropout mem_len"
-    same = {name: sizes[name] for name in [*names.split(), "clamp_len", "same_length"]}
-    config = TransfoXLConfig(cutoffs=sizes["cutoffs"][1:-1], **same)
-    model = TransfoXLLMHeadModel(config).to(device).train(trains)
-    ids = torch.from_numpy(np.load(own.folder / f"{job}.npz")["arr_1"]).to(device)
+    same_names = (
+        *("vocab_size", "n_layer", "d_model", "d_embed", "n_head", "d_head", "d_inner", "div_val"),
+        *("dropout", "mem_len", "clamp_len", "same_length"),
+    )
+    same_sizes = {name: sizes[name] for name in same_names}
+    model = TransfoXLLMHeadModel(TransfoXLConfig(cutoffs=sizes["cutoffs"][1:-1], **same_sizes))
+    # Its softmax needs logits in float32, which autocast provides only on a GPU.
+    compute_logits = model.crit._compute_logit
+    model.crit._compute_logit = lambda *arguments: compute_logits(*arguments).float()
+    return model
+
+
+def time_hugging_face(case: Case, folder: Path, repeats: int) -> float:
+    """Returns the seconds of its step on the same ids. It trains with a fused Adam."""
+    import torch
+
+    reference = Reference.load(folder, case.job)
+    trains = reference.sizes["trains"]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = hugging_face_model(reference.sizes).to(device).train(trains)
+    ids = torch.from_numpy(reference.inputs[0]).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
-    torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
-    half = getattr(torch, precision) if precision.endswith("16") else None
-    autocast = functools.partial(torch.autocast, device, half, enabled=bool(half))
-    # The peer needs its softmax in float32, which autocast sees to only on a GPU.
-    logits, memory = model.crit._compute_logit, None
-    model.crit._compute_logit = lambda *arguments: logits(*arguments).float()
+    torch.backends.cuda.matmul.allow_tf32 = case.precision != "float32"
+    amp_dtype = {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(case.precision)
+    autocast = functools.partial(torch.autocast, device, amp_dtype, enabled=amp_dtype is not None)
+    memory = None
 
     def step() -> None:
+        """Reads the ids after the memory and, in training, changes the weights."""
         nonlocal memory
         with torch.set_grad_enabled(trains), autocast():
             output = model(ids, mems=memory, labels=ids, return_dict=True)
@@ -210,69 +273,89 @@ def time_peer(job: str, precision: str, own: argparse.Namespace) -> float:
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25)
             optimizer.step()
             optimizer.zero_grad()
-        output.loss.item()
+        output.loss.item()  # This waits for the device.
 
-    with contextlib.nullcontext() if trains else autocast():  # Then each weight is cast once.
+    # In evaluation, one autocast around all steps lets it cast each weight only once.
+    with contextlib.nullcontext() if trains else autocast():
         step()
-        return median_seconds(step, own.repeats)
+        return median_seconds(step, repeats)
 
 
-def half_in_a_process(python: str, half: str) -> dict[str, Any]:
-    """Each library gets the whole device, and gives back its memory."""
-    command = [python, __file__, half, *sys.argv[2:]]
+# The command line.
+
+
+def results_of_new_process(python: str, action: str) -> list[Any]:
+    """Runs this script with another action, so that its library has the device to itself."""
+    command = [python, __file__, action, *sys.argv[2:]]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     if done.returncode:
-        sys.exit(f"{half} failed.")
-    found: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
-    return found
+        sys.exit(f"The process for {action} failed.")
+    return list(json.loads(done.stdout.splitlines()[-1]))
 
 
-def report(own: argparse.Namespace) -> None:
-    ours = half_in_a_process(sys.executable, "jax")
-    tokens, wrong = {}, []
-    print("| Job | Precision | Device | Error | ms | Tokens a second |")
-    for cell, found in ours.items():
-        job, precision = cell.split()
-        sizes = json.loads((own.folder / f"{job}.json").read_text())
-        tokens[cell], seconds = sizes["streams"] * sizes["tgt_len"], found["seconds"]
-        wrong += [] if found["error"] <= TOLERANCES[precision] else [cell]
-        figures = f"{found['error']:.1e} | {1000 * seconds:,.1f} | {tokens[cell] / seconds:,.0f}"
-        print(f"| {job} | {precision} | {found['device']} | {figures} |", flush=True)
-    if own.peer:
-        print("\n| Job | Precision | The peer's tokens a second | Ours over the peer's |")
-        for cell, seconds in half_in_a_process(own.peer, "torch").items():
-            figures = f"{tokens[cell] / seconds:,.0f} | {seconds / ours[cell]['seconds']:.2f}"
-            print("| {} | {} | {} |".format(*cell.split(), figures))
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def replay(cases: Sequence[Case], folder: Path, hugging_face_python: str | None) -> None:
+    """Prints the speed of each case, and fails if its outputs differ from TensorFlow's."""
+    results = [Replayed(*result) for result in results_of_new_process(sys.executable, "jax")]
+    ours = dict(zip(cases, results, strict=True))
+    tokens = {case: Reference.load(folder, case.job).inputs[0].size for case in cases}
+
+    print_row("Job", "Precision", "Device", "Error", "ms", "Tokens per second")
+    for case, (device, error, seconds) in ours.items():
+        speed = tokens[case] / seconds
+        print_row(*case, device, f"{error:.1e}", f"{1000 * seconds:,.1f}", f"{speed:,.0f}")
+
+    if hugging_face_python:
+        their_seconds = results_of_new_process(hugging_face_python, "torch")
+        print()
+        print_row("Job", "Precision", "Hugging Face's tokens per second", "Our speed over theirs")
+        for case, seconds in zip(cases, their_seconds, strict=True):
+            gain = seconds / ours[case].seconds
+            print_row(*case, f"{tokens[case] / seconds:,.0f}", f"{gain:.2f}")
+
+    # With `not`, an error of NaN also counts as wrong.
+    wrong = [" ".join(case) for case in cases if not ours[case].error <= TOLERANCES[case.precision]]
     if wrong:
         sys.exit(f"These differ from TensorFlow's outputs: {', '.join(wrong)}.")
 
 
-def main() -> None:
+def parse_flags() -> argparse.Namespace:
+    """Returns the flags. The actions "jax" and "torch" are the processes that `replay` starts."""
     style = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=style)
-    parser.add_argument("half", choices=("export", "replay", "jax", "torch"), metavar="HALF")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--precisions", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
-    parser.add_argument("--n_layer", type=int, help="export: fewer layers than the recipes have")
-    parser.add_argument("--max_streams", type=int, help="export: smaller batches, for a CPU")
-    parser.add_argument("--repeats", type=int, default=10, help="replay: steps to time")
-    parser.add_argument("--compilers", type=int, default=8, help="replay: programs at a time")
-    parser.add_argument("--peer", help="replay: a Python that has peer-requirements.txt")
-    own = parser.parse_args()
-    cells = list(itertools.product(own.jobs, own.precisions))
-    if own.half == "export":
-        own.folder.mkdir(parents=True, exist_ok=True)
-        with_yardstick = dict.fromkeys(["float32", *own.precisions])
-        for job, precision in itertools.product(own.jobs, with_yardstick):
-            export(job, precision, own)
-            gc.collect()
-    elif own.half == "replay":
-        report(own)
-    elif own.half == "jax":
-        print(json.dumps(replay(cells, own)))
+    add = parser.add_argument
+    add("action", choices=("export", "replay", "jax", "torch"), metavar="{export,replay}")
+    add("folder", type=Path)
+    about_jobs = "; ".join(f"{name}: {description}" for name, description in JOBS.items())
+    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help=about_jobs)
+    add("--precisions", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
+
+    add = parser.add_argument_group("export").add_argument
+    add("--n_layer", type=int, help="fewer layers than the presets have")
+    add("--max_streams", type=int, help="the largest batch size, for a trial on a CPU")
+
+    add = parser.add_argument_group("replay").add_argument
+    add("--repeats", type=int, default=10, help="the number of steps to time")
+    add("--compilers", type=int, default=8, help="the number of programs to compile at once")
+    add("--peer", help="a Python that has peer-requirements.txt, for Hugging Face's implementation")
+    return parser.parse_args()
+
+
+def main() -> None:
+    """Runs an action. The two that `replay` starts print a JSON list, with an entry per case."""
+    flags = parse_flags()
+    cases = [Case(job, precision) for job in flags.jobs for precision in flags.precisions]
+    if flags.action == "export":
+        export(flags)
+    elif flags.action == "replay":
+        replay(cases, flags.folder, flags.peer)
+    elif flags.action == "jax":
+        print(json.dumps(replay_with_jax(cases, flags.folder, flags.repeats, flags.compilers)))
     else:
-        print(json.dumps({" ".join(cell): time_peer(*cell, own) for cell in cells}))
+        print(json.dumps([time_hugging_face(case, flags.folder, flags.repeats) for case in cases]))
 
 
 if __name__ == "__main__":
