@@ -1,4 +1,7 @@
-"""Prints, as JSON, how fast this device multiplies float32 matrices and reads its memory."""
+"""Prints, as JSON, how fast this device multiplies float32 matrices and reads its memory.
+
+These two speeds set the limit that speed.py compares each job with.
+"""
 
 import json
 import re
@@ -12,29 +15,54 @@ import numpy as np
 from transformer_xl.system import startup
 
 
-def fastest(work: Callable[[], object]) -> float:
+def best_seconds(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, number=1, repeat=15))
 
 
-def main() -> None:
-    startup.start_tensorflow()
+def tensorflow_flops() -> float:
     import tensorflow as tf
 
     size = 8192 if startup.has_gpu() else 2048
-    square, tall, vector = tf.ones((size, size)), tf.ones((2**18, 512)), tf.ones((512, 1))
-    array = np.ones((2048, 2048), np.float32)
-    rates = (
-        2 * size**3 / fastest(lambda: float((square @ square)[0, 0])),
-        2 * 2048**3 / fastest(lambda: array @ array),
-    )
-    about = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    square = tf.ones((size, size))
+    # Reading one element of the result waits until the device has finished.
+    return 2 * size**3 / best_seconds(lambda: float((square @ square)[0, 0]))
+
+
+def numpy_flops() -> float:
+    size = 2048
+    square = np.ones((size, size), np.float32)
+    return 2 * size**3 / best_seconds(lambda: square @ square)
+
+
+def bytes_per_second() -> float:
+    """Times a matrix-vector product, which does little else than read a matrix of 512 MiB."""
+    import tensorflow as tf
+
+    matrix = tf.ones((2**18, 512))
+    vector = tf.ones((512, 1))
+    matrix_bytes = 4 * matrix.shape.num_elements()
+    return matrix_bytes / best_seconds(lambda: float((matrix @ vector)[0, 0]))
+
+
+def processor_name() -> str:
+    if sys.platform != "linux":
+        return ""
+    match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"))
+    return match[1] if match else ""
+
+
+def main() -> None:
+    """Starts TensorFlow with the product's settings, and measures the device that it uses."""
+    startup.start_tensorflow()
+    import tensorflow as tf
+
     figures = {
-        "processor": "".join(re.findall(r"model name\s*: (.*)", about)[:1]),
+        "processor": processor_name(),
         "gpu": startup.has_gpu(),
         "device": startup.device_name(),
         "tensorflow": tf.__version__,
-        "flops": max(rates),
-        "bytes_per_second": 2**29 / fastest(lambda: float((tall @ vector)[0, 0])),
+        "flops": max(tensorflow_flops(), numpy_flops()),
+        "bytes_per_second": bytes_per_second(),
     }
     print(json.dumps(figures))
 

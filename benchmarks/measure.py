@@ -1,4 +1,4 @@
-"""Runs the product's own commands, and reads time, memory and the report off them."""
+"""What the benchmarks share: running a command, measuring it from outside, and printing tables."""
 
 import contextlib
 import dataclasses
@@ -10,20 +10,23 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"  # Corpora and tools that are not part of the repository.
 MAIN = [sys.executable, str(ROOT / "tf" / "main.py")]
-STAND_IN = ROOT.parent / "shared" / "tools" / "wt103_standin.py"
 GB = 1e9
 
 
-class Failure(SystemExit):
-    """A command failed. Unless it is caught, the benchmark ends with the command's output."""
+# Running a command.
+
+
+class CommandFailed(SystemExit):
+    """A command failed. Unless this is caught, the benchmark ends with the command's output."""
 
     def __init__(self, reason: str, output: str) -> None:
         super().__init__(f"{output}\nThat command {reason}.")
@@ -31,40 +34,49 @@ class Failure(SystemExit):
 
 
 class Caps(NamedTuple):
-    """What a command may use, together with all that it starts."""
+    """The most time and memory that a command may use, together with its child processes."""
 
     seconds: float
     bytes: float
 
 
+class OutputLine(NamedTuple):
+    seconds: float  # From the start of the command until the line arrived.
+    text: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Run:
-    started: float
+    """What was measured of one command."""
+
     seconds: float
-    peak_bytes: int  # Resident, of the largest process, mapped libraries included.
-    lines: list[tuple[float, str]]  # Each with the seconds from the command's start to its arrival.
-    rows: list[dict[str, Any]]
+    peak_bytes: int  # The resident memory of its largest process, with mapped libraries.
+    lines: list[OutputLine]  # Standard output and standard error together.
+    report_rows: list[dict[str, Any]]  # The LOG rows of its --raport_file.
 
     @property
     def output(self) -> str:
-        return "".join(line for _, line in self.lines)
+        return "".join(line.text for line in self.lines)
 
     @property
     def last_json(self) -> dict[str, Any]:
-        return dict(json.loads([line for _, line in self.lines if line.startswith("{")][-1]))
+        """The last JSON object that the command printed."""
+        json_lines = [line.text for line in self.lines if line.text.startswith("{")]
+        return dict(json.loads(json_lines[-1]))
 
-    def times_of(self, start: str) -> list[float]:
-        """When the lines that begin with `start` arrived."""
-        return [seconds for seconds, line in self.lines if line.startswith(start)]
+    def times_of(self, prefix: str) -> list[float]:
+        """Returns when each line that starts with `prefix` arrived."""
+        return [line.seconds for line in self.lines if line.text.startswith(prefix)]
 
     @property
     def summary(self) -> dict[str, float]:
-        return dict(self.rows[-1]["data"])
+        """The figures in the report's last row."""
+        return dict(self.report_rows[-1]["data"])
 
     @property
     def training_speed(self) -> float:
-        """Tokens a second: the median of the log lines after the first."""
-        speeds = [row["data"]["train_throughput"] for row in self.rows if row["step"]]
+        """The median of the logged tokens per second. The first is left out, as it compiles."""
+        speeds = [row["data"]["train_throughput"] for row in self.report_rows if row["step"]]
         return float(statistics.median(speeds[1:]))
 
 
@@ -75,94 +87,135 @@ def run(
     until: str = "",
     caps: Caps | None = None,
 ) -> Run:
-    """Runs a command to its end, or until it prints a line that begins with `until`."""
-    argv = [*map(str, command), *([f"--raport_file={report}"] if report else [])]
+    """Runs a command and measures it. Raises `CommandFailed` if it fails or exceeds its `caps`.
+
+    `report` becomes the command's --raport_file. With `until`, the command is killed as soon as it
+    prints a line that starts with that text.
+    """
+    argv = [str(word) for word in command]
+    if report:
+        argv.append(f"--raport_file={report}")
     print("$", *argv, file=sys.stderr, flush=True)
-    started, lines, cut_short = time.time(), [], False
-    exceeded: list[str] = []
+
+    start = time.time()
+    lines = []
+    was_stopped = False
     with psutil.Popen(
         argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as process:
-        if caps:
-            threading.Thread(target=_enforce, args=(process, caps, exceeded), daemon=True).start()
-        for line in process.stdout:
-            lines.append((time.time() - started, line))
-            if cut_short := bool(until) and line.startswith(until):
-                _kill(process)
+        watchdog = _Watchdog(process, caps)
+        for text in process.stdout:
+            lines.append(OutputLine(time.time() - start, text))
+            if until and text.startswith(until):
+                _kill_with_children(process)
+                was_stopped = True
                 break
-        _, status, usage = os.wait4(process.pid, 0)
-    finished = Run(started, time.time() - started, usage.ru_maxrss * 1024, lines, [])
-    if status and not cut_short:
-        last_words = "".join(line.strip()[:200] for _, line in lines[-1:])
-        raise Failure(exceeded[0] if exceeded else f"failed: {last_words}", finished.output)
-    written = report.read_text().splitlines() if report and not cut_short else []
-    rows = [json.loads(line.removeprefix("DLLL ")) for line in written]
-    return dataclasses.replace(finished, rows=[row for row in rows if row["type"] == "LOG"])
+        _, status, usage = os.wait4(process.pid, 0)  # Unlike `wait`, this gives the peak memory.
+    finished = Run(time.time() - start, usage.ru_maxrss * 1024, lines, report_rows=[])
+
+    if was_stopped:
+        return finished
+    if status:
+        last_line = lines[-1].text.strip()[:200] if lines else ""
+        raise CommandFailed(watchdog.reason or f"failed: {last_line}", finished.output)
+    if report:
+        return dataclasses.replace(finished, report_rows=_read_report(report))
+    return finished
 
 
-def _enforce(process: psutil.Process, caps: Caps, exceeded: list[str]) -> None:
-    deadline = time.monotonic() + caps.seconds
-    while process.is_running() and not exceeded:
-        time.sleep(0.5)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            family = [process, *process.children(recursive=True)]
-            if sum(member.memory_info().rss for member in family) > caps.bytes:
-                exceeded.append(f"took more than {caps.bytes / GB:g} GB")
-            elif time.monotonic() > deadline:
-                exceeded.append(f"took more than {caps.seconds:g} s")
-            if exceeded:
-                _kill(process)
+class _Watchdog:
+    """Kills a process that exceeds its caps, if it has any. `reason` then says which cap."""
+
+    def __init__(self, process: psutil.Process, caps: Caps | None) -> None:
+        self.reason = ""
+        if caps:
+            threading.Thread(target=self._watch, args=(process, caps), daemon=True).start()
+
+    def _watch(self, process: psutil.Process, caps: Caps) -> None:
+        deadline = time.monotonic() + caps.seconds
+        while process.is_running() and not self.reason:
+            time.sleep(0.5)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                if sum(member.memory_info().rss for member in family) > caps.bytes:
+                    self.reason = f"took more than {caps.bytes / GB:g} GB"
+                elif time.monotonic() > deadline:
+                    self.reason = f"took more than {caps.seconds:g} s"
+                if self.reason:
+                    _kill_with_children(process)
 
 
-def _kill(process: psutil.Process) -> None:
+def _kill_with_children(process: psutil.Process) -> None:
     for member in [*process.children(recursive=True), process]:
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
 
 
+def _read_report(path: Path) -> list[dict[str, Any]]:
+    lines = path.read_text("utf-8").splitlines()
+    rows = [json.loads(line.removeprefix("DLLL ")) for line in lines]
+    return [row for row in rows if row["type"] == "LOG"]
+
+
 def train(corpus: Path, folder: Path, *flags: str, prefix: Sequence[str] = ()) -> Run:
+    """Trains a model into `folder`. `prefix` is a command to run it under, such as taskset."""
     paths = [f"--data_dir={corpus}", f"--model_dir={folder}"]
     return run([*prefix, *MAIN, "train", *paths, *flags], folder.with_suffix(".json"))
 
 
+def in_turn_order(sides: Iterable[str], turn: int) -> list[str]:
+    """Returns the sides, backwards in every other turn, so that a drift in speed favours none."""
+    order = list(sides)
+    return order[::-1] if turn % 2 else order
+
+
+# Code and corpora to run on.
+
+
 def made_once(folder: Path, make: Callable[[], object]) -> Path:
-    """Calls `make` to write `folder`, unless an earlier invocation got to the end of that."""
-    done = folder.with_name(f"{folder.name}.done")
-    if not done.exists():
+    """Calls `make` to write `folder`, unless an earlier benchmark has finished doing so."""
+    marker = folder.with_name(f"{folder.name}.done")
+    if not marker.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         make()
-        done.touch()
+        marker.touch()
     return folder
 
 
 def export(revision: str, work: Path) -> Path:
-    """Writes a revision's files to a folder that is named after its commit."""
+    """Writes the files of a git revision to WORK/COMMIT/code, and returns that folder."""
     git = ["git", "-C", str(ROOT)]
-    ask = [*git, "rev-parse", "--short", "--verify", "--end-of-options", f"{revision}^{{commit}}"]
-    if not (commit := subprocess.run(ask, capture_output=True, text=True).stdout.strip()):
-        sys.exit(f"{revision!r} is no revision of this repository.")
+    find_commit = ["rev-parse", "--short", "--verify", "--end-of-options", f"{revision}^{{commit}}"]
+    commit = subprocess.run([*git, *find_commit], capture_output=True, text=True).stdout.strip()
+    if not commit:
+        sys.exit(f"{revision!r} is not a revision of this repository.")
     code = work / commit / "code"
 
-    def write() -> None:
+    def unpack() -> None:
         code.mkdir()
         archive = subprocess.check_output([*git, "archive", commit])
         subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
 
-    return made_once(code, write)
+    return made_once(code, unpack)
 
 
 def fresh_corpus(source: Path | None, work: Path) -> Path:
-    """WikiText-103's text, or its stand-in's, in a folder where nothing is prepared yet."""
-    corpus, source = work / "wikitext-103", source or ROOT / "data" / "wikitext-103"
-    if not (source / "train.txt").exists() and STAND_IN.exists():
-        run([sys.executable, STAND_IN, corpus])
+    """Returns a new folder with the text of WikiText-103, in which nothing is prepared yet.
+
+    Without the real data set, the training text has WikiText-103's words in a random order.
+    """
+    corpus = work / "wikitext-103"
+    source = source or ROOT / "data" / "wikitext-103"
+    write_shuffled_corpus = SHARED / "tools" / "wt103_standin.py"
+    if not (source / "train.txt").exists() and write_shuffled_corpus.exists():
+        run([sys.executable, write_shuffled_corpus, corpus])
         return corpus
     return link_splits(source, corpus)
 
 
 def link_splits(source: Path, corpus: Path) -> Path:
-    """Makes `corpus` a folder of links to a WikiText's three files, under either of their names."""
+    """Makes `corpus` a folder of links to the three splits of the WikiText in `source`."""
     corpus.mkdir(parents=True)
     for split in ("train", "valid", "test"):
         files = [*source.glob(f"{split}.txt"), *source.glob(f"wiki.{split}.tokens")]
@@ -172,7 +225,25 @@ def link_splits(source: Path, corpus: Path) -> Path:
     return corpus
 
 
+# Results.
+
+
+def median_and_range(values: Sequence[float], unit: str = "") -> str:
+    """Formats several measurements of one figure, as in "1.52× (1.48–1.60)"."""
+    median = statistics.median(values)
+    if median >= 100:
+        style = ",.0f"
+    elif median >= 10:
+        style = ",.1f"
+    else:
+        style = ",.2f"
+    if len(values) == 1:
+        return f"{median:{style}}{unit}"
+    return f"{median:{style}}{unit} ({min(values):{style}}–{max(values):{style}})"
+
+
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Prints a table in Markdown."""
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
@@ -180,5 +251,5 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
 
 def write_json(path: Path, results: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(results, indent=2) + "\n")
+    path.write_text(json.dumps(results, indent=2) + "\n", "utf-8")
     print(f"\nWrote {path}")

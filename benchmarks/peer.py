@@ -1,6 +1,6 @@
-"""Times Hugging Face's Transformer-XL. Runs in the peer's own environment.
+"""Times Hugging Face's implementation of Transformer-XL, and prints its speed as JSON.
 
-It prints one line of JSON.
+speed.py runs this script with a Python that has peer-requirements.txt, and not this package.
 """
 
 import argparse
@@ -14,11 +14,13 @@ import torch
 from transformers import TransfoXLConfig, TransfoXLLMHeadModel
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SUBWORDS = 1408
-SECONDS = 3  # The least time over which a step is timed.
+NARROW_VOCAB_SIZE = 1408  # As in workloads.py.
+MIN_TIMED_SECONDS = 3
+MAX_WORDS = 200_000
 
 
 def base_model(mem_len: int, clamp_len: int) -> TransfoXLLMHeadModel:
+    """Returns NVIDIA's base model for WikiText-103, with random weights."""
     config = TransfoXLConfig(
         vocab_size=267_735,
         cutoffs=[19_997, 39_997, 199_997],
@@ -37,16 +39,17 @@ def base_model(mem_len: int, clamp_len: int) -> TransfoXLLMHeadModel:
     return TransfoXLLMHeadModel(config).to(DEVICE)
 
 
-def narrow_model(layers: int, width: int) -> TransfoXLLMHeadModel:
+def narrow_model(n_layer: int, d_model: int) -> TransfoXLLMHeadModel:
+    """Returns the model that `NarrowModel` in workloads.py describes, with random weights."""
     config = TransfoXLConfig(
-        vocab_size=SUBWORDS,
+        vocab_size=NARROW_VOCAB_SIZE,
         cutoffs=[],
-        n_layer=layers,
-        d_model=width,
-        d_embed=width,
-        n_head=width // 32,
+        n_layer=n_layer,
+        d_model=d_model,
+        d_embed=d_model,
+        n_head=d_model // 32,
         d_head=32,
-        d_inner=4 * width,
+        d_inner=4 * d_model,
         div_val=1,
         dropout=0.0,
         mem_len=64,
@@ -56,104 +59,147 @@ def narrow_model(layers: int, width: int) -> TransfoXLLMHeadModel:
     return TransfoXLLMHeadModel(config).to(DEVICE)
 
 
-def segments(text: Path, vocabulary: Path, rows: int, length: int) -> Iterator[torch.Tensor]:
-    """The start of `text`, with the ids of a model folder's vocabulary, as [rows, length]."""
-    index = {word: number for number, word in enumerate(vocabulary.read_text("utf-8").split())}
+def text_segments(
+    text: Path, vocabulary: Path, batch_size: int, tgt_len: int
+) -> Iterator[torch.Tensor]:
+    """Returns the ids of the start of `text`, as segments [batch_size, tgt_len] without end."""
+    id_of_word = {word: i for i, word in enumerate(vocabulary.read_text("utf-8").split())}
+    unknown_id = id_of_word["<unk>"]
     with text.open(encoding="utf-8") as lines:
         words = (word for line in lines for word in [*line.split(), "<eos>"])
-        ids = [index.get(word, index["<unk>"]) for word in itertools.islice(words, 200_000)]
-    streams = torch.tensor(ids[: len(ids) // (rows * length) * rows * length], device=DEVICE)
-    return itertools.cycle(part.contiguous() for part in streams.view(rows, -1).split(length, 1))
+        ids = [id_of_word.get(word, unknown_id) for word in itertools.islice(words, MAX_WORDS)]
+    in_whole_segments = len(ids) - len(ids) % (batch_size * tgt_len)
+    sequences = torch.tensor(ids[:in_whole_segments], device=DEVICE).view(batch_size, -1)
+    return itertools.cycle(segment.contiguous() for segment in sequences.split(tgt_len, dim=1))
 
 
-def seconds_for(step: Callable[[], object]) -> float:
-    """The mean time of a step, after one that compiles and allocates."""
-    step()
-    start, count = time.perf_counter(), 0
-    while time.perf_counter() - start < SECONDS:
-        step()
-        count += 1
-    return (time.perf_counter() - start) / count
+def mean_seconds(work: Callable[[], object]) -> float:
+    """Returns the mean time of `work`, after a first call that compiles and allocates."""
+    work()
+    start = time.perf_counter()
+    calls = 0
+    while time.perf_counter() - start < MIN_TIMED_SECONDS:
+        work()
+        calls += 1
+    return (time.perf_counter() - start) / calls
 
 
-class Peer:
-    def __init__(self, flags: argparse.Namespace) -> None:
-        training = flags.work == "train"
-        length, self.chunks = (192, 4) if training and flags.words else (64, 1)
-        if flags.narrow:  # Without clusters, the ids do not matter to the time.
-            self.model = narrow_model(*flags.narrow)
-            ids = torch.randint(SUBWORDS, (flags.rows, length), device=DEVICE)
-            self.segments: Iterator[torch.Tensor] = itertools.repeat(ids)
-        else:
-            self.model = base_model(192, -1) if training else base_model(640, 400)
-            self.segments = segments(flags.words[0], flags.words[1], flags.rows, length)
-        self.model.train(training)
-        if flags.compile and flags.narrow:
-            self.model.compile()
-        elif flags.compile:
-            # One program serves all layers. The softmax's shapes change with every batch.
-            for layer in self.model.transformer.layers:
-                layer.compile()
-        self.tokens = flags.rows * length
-        self.autocast = torch.autocast(DEVICE, torch.bfloat16, enabled=flags.bfloat16)
-        self.memory = self.model.init_mems(flags.rows)
+class TimedModel:
+    """A model with its input and its memory. Each public method returns tokens per second.
 
-    def forward(self, ids: torch.Tensor, labelled: bool) -> torch.Tensor:
-        labels = ids if labelled else None
-        output = self.model(ids, mems=self.memory, labels=labels, return_dict=True)
-        self.memory = output.mems
-        return output.loss if labelled else output.prediction_scores
+    A call of `.item()` in the timed functions waits until the device has finished.
+    """
 
-    def train(self) -> float:
-        """A whole update takes most of a minute, so a chunk and the optimizer are timed apart."""
-        optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-4, fused=True)
+    def __init__(
+        self,
+        model: TransfoXLLMHeadModel,
+        segments: Iterator[torch.Tensor],
+        batch_size: int,
+        tgt_len: int,
+        bfloat16: bool,
+    ) -> None:
+        self._model = model
+        self._segments = segments
+        self._segment_tokens = batch_size * tgt_len
+        self._autocast = torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16)
+        self._memory = model.init_mems(batch_size)
 
-        def chunk() -> None:
-            with self.autocast:
-                loss = self.forward(next(self.segments), labelled=True)
-            (loss / self.chunks).backward()
+    def training_speed(self, micro_batches: int) -> float:
+        """Times a micro-batch and the optimizer apart, as a whole step may take a minute."""
+        weights = list(self._model.parameters())
+        optimizer = torch.optim.Adam(weights, lr=1e-4, fused=True)
+
+        def run_micro_batch() -> None:
+            with self._autocast:
+                loss = self._loss_of_next_segment()
+            (loss / micro_batches).backward()
             loss.item()
 
-        def apply() -> None:
-            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.25)
+        def run_optimizer() -> None:
+            norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), 0.25)
             optimizer.step()
             norm.item()
 
-        # Adam's moments exist before the first chunk, as they do in all but a run's first update.
-        for weight in self.model.parameters():
+        # The optimizer goes first, on made-up gradients. So Adam's moments take up memory during
+        # the micro-batches, as they do in a real run.
+        for weight in weights:
             weight.grad = torch.full_like(weight, 1e-3)
-        applying = seconds_for(apply)
-        return float(self.chunks * self.tokens / (self.chunks * seconds_for(chunk) + applying))
+        optimizer_seconds = mean_seconds(run_optimizer)
+        step_seconds = micro_batches * mean_seconds(run_micro_batch) + optimizer_seconds
+        return micro_batches * self._segment_tokens / step_seconds
 
-    def eval(self) -> float:
-        def step() -> None:
-            self.forward(next(self.segments), labelled=True).item()
+    def evaluation_speed(self) -> float:
+        with torch.no_grad(), self._autocast:  # Within one autocast, each weight is cast only once.
+            return self._segment_tokens / mean_seconds(lambda: self._loss_of_next_segment().item())
 
-        with torch.no_grad(), self.autocast:  # Within one autocast, each weight is cast once.
-            return float(self.tokens / seconds_for(step))
-
-    def decode(self) -> float:
+    def decoding_speed(self) -> float:
+        """Samples one token after another, from the whole distribution."""
         token = torch.zeros((1, 1), dtype=torch.long, device=DEVICE)
 
-        def step() -> None:
-            scores = self.forward(token, labelled=False)[0, -1]
-            token.fill_(torch.multinomial(scores.float().softmax(-1), 1).item())
+        def sample_next_token() -> None:
+            output = self._model(token, mems=self._memory, return_dict=True)
+            self._memory = output.mems
+            probabilities = output.prediction_scores[0, -1].float().softmax(-1)
+            token.fill_(torch.multinomial(probabilities, 1).item())
 
-        with torch.no_grad(), self.autocast:
-            return 1 / seconds_for(step)
+        with torch.no_grad(), self._autocast:
+            return 1 / mean_seconds(sample_next_token)
+
+    def _loss_of_next_segment(self) -> torch.Tensor:
+        ids = next(self._segments)
+        output = self._model(ids, mems=self._memory, labels=ids, return_dict=True)
+        self._memory = output.mems
+        return output.loss
+
+
+def set_up_base_model(flags: argparse.Namespace) -> TimedModel:
+    """Gives the model the context that NVIDIA trains or evaluates it with."""
+    if flags.task == "train":
+        model = base_model(mem_len=192, clamp_len=-1).train()
+        tgt_len = 192
+    else:
+        model = base_model(mem_len=640, clamp_len=400).eval()
+        tgt_len = 64
+    if flags.compile:
+        # The adaptive softmax is not compiled, because its shapes change with every batch.
+        for layer in model.transformer.layers:
+            layer.compile()
+    text, vocabulary = flags.words
+    segments = text_segments(text, vocabulary, flags.batch_size, tgt_len)
+    return TimedModel(model, segments, flags.batch_size, tgt_len, flags.bfloat16)
+
+
+def set_up_narrow_model(flags: argparse.Namespace) -> TimedModel:
+    """Gives the model random ids. Without an adaptive softmax, they do not affect the time."""
+    model = narrow_model(*flags.narrow).train(flags.task == "train")
+    if flags.compile:
+        model.compile()
+    tgt_len = 64
+    ids = torch.randint(NARROW_VOCAB_SIZE, (flags.batch_size, tgt_len), device=DEVICE)
+    return TimedModel(model, itertools.repeat(ids), flags.batch_size, tgt_len, flags.bfloat16)
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=("train", "eval", "decode"))
+    parser.add_argument("batch_size", type=int, help="in training, that of a micro-batch")
+    add_model = parser.add_mutually_exclusive_group(required=True).add_argument
+    add_model("--words", type=Path, nargs=2, metavar=("TEXT", "VOCABULARY"), help="the base model")
+    add_model("--narrow", type=int, nargs=2, metavar=("LAYERS", "WIDTH"), help="a small model")
+    parser.add_argument("--bfloat16", action="store_true", help="run under autocast")
+    parser.add_argument("--compile", action="store_true", help="run under torch.compile")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=("train", "eval", "decode"))
-    parser.add_argument("rows", type=int)
-    size = parser.add_mutually_exclusive_group(required=True)
-    size.add_argument("--words", type=Path, nargs=2, metavar=("TEXT", "VOCABULARY"))
-    size.add_argument("--narrow", type=int, nargs=2, metavar=("LAYERS", "WIDTH"))
-    parser.add_argument("--bfloat16", action="store_true", help="under autocast")
-    parser.add_argument("--compile", action="store_true", help="under torch.compile")
-    flags = parser.parse_args()
-    speed = getattr(Peer(flags), flags.work)()
+    flags = parse_flags()
+    model = set_up_narrow_model(flags) if flags.narrow else set_up_base_model(flags)
+    if flags.task == "train":
+        speed = model.training_speed(micro_batches=1 if flags.narrow else 4)
+    elif flags.task == "eval":
+        speed = model.evaluation_speed()
+    else:
+        speed = model.decoding_speed()
     print(json.dumps({"tokens_per_second": speed}))
 
 

@@ -1,6 +1,9 @@
-"""Times this checkout beside another revision, in bfloat16, and beside Hugging Face's model.
+"""Times this checkout beside another revision, bfloat16, and Hugging Face's implementation.
 
-The sides take turns at each job, so that a machine's moods fall on all alike. Run nothing else.
+A job is one command, such as training or evaluating a model. A side is one way to run it: `ours`
+is this checkout in float32, `bfloat16` is the same under --amp, `revision` is --revision, and the
+`peer` sides are Hugging Face's implementation. The sides take turns at each job, because a
+machine's speed drifts. Run nothing else meanwhile.
 """
 
 import argparse
@@ -12,143 +15,192 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from measure import GB, ROOT, Caps, Failure, export, fresh_corpus, made_once, run, write_json
-from speed_tables import PUBLISHED, Turns, show
-from workloads import JOBS, JOBS_ON_REQUEST, Job, Peer, Product
+from measure import (
+    GB,
+    ROOT,
+    SHARED,
+    Caps,
+    CommandFailed,
+    export,
+    fresh_corpus,
+    in_turn_order,
+    made_once,
+    run,
+    write_json,
+)
+from speed_tables import PUBLISHED_SPEEDS, FiguresBySide, SpeedResults, show
+from workloads import DEFAULT_JOBS, JOBS, Peer, Product, SpeedJob
 
-BFLOAT16 = ("--amp", "--amp_dtype=bfloat16")
-PEER_MODES = {
+BFLOAT16_FLAGS = ("--amp", "--amp_dtype=bfloat16")
+HUGGING_FACE_SIDES = {  # Each with its flags for peer.py.
     "peer": (),
     "peer_compiled": ("--compile",),
     "peer_bfloat16": ("--bfloat16",),
     "peer_bfloat16_compiled": ("--bfloat16", "--compile"),
 }
-SIDES = ("ours", "revision", "bfloat16", *PEER_MODES)
-SMALL_TEXTS = (ROOT / "data" / "wikitext-2", ROOT.parent / "shared" / "corpora" / "wikitext-2")
+SIDES = ("ours", "revision", "bfloat16", *HUGGING_FACE_SIDES)
+# Where to look for WikiText-2.
+SMALL_TEXTS = (ROOT / "data" / "wikitext-2", SHARED / "corpora" / "wikitext-2")
+
+Sides = dict[str, Product | Peer]
 
 
 def parse_flags() -> argparse.Namespace:
+    """Returns the flags. It is an error to ask for a `peer` side that is not installed."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--revision", help="a git revision to compare with")
-    add("--jobs", nargs="+", choices=[*JOBS, *JOBS_ON_REQUEST], default=list(JOBS))
+    add("--jobs", nargs="+", choices=JOBS, default=list(DEFAULT_JOBS))
     add("--sides", nargs="+", choices=SIDES, default=SIDES, help="default: all")
     add("--turns", type=int, default=3, help="default: 3; 0 only makes the corpora and models")
-    add("--peer_turns", type=int, help="fewer turns for the peer, which is slow")
-    add("--work", type=Path, help="keeps the corpora and models here, for the next time")
-    add("--corpus", type=Path, help="WikiText-103, or a stand-in of its size")
+    add("--work", type=Path, help="a folder that keeps the corpora and models for the next time")
+    add("--corpus", type=Path, help="WikiText-103, or another text of its size")
     add("--small_corpus", type=Path, help="WikiText-2")
     add("--small_model", type=Path, help="a fully trained wt2_small, for the job `perplexity`")
-    add("--peer_python", type=Path, default=ROOT / ".venv-peer/bin/python")
-    add("--peer_seconds", type=float, default=600, help="a run of the peer fails past this")
-    add("--peer_gb", type=float, default=round(0.7 * psutil.virtual_memory().total / GB))
-    add("--published", action="store_true", help="NVIDIA's table, even without a GPU")
-    add("--json", type=Path, default=ROOT / "results" / "speed.json")
-    add("--show", action="store_true", help="only prints the tables of that file again")
+    add("--published", action="store_true", help="run NVIDIA's published jobs even without a GPU")
+    add("--json", type=Path, default=ROOT / "results" / "speed.json", help="the file of results")
+    add("--show", action="store_true", help="only print the tables of --json again")
+
+    add = parser.add_argument_group("Hugging Face's implementation").add_argument
+    usual_python = ROOT / ".venv-peer/bin/python"
+    most_gb = round(0.7 * psutil.virtual_memory().total / GB)
+    add("--peer_python", type=Path, default=usual_python, help="has peer-requirements.txt")
+    add("--peer_turns", type=int, help="fewer turns than --turns, because it is slow")
+    add("--peer_seconds", type=float, default=600, help="a run that takes longer has failed")
+    add("--peer_gb", type=float, default=most_gb, help="a run that takes more memory has failed")
+
     flags = parser.parse_args()
-    if PEER_MODES.keys() & flags.sides and not (flags.show or flags.peer_python.exists()):
-        parser.error(f"{flags.peer_python} does not exist. `make benchmark` installs the peer.")
+    runs_hugging_face = not flags.show and any(side in HUGGING_FACE_SIDES for side in flags.sides)
+    if runs_hugging_face and not flags.peer_python.exists():
+        parser.error(f"{flags.peer_python} does not exist. `make benchmark` installs it.")
     return flags
 
 
-def make_sides(flags: argparse.Namespace, work: Path, on_gpu: bool) -> dict[str, Product | Peer]:
-    other = export(flags.revision, work) if flags.revision else None
-    large = work / "wikitext-103"
-    if any(
-        name == "prepare" or (JOBS | JOBS_ON_REQUEST)[name].model == "base" for name in flags.jobs
-    ):
-        made_once(large, lambda: fresh_corpus(flags.corpus, work))
-    small = flags.small_corpus or next(filter(Path.exists, SMALL_TEXTS), SMALL_TEXTS[0])
-    ours = Product(
+def make_ours(flags: argparse.Namespace, work: Path, on_gpu: bool) -> Product:
+    """Returns the side `ours`. WikiText-103 is only written if a job reads it."""
+    large_text = work / "wikitext-103"
+    if any(name == "prepare" or JOBS[name].model == "base" for name in flags.jobs):
+        made_once(large_text, lambda: fresh_corpus(flags.corpus, work))
+    small_text = flags.small_corpus or next(filter(Path.exists, SMALL_TEXTS), SMALL_TEXTS[0])
+    return Product(
         ROOT,
         work / "checkout",
-        large,
-        small,
-        repeats=20 if on_gpu else 1,
+        large_text,
+        small_text,
+        length_factor=20 if on_gpu else 1,
         trained_small=flags.small_model,
     )
-    sides: dict[str, Product | Peer] = {"ours": ours}
-    if other:
+
+
+def make_sides(flags: argparse.Namespace, ours: Product, revision_code: Path | None) -> Sides:
+    """Returns the sides that --sides asks for."""
+    sides: Sides = {"ours": ours}
+    if revision_code:
         sides["revision"] = dataclasses.replace(
-            ours, code=other, work=other.parent, trained_small=None
+            ours, code=revision_code, work=revision_code.parent, trained_small=None
         )
-    sides["bfloat16"] = dataclasses.replace(ours, flags=BFLOAT16)
+    sides["bfloat16"] = dataclasses.replace(ours, flags=BFLOAT16_FLAGS)
     caps = Caps(flags.peer_seconds, flags.peer_gb * GB)
-    sides |= {name: Peer(flags.peer_python, ours, caps, mode) for name, mode in PEER_MODES.items()}
-    return sides
+    for name, mode_flags in HUGGING_FACE_SIDES.items():
+        sides[name] = Peer(flags.peer_python, ours, caps, mode_flags)
+    return {name: side for name, side in sides.items() if name in flags.sides}
 
 
-def takes_part(side: str, job: Job) -> bool:
-    if "bfloat16" in side and not job.in_bfloat16:
+def takes_part(side: str, job: SpeedJob) -> bool:
+    if "bfloat16" in side and not job.also_in_bfloat16:
         return False
-    if job is JOBS["perplexity"]:
-        return side in ("ours", "bfloat16")
-    return bool(job.peer) or side not in PEER_MODES
+    if side in HUGGING_FACE_SIDES:
+        return job.measure_hugging_face is not None
+    if job is JOBS["perplexity"]:  # It only shows what bfloat16 does to one model's perplexity.
+        return side != "revision"
+    return True
+
+
+def make_models(job: SpeedJob, sides: Sides) -> None:
+    for side in sides.values():
+        if job.model and isinstance(side, Product):
+            side.model(job.model)
 
 
 def take_turns(
-    job: Job, sides: dict[str, Product | Peer], turns: int, peer_turns: int
-) -> tuple[Turns, dict[str, str]]:
-    """Returns the figures, and why each mode of the peer that failed did."""
-    figures: Turns = {name: [] for name in sides}
+    job: SpeedJob, sides: Sides, turns: int, hugging_face_turns: int
+) -> tuple[FiguresBySide, dict[str, str]]:
+    """Returns each side's figures, and the reason for each Hugging Face side that failed."""
+    figures: FiguresBySide = {name: [] for name in sides}
     failures: dict[str, str] = {}
     for turn in range(turns):
-        for name, side in reversed(sides.items()) if turn % 2 else sides.items():
+        for name in in_turn_order(sides, turn):
+            side = sides[name]
             if isinstance(side, Product):
                 figures[name].append(job.measure(side))
-            elif job.peer and turn < peer_turns and name not in failures:
+            elif job.measure_hugging_face and turn < hugging_face_turns and name not in failures:
                 try:
-                    figures[name].append(side.measure(*job.peer))
-                except Failure as failure:
+                    figures[name].append(job.measure_hugging_face(side))
+                except CommandFailed as failure:
                     print(failure, file=sys.stderr)
-                    failures[name] = failure.reason.replace("|", "/")
+                    failures[name] = failure.reason.replace("|", "/")  # It goes into a table.
     return figures, failures
 
 
-def as_published(ours: Product, on_gpu: bool) -> dict[str, float]:
-    mixed = dataclasses.replace(ours, flags=("--amp",) if on_gpu else BFLOAT16)
-    runs = (mixed.train_as_published(), mixed.evaluate(1), mixed.evaluate(32))
-    return {name: figures["speed"] for name, figures in zip(PUBLISHED, runs, strict=True)}
+def measure_published_jobs(ours: Product, on_gpu: bool) -> dict[str, float]:
+    """Returns our tokens per second in the jobs that NVIDIA published figures for."""
+    mixed_precision = dataclasses.replace(ours, flags=("--amp",) if on_gpu else BFLOAT16_FLAGS)
+    runs = (
+        mixed_precision.train_as_published(),
+        mixed_precision.evaluate(batch_size=1),
+        mixed_precision.evaluate(batch_size=32),
+    )
+    return {title: figures["speed"] for title, figures in zip(PUBLISHED_SPEEDS, runs, strict=True)}
 
 
-def probe_machine() -> dict[str, Any]:
+def measure_machine() -> dict[str, Any]:
     return run([sys.executable, ROOT / "benchmarks" / "machine.py"]).last_json
 
 
-def measure(flags: argparse.Namespace, work: Path) -> dict[str, Any]:
-    machine = probe_machine()
-    all_sides = make_sides(flags, work, machine["gpu"])
-    results = {"machine": machine, "revision": flags.revision, "as_published": {}}
-    results |= {"jobs": {}, "failures": {}}
+def measure_machine_again(machine: dict[str, Any]) -> None:
+    """Keeps the higher speeds in `machine`, because its limit is the best that it ever did."""
+    again = measure_machine()
+    for speed in ("flops", "bytes_per_second"):
+        machine[speed] = max(machine[speed], again[speed])
+
+
+def measure(flags: argparse.Namespace, work: Path) -> SpeedResults:
+    """Runs the jobs, and writes --json after each, in case a later one fails."""
+    revision_code = export(flags.revision, work) if flags.revision else None
+    results = SpeedResults(measure_machine(), flags.revision)
+    on_gpu = results.machine["gpu"]
+    ours = make_ours(flags, work, on_gpu)
+    all_sides = make_sides(flags, ours, revision_code)
+    hugging_face_turns = flags.turns if flags.peer_turns is None else flags.peer_turns
+
     for name in flags.jobs:
-        job = (JOBS | JOBS_ON_REQUEST)[name]
-        sides = {n: s for n, s in all_sides.items() if n in flags.sides and takes_part(n, job)}
-        for side in sides.values():
-            if job.model and isinstance(side, Product):
-                side.model(job.model)
-        turns = min(flags.turns, 1) if name == "perplexity" else flags.turns  # It never varies.
-        results["jobs"][name], results["failures"][name] = take_turns(
-            job, sides, turns, turns if flags.peer_turns is None else flags.peer_turns
-        )
-        if turns and job.limit:  # The limit is the best that the machine did at any time.
-            again = probe_machine()
-            machine |= {key: max(machine[key], again[key]) for key in ("flops", "bytes_per_second")}
-        if turns:
-            write_json(flags.json, results)  # After each job, in case a later one fails.
-    if flags.turns and (machine["gpu"] or flags.published):
-        ours = all_sides["ours"]
-        assert isinstance(ours, Product)
-        results["as_published"] = as_published(ours, machine["gpu"])
-        write_json(flags.json, results)
+        job = JOBS[name]
+        sides = {key: side for key, side in all_sides.items() if takes_part(key, job)}
+        make_models(job, sides)
+        if not flags.turns:
+            continue
+        turns = 1 if name == "perplexity" else flags.turns  # A perplexity does not vary.
+        figures, failures = take_turns(job, sides, turns, hugging_face_turns)
+        results.jobs[name] = figures
+        results.failures[name] = failures
+        if job.token_cost:
+            measure_machine_again(results.machine)
+        write_json(flags.json, dataclasses.asdict(results))
+
+    if flags.turns and (on_gpu or flags.published):
+        results.as_published = measure_published_jobs(ours, on_gpu)
+        write_json(flags.json, dataclasses.asdict(results))
     return results
 
 
 def main() -> None:
     flags = parse_flags()
     if flags.show:
-        return show(json.loads(flags.json.read_text()))
+        show(SpeedResults(**json.loads(flags.json.read_text("utf-8"))))
+        return
     with tempfile.TemporaryDirectory() as temporary:
-        show(measure(flags, (flags.work or Path(temporary)).resolve()))
+        work = flags.work or Path(temporary)
+        show(measure(flags, work.resolve()))
 
 
 if __name__ == "__main__":

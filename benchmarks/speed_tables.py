@@ -1,127 +1,179 @@
-"""Turns speed.py's measurements into tables."""
+"""Prints the results of speed.py as tables."""
 
+import dataclasses
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from measure import GB, print_table
-from workloads import JOBS, JOBS_ON_REQUEST, Figures
+from measure import GB, median_and_range, print_table
+from workloads import JOBS, Figures
 
-Turns = dict[str, list[Figures]]
-"""One job's figures: for each side, those of each turn."""
+FiguresBySide = dict[str, list[Figures]]  # Of one job. Each side has one entry for each turn.
 
-# Each figure's place in a row's name. Of all but the speed, less is better.
-FIGURES = {
+# The figures that get a row, with their labels. For all but the speed, less is better.
+FIGURE_LABELS = {
     "speed": "tok/s",
     "seconds": "seconds",
-    "first_update": "seconds to the end of the first update",
-    "counting_passes": "time in passes of counting words",
+    "first_step": "seconds to the end of the first step",
+    "ratio_to_counting": "time over that of counting the words",
     "peak": "peak GB",
 }
-# Tokens a second on one A100 in mixed precision: NVIDIA's TensorFlow 1 and PyTorch releases.
-PUBLISHED = {
-    "Training, 32 streams": (33_117, 59_961),
+# Tokens per second on one A100 in mixed precision, for NVIDIA's TensorFlow 1 and PyTorch releases.
+PUBLISHED_SPEEDS = {
+    "Training, batch 32": (33_117, 59_961),
     "Evaluation, batch 1": (2_593, 6_936),
     "Evaluation, batch 32": (21_855, 107_082),
 }
-_ALL_JOBS = JOBS | JOBS_ON_REQUEST
 
 
-def spread(values: Sequence[float], unit: str = "") -> str:
-    """The median, and the range in brackets."""
-    middle = statistics.median(values)
-    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
-    extent = f" ({min(values):,.{digits}f}–{max(values):,.{digits}f})" if len(values) > 1 else ""
-    return f"{middle:,.{digits}f}{unit}{extent}"
+@dataclasses.dataclass
+class SpeedResults:
+    """Everything that speed.py has measured. This is the content of its --json file."""
+
+    machine: dict[str, Any]  # The output of machine.py.
+    revision: str | None
+    jobs: dict[str, FiguresBySide] = dataclasses.field(default_factory=dict)
+    failures: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # By job, side.
+    as_published: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def values(self, job: str, side: str, figure: str) -> list[float]:
+        """Returns a figure's value in each turn. The list is empty if it was not measured."""
+        turns = self.jobs.get(job, {}).get(side, [])
+        return [figures[figure] for figures in turns if figure in figures]
 
 
-def gains(figure: str, ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
-    """How many times better ours was, within each turn that both took part in."""
-    return [a / b if figure == "speed" else b / a for a, b in zip(ours, theirs, strict=False)]
+class FigureRow(NamedTuple):
+    """One figure of one job. Its methods format the cells of its row in a table."""
+
+    results: SpeedResults
+    job: str
+    figure: str
+
+    @property
+    def title(self) -> str:
+        return f"{JOBS[self.job].title}, {FIGURE_LABELS[self.figure]}"
+
+    def values(self, side: str) -> list[float]:
+        return self.results.values(self.job, side, self.figure)
+
+    def cell(self, side: str) -> str:
+        values = self.values(side)
+        return median_and_range(values) if values else ""
+
+    def gain(self, side: str, other_side: str) -> str:
+        """Formats how many times better `side` was, within each turn that both took part in."""
+        pairs = zip(self.values(side), self.values(other_side), strict=False)
+        if self.figure == "speed":
+            gains = [own / other for own, other in pairs]
+        else:
+            gains = [other / own for own, other in pairs]
+        return median_and_range(gains, "×") if gains else ""
+
+    def fraction_of_limit(self) -> str:
+        """Formats our speed as a fraction of the highest that the machine allows."""
+        cost = JOBS[self.job].token_cost
+        if not cost or self.figure != "speed":
+            return ""
+        limit = self.results.machine[cost.machine_speed] / cost.amount
+        return f"{statistics.median(self.values('ours')) / limit:.0%}"
 
 
-def _values(turns: Turns, side: str, figure: str) -> list[float]:
-    return [figures[figure] for figures in turns.get(side, []) if figure in figures]
-
-
-def _rows(results: dict[str, Any], side: str) -> Iterator[tuple[str, str, str, Turns]]:
-    for job, turns in results["jobs"].items():
-        for figure, words in FIGURES.items():
-            if _values(turns, side, figure):
-                yield job, figure, f"{_ALL_JOBS[job].title}, {words}", turns
-
-
-def _beside(turns: Turns, figure: str, side: str, other: str) -> list[str]:
-    ours, theirs = _values(turns, side, figure), _values(turns, other, figure)
-    return [spread(theirs), spread(gains(figure, ours, theirs), "×")] if theirs else ["", ""]
-
-
-def _float32(results: dict[str, Any]) -> None:
-    machine, revision, rows = results["machine"], results["revision"], []
-    for job, figure, name, turns in _rows(results, "ours"):
-        ours, limit, share = _values(turns, "ours", figure), _ALL_JOBS[job].limit, ""
-        if limit and figure == "speed":
-            share = f"{statistics.median(ours) * limit[1] / machine[limit[0]]:.0%}"
-        other = _beside(turns, figure, "ours", "revision") if revision else []
-        rows.append([name, spread(ours), *other, share])
-    header = ["Work", "Ours", *([revision, "Gain"] if revision else []), "Share of the limit"]
-    _print("In float32", header, rows)
-
-
-def _bfloat16(results: dict[str, Any]) -> None:
-    rows = []
-    for _, figure, name, turns in _rows(results, "bfloat16"):
-        ours = spread(_values(turns, "bfloat16", figure))
-        rows.append([name, ours, *_beside(turns, figure, "bfloat16", "ours")])
-    turns = results["jobs"].get("perplexity", {})
-    pairs = [_values(turns, side, "perplexity") for side in ("bfloat16", "ours")]
-    for low, full in zip(*pairs, strict=False):
-        rows.append(
-            ["Perplexity of wt2_small", f"{low:.2f}", f"{full:.2f}", f"{low / full - 1:+.3%}"]
-        )
-    _print("Ours in bfloat16", ["Work", "bfloat16", "float32", "Gain"], rows)
-
-
-def _peer(results: dict[str, Any], side: str, eager: str, title: str) -> None:
-    modes, rows = (eager, f"{eager}_compiled"), []
-    for job, figure, name, turns in _rows(results, side):
-        failures = results["failures"].get(job, {})
-        speeds = {mode: _values(turns, mode, "speed") for mode in modes if turns.get(mode)}
-        fastest = max(speeds, key=lambda mode: statistics.median(speeds[mode]), default="")
-        if figure in ("speed", "peak") and (speeds or failures.keys() & modes):
-            cells = [failures.get(m) or _beside(turns, figure, side, m)[0] for m in modes]
-            gain = _beside(turns, figure, side, fastest)[1]
-            rows.append([name, spread(_values(turns, side, figure)), *cells, gain])
-    _print(title, ["Work", "Ours", "Peer, eager", "Peer, compiled", "Gain on its fastest"], rows)
-
-
-def _latencies(results: dict[str, Any]) -> None:
-    keys = ["speed", *(f"eval_{part}_latency" for part in ("avg", "90%", "95%", "99%"))]
-    rows = []
-    for batch in (1, 2, 4, 8, 16, 32):
-        if turns := results["jobs"].get(f"eval_{batch}", {}).get("ours"):
-            medians = (statistics.median(figures[key] for figures in turns) for key in keys)
-            rows.append([str(batch), *(f"{median:,.0f}" for median in medians)])
-    _print("Evaluation, 64 + 640", ["Batch", "tok/s", "Mean ms", "90%", "95%", "99%"], rows)
-
-
-def _print(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    if rows:
-        print_table(title, header, rows)
-
-
-def show(results: dict[str, Any]) -> None:
-    machine = results["machine"]
+def show(results: SpeedResults) -> None:
+    """Prints every table that has at least one row."""
+    machine = results.machine
     print(
         f"\n{machine['device']} ({machine['processor']}), TensorFlow {machine['tensorflow']}:"
         f" {machine['flops'] / 1e9:.0f} GFLOP/s, {machine['bytes_per_second'] / GB:.0f} GB/s."
         "\nFigures are medians, with their ranges. A gain above 1 is in the first column's favour."
     )
-    _float32(results)
-    _bfloat16(results)
-    _peer(results, "ours", "peer", "Beside the peer, in float32")
-    _peer(results, "bfloat16", "peer_bfloat16", "Beside the peer, in bfloat16")
-    _latencies(results)
-    rows = [[name, f"{s:.0f}", *PUBLISHED[name]] for name, s in results["as_published"].items()]
+    _show_float32(results)
+    _show_bfloat16(results)
+    _show_hugging_face(results, "float32", our_side="ours", eager_side="peer")
+    _show_hugging_face(results, "bfloat16", our_side="bfloat16", eager_side="peer_bfloat16")
+    _show_latencies(results)
+    _show_published(results)
+
+
+def _rows_measured_by(results: SpeedResults, side: str) -> Iterator[FigureRow]:
+    for job in results.jobs:
+        for figure in FIGURE_LABELS:
+            if results.values(job, side, figure):
+                yield FigureRow(results, job, figure)
+
+
+def _show_float32(results: SpeedResults) -> None:
+    header = ["Work", "Ours"]
+    if results.revision:
+        header += [results.revision, "Gain"]
+    table = []
+    for row in _rows_measured_by(results, "ours"):
+        cells = [row.title, row.cell("ours")]
+        if results.revision:
+            cells += [row.cell("revision"), row.gain("ours", "revision")]
+        table.append([*cells, row.fraction_of_limit()])
+    _print_unless_empty("In float32", [*header, "Fraction of the limit"], table)
+
+
+def _show_bfloat16(results: SpeedResults) -> None:
+    table = [
+        [row.title, row.cell("bfloat16"), row.cell("ours"), row.gain("bfloat16", "ours")]
+        for row in _rows_measured_by(results, "bfloat16")
+    ]
+    perplexity = FigureRow(results, "perplexity", "perplexity")
+    pairs = zip(perplexity.values("bfloat16"), perplexity.values("ours"), strict=False)
+    for bfloat16, float32 in pairs:
+        change = f"{bfloat16 / float32 - 1:+.3%}"
+        table.append(["Perplexity of wt2_small", f"{bfloat16:.2f}", f"{float32:.2f}", change])
+    _print_unless_empty("Ours in bfloat16", ["Work", "bfloat16", "float32", "Gain"], table)
+
+
+def _show_hugging_face(
+    results: SpeedResults, precision: str, our_side: str, eager_side: str
+) -> None:
+    """Compares one of our sides with Hugging Face's implementation, eager and compiled."""
+    their_sides = (eager_side, f"{eager_side}_compiled")
+    table = []
+    for row in _rows_measured_by(results, our_side):
+        failures = results.failures.get(row.job, {})
+        their_cells = [failures.get(side) or row.cell(side) for side in their_sides]
+        if row.figure in ("speed", "peak") and any(their_cells):
+            gain = row.gain(our_side, _fastest_side(results, row.job, their_sides))
+            table.append([row.title, row.cell(our_side), *their_cells, gain])
+    header = ["Work", "Ours", "Theirs, eager", "Theirs, compiled", "Gain over the faster"]
+    _print_unless_empty(f"Beside Hugging Face's implementation, in {precision}", header, table)
+
+
+def _fastest_side(results: SpeedResults, job: str, sides: Sequence[str]) -> str:
+    def median_speed(side: str) -> float:
+        return statistics.median(results.values(job, side, "speed") or [0])
+
+    return max(sides, key=median_speed)
+
+
+def _show_latencies(results: SpeedResults) -> None:
+    latencies = [f"eval_{statistic}_latency" for statistic in ("avg", "90%", "95%", "99%")]
+    table = []
+    for batch_size in (1, 2, 4, 8, 16, 32):
+        job = f"eval_{batch_size}"
+        columns = [results.values(job, "ours", figure) for figure in ("speed", *latencies)]
+        if all(columns):
+            medians = [f"{statistics.median(column):,.0f}" for column in columns]
+            table.append([str(batch_size), *medians])
+    header = ["Batch size", "tok/s", "Mean ms", "90%", "95%", "99%"]
+    _print_unless_empty("Evaluation, with tgt_len 64 and mem_len 640", header, table)
+
+
+def _show_published(results: SpeedResults) -> None:
+    table = [
+        [title, f"{speed:.0f}", *PUBLISHED_SPEEDS[title]]
+        for title, speed in results.as_published.items()
+    ]
     header = ["Work", "Ours, here", "NVIDIA's TF1, A100", "NVIDIA's PyTorch, A100"]
-    _print("Mixed precision, tok/s", header, rows)
+    _print_unless_empty("Mixed precision, tok/s", header, table)
+
+
+def _print_unless_empty(
+    title: str, header: Sequence[str], table: Sequence[Sequence[object]]
+) -> None:
+    if table:
+        print_table(title, header, table)
