@@ -1,4 +1,4 @@
-"""How time and memory grow with the job and with the ranks. Run nothing else meanwhile."""
+"""Measures how time and memory grow with the job and with the ranks. Run nothing else meanwhile."""
 
 import argparse
 import collections
@@ -11,8 +11,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from measure import (
     GB,
@@ -30,135 +32,220 @@ from measure import (
 from transformer_xl.config.corpus_options import CorpusConfig, DataPaths
 from transformer_xl.data_utils import Corpus
 
-BASE = ["--preset=wt103_base", "--train_steps=4", "--log_interval=1"]
-SMALL = ["--preset=wt2_small", "--train_steps=12", "--log_interval=3"]
+BASE_MODEL = ["--preset=wt103_base", "--train_steps=4", "--log_interval=1"]
+SMALL_MODEL = ["--preset=wt2_small", "--train_steps=12", "--log_interval=3"]
+SMALL_TGT_LEN = 64
+TURNS = 3
 
 
-def train_once(corpus: Path, work: Path, *flags: str, prefix: tuple[str, ...] = ()) -> Run:
-    finished = train(corpus, work / "model", *flags, prefix=prefix)
+def train_once(corpus: Path, work: Path, *flags: str, prefix: Sequence[str] = ()) -> Run:
+    finished = train(corpus, work / "model", *flags, "--nofinal_validation", prefix=prefix)
     shutil.rmtree(work / "model")
     return finished
 
 
-def estimated_bytes(finished: Run) -> float:
-    return GB * float(re.findall(r"Estimated memory: ([\d.]+) GB", finished.output)[0])
+# Preparing.
 
 
-def write_start(source: Path, target: Path, size: float) -> Path:
-    """Streamed, since a child's peak memory is never reported as less than this process's."""
-    with source.open("rb") as text, target.open("wb") as start:
-        start.writelines(itertools.takewhile(lambda _: start.tell() < size, text))
+class TextToPrepare(NamedTuple):
+    """A text to prepare. `write` puts it into an empty folder, and returns its --data_dir."""
+
+    name: str
+    write: Callable[[Path], Path]
+    flags: Sequence[str]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_gb: float
+
+
+def copy_start(source: Path, target: Path, size: float) -> Path:
+    """Copies about `size` bytes, line by line.
+
+    A child's peak memory is never reported as less than this process's, so this must stay small.
+    """
+    with source.open("rb") as lines, target.open("wb") as copy:
+        for line in lines:
+            if copy.tell() >= size:
+                break
+            copy.write(line)
     return target
 
 
-def write_posts(source: Path, target: Path, count: int) -> Path:
-    """So many documents of two lines, as the rows of a CSV file or as the files of a folder."""
+def posts(source: Path, count: int) -> Iterator[str]:
+    """Yields `count` documents, each of two lines of `source`."""
     with source.open(encoding="utf-8") as text:
-        pairs = map("".join, zip(*[filter(str.strip, text)] * 2, strict=False))
-        posts = enumerate(itertools.islice(pairs, count))
-        if target.suffix == ".csv":
-            with target.open("w", encoding="utf-8", newline="") as table:
-                csv.writer(table).writerows(itertools.chain([("id", "text")], posts))
-        else:
-            target.mkdir()
-            for number, post in posts:
-                (target / f"{number}.txt").write_text(post, encoding="utf-8")
-    return target
+        lines = filter(str.strip, text)
+        for first_line in itertools.islice(lines, count):
+            yield first_line + next(lines, "")
+
+
+def write_book(source: Path, size: float, folder: Path) -> Path:
+    return copy_start(source, folder / "book.txt", size)
+
+
+def write_rows(source: Path, count: int, folder: Path) -> Path:
+    path = folder / "posts.csv"
+    with path.open("w", encoding="utf-8", newline="") as table:
+        writer = csv.writer(table)
+        writer.writerow(["id", "text"])
+        writer.writerows(enumerate(posts(source, count)))
+    return path
+
+
+def write_files(source: Path, count: int, folder: Path) -> Path:
+    for number, post in enumerate(posts(source, count)):
+        (folder / f"{number}.txt").write_text(post, encoding="utf-8")
+    return folder
+
+
+def texts_to_prepare(corpus: Path, scale: float) -> list[TextToPrepare]:
+    """Returns NVIDIA's `train_data`, and a user's text in three forms, each at two sizes."""
+    source = corpus / "train.txt"
+    no_records = ["--train_batch_size=0", "--valid_batch_size=0"]
+    as_subwords = ["--tokenizer=bpe", *no_records]
+    as_bytes = ["--tokenizer=byte", *no_records]
+
+    def link_wikitext(folder: Path) -> Path:
+        return link_splits(corpus, folder / "wikitext-103")
+
+    texts = [TextToPrepare("WikiText-103", link_wikitext, ["--tgt_len=192", "--num_passes=2"])]
+    for megabytes in (50 * scale, 500 * scale):
+        write = partial(write_book, source, megabytes * 1e6)
+        texts.append(TextToPrepare(f"One file of {megabytes:g} MB, subwords", write, as_subwords))
+    for unit, write_posts in (("files", write_files), ("rows", write_rows)):
+        for count in (round(10_000 * scale), round(100_000 * scale)):
+            write = partial(write_posts, source, count)
+            texts.append(TextToPrepare(f"{count:,} {unit}, bytes", write, as_bytes))
+    return texts
+
+
+def cpu_seconds_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def prepare_once(text: TextToPrepare, checkout: Path, work: Path) -> Cost:
+    command = [sys.executable, checkout / "tf" / "main.py", "prepare", "--eval_batch_size=0"]
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        data_dir = text.write(Path(folder))
+        cpu_seconds_before = cpu_seconds_of_children()
+        finished = run([*command, f"--data_dir={data_dir}", *text.flags])
+        cpu_seconds = cpu_seconds_of_children() - cpu_seconds_before
+    return Cost(finished.seconds, cpu_seconds, finished.peak_bytes / GB)
+
+
+def median_and_range(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
 
 
 def preparing(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
-    """NVIDIA's `train_data`, then a user's text in three forms, each made ten times larger."""
-    results: dict[str, list[tuple[float, ...]]] = collections.defaultdict(list)
+    """Prepares each text several times, in turns with the checkout of --against."""
+    costs: dict[str, list[Cost]] = collections.defaultdict(list)
+    for _ in range(TURNS):
+        for text in texts_to_prepare(corpus, flags.scale):
+            costs[text.name].append(prepare_once(text, ROOT, work))
+            if flags.against:
+                costs[f"{text.name} with --against"].append(prepare_once(text, flags.against, work))
 
-    def prepare(name: str, data: Path, *options: str, root: Path = ROOT) -> None:
-        before = sum(os.times()[2:4])
-        main = [sys.executable, root / "tf" / "main.py"]
-        done = run([*main, "prepare", f"--data_dir={data}", "--eval_batch_size=0", *options])
-        results[name].append((done.seconds, sum(os.times()[2:4]) - before, done.peak_bytes / GB))
-        shutil.rmtree(data.parent)
-
-    def folder() -> Path:
-        return Path(tempfile.mkdtemp(dir=work))
-
-    roots = {"": ROOT} | ({" with --against": flags.against} if flags.against else {})
-    source, own = corpus / "train.txt", ["--train_batch_size=0", "--valid_batch_size=0"]
-    for _ in range(3):
-        for name, root in roots.items():
-            data = link_splits(corpus, folder() / "wikitext-103")
-            prepare(f"WikiText-103{name}", data, "--tgt_len=192", "--num_passes=2", root=root)
-        for size in (50 * flags.scale, 500 * flags.scale):
-            data = write_start(source, folder() / "book.txt", size * 1e6)
-            prepare(f"One file of {size:g} MB, subwords", data, "--tokenizer=bpe", *own)
-        for unit, name in (("files", "posts"), ("rows", "posts.csv")):
-            for count in (round(10_000 * flags.scale), round(100_000 * flags.scale)):
-                data = write_posts(source, folder() / name, count)
-                prepare(f"{count:,} {unit}, bytes", data, "--tokenizer=byte", *own)
-    rows = [
-        [
-            name,
-            *(
-                f"{statistics.median(x):.3g} ({min(x):.3g}-{max(x):.3g})"
-                for x in zip(*turns, strict=True)
-            ),
-        ]
-        for name, turns in results.items()
-    ]
+    rows = []
+    for name, turns in costs.items():
+        columns = zip(*turns, strict=True)
+        rows.append([name, *map(median_and_range, columns)])
     print_table("Preparing", ["Text", "Seconds", "CPU seconds", "Peak GB"], rows)
-    return results
+    return costs
+
+
+# Training.
+
+
+class Update(NamedTuple):
+    name: str
+    corpus: Path
+    batch_size: int = 8
+    batch_chunk: int = 1
+    mem_len: int = 64
+
+    @property
+    def tokens(self) -> int:
+        return self.batch_size * SMALL_TGT_LEN
+
+    def flags(self) -> list[str]:
+        return [
+            f"--train_batch_size={self.batch_size}",
+            f"--batch_chunk={self.batch_chunk}",
+            f"--mem_len={self.mem_len}",
+        ]
 
 
 def growth(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
-    """wt2_small, with one thing at a time made ten times larger."""
-    tenth, whole = link_splits(corpus, work / "tenth"), link_splits(corpus, work / "whole")
+    """Times an update of wt2_small, with one thing at a time made ten times larger."""
+    whole = link_splits(corpus, work / "whole")
+    tenth = link_splits(corpus, work / "tenth")
     (tenth / "train.txt").unlink()
-    write_start(whole / "train.txt", tenth / "train.txt", (whole / "train.txt").stat().st_size / 10)
+    copy_start(whole / "train.txt", tenth / "train.txt", (whole / "train.txt").stat().st_size / 10)
     for folder in (tenth, whole):
         run([*MAIN, "prepare", f"--data_dir={folder}", "--max_vocab=30000"])
+
+    baseline = Update("An update: batch 8, memory 64", tenth)
+    updates = [
+        baseline,
+        Update("10× the corpus", whole),
+        Update("10× the batch", tenth, batch_size=80),
+        Update("10× the memory length", tenth, mem_len=640),
+        Update("10× the chunks", tenth, batch_size=80, batch_chunk=10),
+    ]
     results = {}
-    for name, folder, batch, chunks, mem_len in (
-        ("An update: batch 8, memory 64", tenth, 8, 1, 64),
-        ("10× the corpus", whole, 8, 1, 64),
-        ("10× the batch", tenth, 80, 1, 64),
-        ("10× the memory length", tenth, 8, 1, 640),
-        ("10× the chunks", tenth, 80, 10, 64),
-    ):
-        layout = [f"--train_batch_size={batch}", f"--batch_chunk={chunks}", f"--mem_len={mem_len}"]
-        done = train_once(folder, work, *SMALL, *layout)
-        results[name] = {"seconds": batch * 64 / done.training_speed, "peak": done.peak_bytes}
-    rows = [[name, f"{r['seconds']:.3g}", f"{r['peak'] / GB:.2f}"] for name, r in results.items()]
+    rows = []
+    for update in updates:
+        finished = train_once(update.corpus, work, *SMALL_MODEL, *update.flags())
+        seconds = update.tokens / finished.training_speed
+        results[update.name] = {"seconds": seconds, "peak": finished.peak_bytes}
+        rows.append([update.name, f"{seconds:.3g}", f"{finished.peak_bytes / GB:.2f}"])
     print_table("Growth", ["Work", "Seconds", "Peak GB"], rows)
 
-    records = Corpus.open(DataPaths(str(whole)), CorpusConfig()).records("train", 8, 64)
-    began = time.perf_counter()
-    tokens = sum(batch.labels.size for batch in itertools.islice(records.batches(), 20_000))
-    rate = tokens / (time.perf_counter() - began)
-    share = 8 * 64 / rate / results["An update: batch 8, memory 64"]["seconds"]
-    print(f"\nInput alone: {rate / 1e6:.0f}M tokens a second, {share:.2%} of that first update")
-    return results | {"input": {"tokens_per_second": rate, "share": share}}
+    speed = input_speed(whole, baseline.batch_size)
+    share = baseline.tokens / speed / results[baseline.name]["seconds"]
+    print(f"\nInput alone: {speed / 1e6:.0f}M tokens a second, {share:.2%} of that first update")
+    return results | {"input": {"tokens_per_second": speed, "share": share}}
+
+
+def input_speed(folder: Path, batch_size: int) -> float:
+    """Returns the tokens a second that the input pipeline gives when nothing else runs."""
+    corpus = Corpus.open(DataPaths(str(folder)), CorpusConfig())
+    batches = corpus.records("train", batch_size, SMALL_TGT_LEN).batches()
+    started = time.perf_counter()
+    tokens = sum(batch.labels.size for batch in itertools.islice(batches, 20_000))
+    return tokens / (time.perf_counter() - started)
 
 
 def recompute(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
+    """Compares the base model's speed and memory with and without --recompute."""
     results = {}
+    rows = []
     for flag in ("--norecompute", "--recompute"):
-        done = train_once(corpus, work, *BASE, "--train_batch_size=16", flag)
-        results[flag] = [done.training_speed, done.peak_bytes / GB, estimated_bytes(done) / GB]
-    rows = [[flag, f"{r[0]:.0f}", f"{r[1]:.1f}", r[2]] for flag, r in results.items()]
+        finished = train_once(corpus, work, *BASE_MODEL, "--train_batch_size=16", flag)
+        peak_gb = finished.peak_bytes / GB
+        estimated_gb = float(re.findall(r"Estimated memory: ([\d.]+) GB", finished.output)[0])
+        results[flag] = [finished.training_speed, peak_gb, estimated_gb]
+        rows.append([flag, f"{finished.training_speed:.0f}", f"{peak_gb:.1f}", estimated_gb])
     print_table("The base model at batch 16", ["Flag", "tok/s", "Peak GB", "Estimated GB"], rows)
     return results
 
 
 def ranks(corpus: Path, work: Path, flags: argparse.Namespace) -> dict[str, Any]:
-    """Each rank has one core, and 4 chunks of 4 streams."""
+    """Compares one rank with two. Each has one core, and 4 chunks of 4 streams."""
+    one_thread = ["env", "TF_NUM_INTRAOP_THREADS=1", "TF_NUM_INTEROP_THREADS=1"]
     speeds = {}
     for count in (1, 2):
-        prefix = ("taskset", "-c", f"0-{count - 1}", "env", "TF_NUM_INTRAOP_THREADS=1")
+        prefix = ["taskset", "-c", f"0-{count - 1}", *one_thread]
         layout = [f"--ranks={count}", f"--train_batch_size={16 * count}", "--batch_chunk=4"]
-        done = train_once(
-            corpus, work, *BASE, *layout, prefix=(*prefix, "TF_NUM_INTEROP_THREADS=1")
-        )
-        speeds[count] = done.training_speed
-    backend = re.findall(r"Backend: ([^,]+)", done.output)[0]
-    rows = [[count, f"{s:.0f}", f"{s / speeds[1]:.2f}×"] for count, s in speeds.items()]
+        finished = train_once(corpus, work, *BASE_MODEL, *layout, prefix=prefix)
+        speeds[count] = finished.training_speed
+    backend = re.findall(r"Backend: ([^,]+)", finished.output)[0]
+    rows = [[count, f"{speed:.0f}", f"{speed / speeds[1]:.2f}×"] for count, speed in speeds.items()]
     print_table(f"The base model on {backend}", ["Ranks", "tok/s", "Speed-up"], rows)
     return {"tokens_per_second": speeds}
 
@@ -168,7 +255,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--corpus", type=Path, help="WikiText-103, or a stand-in of its size")
-    parser.add_argument("--against", type=Path, help="another checkout to prepare WikiText-103")
+    parser.add_argument("--against", type=Path, help="another checkout, to prepare the same texts")
     parser.add_argument("--scale", type=float, default=1, help="of the texts that are prepared")
     parser.add_argument("--json", type=Path, default=ROOT / "results" / "scaling.json")
     flags = parser.parse_args()

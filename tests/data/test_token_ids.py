@@ -30,6 +30,9 @@ SAME_IDS = {
     "lists.jsonl": as_json_lines(SEQUENCES),
     "array.json": json.dumps(SEQUENCES),
     "a.parquet": parquet(input_ids=SEQUENCES),
+    "from_pandas.csv": "id,input_ids\n" + "".join(f'7,"{ids}"\n' for ids in SEQUENCES),
+    "strings.jsonl": as_json_lines({"input_ids": list(map(str, ids))} for ids in SEQUENCES),
+    "floats.jsonl": as_json_lines({"input_ids": list(map(float, ids))} for ids in SEQUENCES),
     "a.npy": npy(MATRIX),
     "big-endian.npy.gz": gzip.compress(npy(MATRIX.astype(">u2"))),
 }
@@ -99,6 +102,7 @@ def test_a_small_array_among_text_files_is_skipped(tmp_path):
         ("a.jsonl", '{"input_ids": [1, 2]}\n{"input_ids": [3, -100]}', "Line 2 .* has -100 among"),
         ("a.jsonl", '{"input_ids": [1, 99999999999999999999999]}', "from 0 to 2,097,151"),
         ("a.jsonl", '{"input_ids": [1, 2.5]}', "has 2.5 among"),
+        ("a.csv", "id,input_ids\n1,[5 6 ... 8 9]\n", "has '...' among"),
         ("a.jsonl", '{"text": [1, 2]}\n{"text": "one two"}', "has text on line 2"),
         ("a.npy", npy([[1, 2], [3, -1]]), "Row 2 .* has -1 among"),
         ("a.npy", npy([0.5, 1.5]), "of type float64"),

@@ -242,8 +242,14 @@ def without(blocks: np.ndarray, passages: list[Passage]) -> np.ndarray:
     before["ends_document"] = False
     after = blocks[indices]
     after["start"] = removed["stop"]
-    ends = np.concatenate([before, after])
-    ends = ends[ends["start"] < ends["stop"]]
-    ends.sort(order="start")
-    untouched = np.delete(blocks, indices)
-    return np.insert(untouched, untouched["start"].searchsorted(ends["start"]), ends)
+    ends = np.column_stack([before, after])
+    is_left = ends["start"] < ends["stop"]
+
+    # Each block that loses a passage is replaced by the ends that it has left: none, one or two.
+    counts = np.ones(len(blocks), np.intp)
+    counts[indices] = is_left.sum(axis=1)
+    is_replaced = np.zeros(len(blocks), bool)
+    is_replaced[indices] = True
+    result = np.repeat(blocks, counts)
+    result[np.repeat(is_replaced, counts)] = ends[is_left]
+    return result

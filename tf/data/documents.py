@@ -25,6 +25,7 @@ from .readers import registry
 from .readers.field_text import is_null, value_at
 from .readers.record import Record
 from .readers.record_reader import RecordReader, place_of
+from .readers.registry import FileFormat
 
 _FEWEST_LINES_IN_A_LIST = 20
 _LOOKAHEAD = 1024  # Characters. A boundary this close to the end of a piece may go on in the next.
@@ -40,14 +41,13 @@ class Piece(NamedTuple):
 
 
 def read_documents(
-    reader: RecordReader, file: TextFile, *, is_list: bool = False
+    reader: RecordReader, file: TextFile, file_format: FileFormat, *, is_list: bool = False
 ) -> Iterator[Piece]:
     """Yields the documents of a file. Some may be blank.
 
     With `is_list`, each line of plain text is a document unless a flag says otherwise.
     """
     config = reader.config
-    file_format = reader.format_of(file)
     records = reader.records(file, file_format)
     if config.group_by:
         return _grouped(records, config.group_by, str(file), file_format)
@@ -68,12 +68,12 @@ def read_documents(
     return pieces
 
 
-def is_sorted_list(reader: RecordReader, file: TextFile) -> bool:
+def is_sorted_list(reader: RecordReader, file: TextFile, file_format: FileFormat) -> bool:
     """Returns whether a file is plain text whose lines are sorted, such as a list of names.
 
     Read as one document, such a list would teach the model only its order.
     """
-    if reader.config.defines_documents or reader.format_of(file) is not registry.PLAIN_TEXT:
+    if reader.config.defines_documents or file_format is not registry.PLAIN_TEXT:
         return False
     lines = (
         line.strip()
@@ -137,7 +137,7 @@ def _joined(records: Iterable[Record]) -> Iterator[Piece]:
 
 
 def _grouped(
-    records: Iterable[Record], columns: Sequence[str], source: str, file_format: registry.FileFormat
+    records: Iterable[Record], columns: Sequence[str], source: str, file_format: FileFormat
 ) -> Iterator[Piece]:
     """Yields a document for each value of `columns`. Its rows need not follow each other."""
     # For each group, the line, the offset in the scratch file and the size of each of its rows.
@@ -211,7 +211,11 @@ def _cut(pieces: Iterable[Piece], boundary_for: Callable[[Piece], _Boundary]) ->
     cutter = None
     for piece in pieces:
         if cutter is None:
-            cutter = _Cutter(boundary_for(piece), piece.line)
+            boundary = boundary_for(piece)
+            if piece.ends_document and not boundary.pattern.search(boundary.newline + piece.text):
+                yield piece  # Most rows of a table have nothing to cut.
+                continue
+            cutter = _Cutter(boundary, piece.line)
         yield from cutter.add(piece)
         if piece.ends_document:
             cutter = None

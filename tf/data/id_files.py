@@ -15,7 +15,7 @@ ID_TYPE = np.dtype("<i4")
 
 ReadIds = Callable[[int, int], np.ndarray]  # Returns the ids from a start to a stop.
 
-_IDS_AT_ONCE = 2**20
+_IDS_AT_ONCE = 2**18
 _MAX_SHUFFLED = 2**16  # More documents than this move in groups. Preparing has mixed those already.
 
 
@@ -76,6 +76,7 @@ class Ids:
         arrange = functools.lru_cache(256)(self._arrange)
 
         def read(start: int, stop: int) -> np.ndarray:
+            """Returns the ids between two positions, which count on from epoch to epoch."""
             pieces = []
             while start < stop:
                 epoch, position = divmod(start, size)

@@ -47,13 +47,31 @@ def choose_stride(indexed_bytes: int, searched_bytes: int) -> int:
 
 def comparable(text: str) -> bytes:
     """Returns `text` as it is compared: UTF-8 in lower case, without white space."""
-    if not text.isascii():
-        text = text.lower()
-        for space in _OTHER_SPACES:
-            if space in text:
-                text = text.replace(space, "")
-    data = text.encode().translate(_LOWER_CASE, _ASCII_SPACE)
+    data = text.encode() if text.isascii() else _folded_beyond_ascii(text)
+    data = data.translate(_LOWER_CASE, _ASCII_SPACE)
     return data.replace(DOCUMENT_END_CHAR.encode(), _UNIT_END)
+
+
+def _folded_beyond_ascii(text: str) -> bytes:
+    """Returns UTF-8 in which the characters beyond ASCII are in lower case, and none is a space.
+
+    Folding only those characters and putting them back is much faster than folding the whole text.
+    """
+    data = np.frombuffer(bytearray(text, "utf-8"), np.uint8)
+    is_beyond_ascii = data >= 0x80
+    before = data[is_beyond_ascii].tobytes().decode()
+    after = _folded(before)
+    if len(after) != np.count_nonzero(is_beyond_ascii):  # A few letters change their length.
+        return _folded(text)
+    data[is_beyond_ascii] = np.frombuffer(after, np.uint8)
+    return data.tobytes()
+
+
+def _folded(text: str) -> bytes:
+    text = text.casefold()
+    for space in _OTHER_SPACES:
+        text = text.replace(space, " " * len(space.encode()))
+    return text.encode()
 
 
 def find_runs(text: Iterable[str], stride: int) -> Iterator[np.ndarray]:

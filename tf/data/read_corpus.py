@@ -130,8 +130,9 @@ class _Reading:
         return np.frombuffer(documents, BLOCK)
 
     def _read_file(self, file: TextFile, is_list: bool | None) -> "array.array[int]":
-        is_sorted = is_list is None and is_sorted_list(self.reader, file)
-        pieces = read_documents(self.reader, file, is_list=bool(is_list) or is_sorted)
+        file_format = self.reader.format_of(file)
+        is_sorted = is_list is None and is_sorted_list(self.reader, file, file_format)
+        pieces = read_documents(self.reader, file, file_format, is_list=bool(is_list) or is_sorted)
         documents = self.decoded.add(self._checked(pieces, file), file)
         if is_sorted:
             self.sorted_lists.append(file)

@@ -133,6 +133,7 @@ def _table_rows(
     source = str(file)
 
     def row_of(record: Record) -> InputRow:
+        """Returns a record's text, with the cells that its row of output keeps."""
         assert not isinstance(record.text, Iterator)
         text = " ".join(record.text.split()) if record.text and record.holds_ids else record.text
         row = InputRow(text, record.source, record)
@@ -166,9 +167,11 @@ def _documents(
     config = reader.config
 
     def rows() -> Iterator[tuple[dict[str, Any], InputRow]]:
+        """Yields each document's cells by column, and its row."""
         for file in files:
             file_format = reader.format_of(file)
-            for first, text in _whole_documents(read_documents(reader, file), str(file), limit):
+            pieces = read_documents(reader, file, file_format)
+            for first, text in _whole_documents(pieces, str(file), limit):
                 # A record without text keeps its row, but a blank between two boundaries has none.
                 if text or not (config.defines_documents or file_format is registry.PLAIN_TEXT):
                     cells: dict[str, Any] = {}
@@ -252,7 +255,8 @@ def _folder(
     reader = _reader(files, dataclasses.replace(config, documents="files"), options)
 
     def row_of(file: TextFile) -> InputRow:
-        for first, text in _whole_documents(read_documents(reader, file), str(file), options.limit):
+        pieces = read_documents(reader, file, reader.format_of(file))
+        for first, text in _whole_documents(pieces, str(file), options.limit):
             return InputRow(text or None, [_printable_name(file)], first.record)
         return InputRow(None, [_printable_name(file)])
 

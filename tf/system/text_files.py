@@ -12,7 +12,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from xopen import xopen
@@ -99,7 +99,7 @@ class TextFile(NamedTuple):
             yield from self.pipe.rest
             return
         with self._open() as stream:
-            yield from _decompressed(stream, str(self))
+            yield from _decompressed(stream, self)
 
     def _open(self) -> IO[bytes]:
         if not self.member:
@@ -144,8 +144,8 @@ def open_input(name: str) -> Iterator[TextFile]:
         yield TextFile(Path(folder, "copy"), pipe=Pipe(label, next(blocks, b""), blocks))
 
 
-def _decompressed(stream: Any, name: str) -> Iterator[bytes]:
-    with reporting_damage(name, _compression_of(name)):
+def _decompressed(stream: Any, file: TextFile) -> Iterator[bytes]:
+    with reporting_damage(file, _compression_of(file.name)):
         if stream.peek(8).startswith(_COMPRESSED_START):  # xopen is slow to open a small file.
             stream = xopen(stream, "rb", threads=0)
         yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
@@ -159,7 +159,8 @@ def _blocks_as_they_arrive(stream: Any, name: str) -> Iterator[bytes]:
 
 
 def _compression_of(name: str) -> str:
-    return _COMPRESSIONS.get(PurePath(name).suffix.lower(), "")
+    _, dot, suffix = name.rpartition(".")
+    return _COMPRESSIONS.get(dot + suffix.lower(), "")
 
 
 @functools.lru_cache(1)
@@ -254,7 +255,7 @@ def _require_text(file: TextFile, head: bytes, encoding_flag: str | None) -> Non
         raise UserError(
             f"{file} seems to be UTF-16 without a byte-order mark. Give --encoding={encoding}."
         )
-    compression = _compression_of(str(file))
+    compression = _compression_of(file.name)
     format_name = f"damaged {compression}" if compression else "a binary file"
     raise UserError(f"{file} is {format_name}, not text. {HOW_TO_CONVERT}")
 

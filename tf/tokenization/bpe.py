@@ -21,7 +21,7 @@ from .word_cache import WordCache
 DEFAULT_SIZE = 8192
 
 _LONGEST_TOKEN = 24  # In bytes. In a script without spaces, a longer token would reveal a passage.
-_PIECES_AT_ONCE = 16
+_PIECES_AT_ONCE = 8
 _MAX_CACHED_IDS = 2**22
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")

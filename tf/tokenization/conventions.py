@@ -8,7 +8,7 @@ from typing import Literal
 from .special_tokens import DOCUMENT_END_CHAR
 
 _NOT_CONTROLS = bytes([*range(0x20, 0x7F), *range(0x80, 0x100)])
-_LATIN_1_CONTROL = re.compile("[\x80-\x9f]")
+_LATIN_1_CONTROL = re.compile(rb"\xc2[\x80-\x9f]")  # In UTF-8.
 _MAX_NORMALIZED = 2**21  # Characters. Normalizing is slow, and so many show the form.
 _NEARLY_ALL = 0.9
 _FEWEST_SPACES = 0.05  # For each character. English has 0.17, and Chinese next to none.
@@ -38,18 +38,17 @@ class TextConventions:
             self.text_bytes += len(data) - document_ends * len(DOCUMENT_END_CHAR.encode())
             self._characters += len(piece)
             self._spaces += data.count(b" ")
-            self._count_controls(piece, data)
+            self._count_controls(data)
             if self._normalized < _MAX_NORMALIZED and len(data) > len(piece) + 2 * document_ends:
                 self._count_accents(piece)
             yield piece
 
-    def _count_controls(self, piece: str, data: bytes) -> None:
+    def _count_controls(self, data: bytes) -> None:
         controls = data.translate(None, _NOT_CONTROLS)
         self._line_feeds += controls.count(b"\n")
         self._carriage_returns += controls.count(b"\r")
         self.controls.update(map(chr, set(controls)))
-        if b"\xc2" in data:  # Each of them starts with this byte.
-            self.controls.update(_LATIN_1_CONTROL.findall(piece))
+        self.controls.update(control.decode() for control in _LATIN_1_CONTROL.findall(data))
 
     def _count_accents(self, piece: str) -> None:
         self._normalized += len(piece)

@@ -4,6 +4,7 @@ On their way through the corpus they are text: decimal numbers with white space 
 documents, splits, overlap and `preview` work for them as they do for any other text.
 """
 
+import re
 import reprlib
 from collections.abc import Container
 from typing import Any
@@ -15,6 +16,8 @@ from ..system.errors import UserError
 MAX_TOKEN_ID = 2**21 - 1  # A model has a row of weights for each id up to the largest.
 
 _IDS_ON_A_LINE = 32  # Long documents are cut into blocks at line ends.
+_ITEM_OF_A_LIST = re.compile(r"""[^\s,'"\[\]]+""")
+_WHOLE_NUMBER = re.compile(r"(\d{1,18})(\.0*)?")
 
 
 def is_id_sequence(value: Any) -> bool:
@@ -24,6 +27,18 @@ def is_id_sequence(value: Any) -> bool:
     if not (isinstance(value, list | tuple) and value):
         return False
     return isinstance(value[0], int | np.integer) and not isinstance(value[0], bool)
+
+
+def parse_ids(value: Any) -> list[int | str]:
+    """Returns the ids in a list that was saved as text, as in CSV, or with strings or floats.
+
+    An item that is no whole number stays a string, for `checked_ids` to refuse.
+    """
+    ids: list[int | str] = []
+    for item in _ITEM_OF_A_LIST.findall(str(value)):
+        number = _WHOLE_NUMBER.fullmatch(item)
+        ids.append(int(number[1]) if number else item)
+    return ids
 
 
 def checked_ids(values: Any, place: str) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...system.errors import UserError
-from ...tokenization.token_ids import ids_as_text, is_id_sequence
+from ...tokenization.token_ids import ids_as_text, is_id_sequence, parse_ids
 from .record import BadCell
 
 MISSING: Any = object()  # The value of a field that a record lacks. None is JSON's null.
@@ -81,8 +81,8 @@ def text_of_fields(
         value = value_at(fields, path, place)
         if is_null(value):
             continue
-        if is_id_sequence(value):
-            texts.append(ids_as_text(value, place))
+        if is_id_sequence(value) or path.casefold() == "input_ids":
+            texts.append(ids_as_text(value if is_id_sequence(value) else parse_ids(value), place))
             id_count += 1
             continue
         text = str(value) if type(value) in (int, float) else value_as_text(value)
