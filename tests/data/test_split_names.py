@@ -60,6 +60,7 @@ def test_names_tell_the_splits(tmp_path, expected):
         ["Love.txt", "Love_Test.txt"],
         ["1.txt", "Turing_test.txt", "Val_Kilmer.txt"],
         ["data.md", "dev/setup.md", "development.md", "test.md", "training.md"],
+        ["tar.1", "test.1", "top.1"],
         ["eval.py", "model.py", "test/a.py", "train.py"],
         ["a.py", "requirements-dev.txt", "requirements.txt", "test/input.txt"],
     ],

@@ -137,8 +137,8 @@ class DecodedText:
         index = bisect.bisect_right(self._origins.offsets, offset) - 1
         line = self._origins.lines[index]
         if self._origins.is_verbatim[index]:
-            before = self.read(self._origins.offsets[index], offset)
-            line += before.count(b"\n") or before.removesuffix(b"\r").count(b"\r")
+            up_to_here = self.read(self._origins.offsets[index], offset + 1)
+            line += up_to_here[:-1].count(b"\n" if b"\n" in up_to_here else b"\r")
         return Origin(self._origins.files[index], line)
 
 

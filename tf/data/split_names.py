@@ -24,10 +24,10 @@ _NEARLY_ALL = 0.9
 # A space does not separate words here, because `The Train.txt` and `The Test.txt` are titles.
 _BETWEEN_WORDS = re.compile(r"[._\d-]+|(?<=[a-z])(?=[A-Z])")
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # As in train-00000-of-00002-a1b2.parquet.
-# A project's eval.py and a manual's test.md are about those things, and are no splits.
+# A project's eval.py and a manual's test.md or test.1 are about those things, and are no splits.
 _CODE_OR_PAGE = re.compile(
     r"\.(py|ipynb|[cm]?[jt]sx?|[ch](pp)?|cc|cs|go|rs|java|kt|rb|php|sh|lua|jl|r"
-    r"|md|mdx|rst|html?|ya?ml|toml|ini|cfg)"
+    r"|md|mdx|rst|[1-9]|html?|ya?ml|toml|ini|cfg)"
 )
 
 _Template = tuple[str, ...]  # A path without its split's word and without numbers.
