@@ -150,6 +150,11 @@ def test_nothing_is_requested_once_the_model_has_loaded(page):
     assert page.requests == requests_while_loading
 
 
+def test_the_browser_blocks_connections_once_the_model_has_loaded(subwords_page):
+    attempt = "fetch('onnx.json').then(() => 'sent', () => 'blocked')"
+    assert subwords_page.tab.evaluate(attempt) == "blocked"
+
+
 def test_the_libraries_are_pinned_to_the_versions_under_test(onnx_export):
     need_node()
     source = (onnx_export("bytes").folder / "index.html").read_text("utf-8")

@@ -50,8 +50,8 @@ class NewModel:
         """Returns the model in TensorFlow, in float32."""
         return TransformerXL(self.description.model, self.weights, Execution())
 
-    def text_model(self, network: TransformerXL, *, hide_empty: bool = False) -> TextModel:
+    def text_model(self, network: TransformerXL) -> TextModel:
         """Returns the `network` from `build`, together with the vocabulary and the context."""
         assert self.vocabulary
         backend = TensorFlowBackend(network)
-        return TextModel(backend, self.vocabulary, self.description.context, hide_empty)
+        return TextModel(backend, self.vocabulary, self.description.context)

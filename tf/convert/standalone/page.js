@@ -48,6 +48,7 @@ async function start() {
   }
   try {
     model = await loadModel(showProgress);
+    forbidConnections();
     const example = model.findMisreadExample();
     byId("misread").hidden = example === undefined;
     byId("misread-example").textContent = example;
@@ -56,6 +57,14 @@ async function start() {
     showError(error);
     setState("failed");
   }
+}
+
+/** Has the browser itself block every connection from now on, before the model reads any text. */
+function forbidConnections() {
+  const policy = document.createElement("meta");
+  policy.httpEquiv = "Content-Security-Policy";
+  policy.content = "connect-src 'none'";
+  document.head.append(policy);
 }
 
 function showProgress(received, expected) {
