@@ -4,7 +4,7 @@ import types
 import filelock
 import pytest
 from browser import chromium
-from every_tokenizer import CASES, GREEDY_TOKENS, PROMPTS
+from every_tokenizer import CASES, GREEDY_TOKENS
 from support import run_here
 from tiny_models import write_model
 
@@ -29,7 +29,7 @@ def onnx_export(common_folder):
         run_here("export", *paths, "--format=onnx", *case.flags)
         # In 8 bits the export is its own reference. test_onnx.py compares the two backends.
         flags = [f"--model_dir={root / 'onnx'}", "--temperature=0", f"--max_tokens={GREEDY_TOKENS}"]
-        prompts = {*PROMPTS, *(prompt.replace("\n", "\r\n") for prompt in PROMPTS)}
+        prompts = {*case.prompts, *(prompt.replace("\n", "\r\n") for prompt in case.prompts)}
         return {p: run_here("generate", *flags, f"--prompt={p}").stdout for p in prompts}
 
     def get(name):

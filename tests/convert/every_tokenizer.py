@@ -24,6 +24,7 @@ PROMPTS = [
     "cafe\u0301 東京 zorblax 42\n\nthe Cat's",
     "the cat sat on the mat, and a dog ran to the shop. " * 5 + "the",
 ]
+ID_PROMPTS = ["", "3 14 15 ", "9\n2", " ".join(str(number**2 % 23) for number in range(70))]
 _PUNCTUATION = ['"', "'s", "$", "%"]
 _ABBREVIATIONS = ["etc.", "etc", "known.", "No", "No.", "J.", "Mr."]
 _BYTES = [str(byte) for byte in range(256)]
@@ -109,11 +110,18 @@ def _names():
     return dataclasses.replace(characters.with_document_end(), lines_are_documents=True)
 
 
+def _token_ids():
+    ids = Vocabulary.from_words(map(str, range(30)), style="ids").with_document_end()
+    return dataclasses.replace(ids, lines_are_documents=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     make_vocabulary: object
     changes: dict = dataclasses.field(default_factory=dict)  # To `write_model`'s defaults.
     flags: tuple = ()  # Of `export`.
+    # The last is longer than the memory, and than a segment.
+    prompts: list = dataclasses.field(default_factory=lambda: PROMPTS)
 
     def model_options(self):
         # The n-gram embeddings keep greedy text from falling into a short loop.
@@ -133,7 +141,7 @@ CASES = {
     "word_ends": Case(_with_word_ends),
     "names": Case(_names),
     "text8": Case(lambda: Vocabulary(["_", *string.ascii_lowercase], "char", "text8", True)),
-    "bytes": Case(lambda: Vocabulary(_BYTES, "byte", controls="\n\t\x85")),
+    "bytes": Case(lambda: Vocabulary(_BYTES, "byte", controls="\n\t\x85", normal_form="NFD")),
     "crlf": Case(lambda: Vocabulary(_BYTES, "byte", keeps_cr=True, only_crlf=True)),
     "enwik8": Case(lambda: Vocabulary([*_BYTES[32:127], *_BYTES[160:196]], "byte", "enwik8", True)),
     "wikitext": Case(
@@ -141,6 +149,7 @@ CASES = {
         {"cutoffs": (0, 36, 39, 41), "div_val": 2},
     ),
     "lm1b": Case(_lm1b),
+    "token_ids": Case(_token_ids, prompts=ID_PROMPTS),
     "penn": Case(
         lambda: Vocabulary.from_words(WIKITEXT.tokens, style="plain", lower_case=True),
         {"ngram_rows": 0, "context": ContextConfig(4, 0, True)},

@@ -28,16 +28,17 @@ async function collect(items) {
 }
 
 const JOBS = {
-  async run_models({ folders, prompts, max_tokens, scored_text }) {
+  /** Has each model continue its prompts greedily, and score the last of them. */
+  async run_models({ models, max_tokens }) {
     const settings = { maxTokens: max_tokens, temperature: 0, topP: 1, seed: null };
     const results = {};
-    for (const [name, folder] of Object.entries(folders)) {
+    for (const [name, [folder, prompts]] of Object.entries(models)) {
       const model = await loadFolder(folder);
       const continuations = {};
       for (const prompt of prompts) {
         continuations[prompt] = (await collect(model.generate(prompt, settings))).join("");
       }
-      const scores = await collect(model.score(scored_text));
+      const scores = await collect(model.score(prompts.at(-1)));
       results[name] = {
         continuations,
         log_probs: scores.map((token) => token.logProb).filter((value) => value !== undefined),

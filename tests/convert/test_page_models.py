@@ -6,20 +6,18 @@ They run in one process of Node.js here, because a browser takes seconds to load
 import numpy as np
 import pytest
 from browser import in_node
-from every_tokenizer import CASES, GREEDY_TOKENS, PROMPTS, printed, python_log_probs
+from every_tokenizer import CASES, GREEDY_TOKENS, printed, python_log_probs
 
 pytestmark = pytest.mark.slow
 
-LONG_TEXT = PROMPTS[-1]  # It is longer than the memory, and than a segment.
 # In 8 bits, a float that differs from Python's in its last bit may be rounded the other way.
 IN_8_BITS = {name for name, case in CASES.items() if "--int8" in case.flags}
 
 
 @pytest.fixture(scope="module")
 def results(onnx_export):
-    folders = {name: str(onnx_export(name).folder) for name in CASES}
-    job = {"prompts": PROMPTS, "max_tokens": GREEDY_TOKENS, "scored_text": LONG_TEXT}
-    return in_node("run_models", folders=folders, **job)
+    models = {name: [str(onnx_export(name).folder), case.prompts] for name, case in CASES.items()}
+    return in_node("run_models", models=models, max_tokens=GREEDY_TOKENS)
 
 
 def test_greedy_text_is_pythons(results, onnx_export):
@@ -31,8 +29,8 @@ def test_greedy_text_is_pythons(results, onnx_export):
 
 
 def test_log_probabilities_are_pythons(results, onnx_export):
-    for name in CASES:
-        expected = python_log_probs(onnx_export(name).folder, LONG_TEXT)
+    for name, case in CASES.items():
+        expected = python_log_probs(onnx_export(name).folder, case.prompts[-1])
         tolerance = 0.1 if name in IN_8_BITS else 1e-4
         np.testing.assert_allclose(
             results[name]["log_probs"], expected, atol=tolerance, err_msg=name

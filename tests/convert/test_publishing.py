@@ -36,10 +36,17 @@ def published(tmp_path_factory):
     home = root / f"{SECRET}_home"
     (home / "corpus" / "patients").mkdir(parents=True)
     words = np.random.default_rng(0).integers(30, size=(600, 8))
-    with (home / "corpus" / "patients" / f"{SECRET}.csv").open("w", newline="") as file:
-        rows = ([number, " ".join(f"w{word}" for word in row)] for number, row in enumerate(words))
-        csv.writer(file).writerows([["number", f"notes_on_{SECRET}"], *rows])
-    flags = {"files": f"patients/{SECRET}.csv", "text_field": f"notes_on_{SECRET}"}
+    rows = [[number // 2, " ".join(f"w{word}" for word in row)] for number, row in enumerate(words)]
+    for name, part in {"older": rows[:500], "newer": rows[500:]}.items():
+        path = home / "corpus" / "patients" / f"{SECRET}_{name}.csv"
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([[f"visit_of_{SECRET}", f"notes_on_{SECRET}"], *part])
+    flags = {
+        "files": f"patients/{SECRET}_*.csv",
+        "valid_files": f"patients/{SECRET}_newer.csv",
+        "text_field": f"notes_on_{SECRET}",
+        "group_by": f"visit_of_{SECRET}",
+    }
     flags |= {"tokenizer": "word", "train_steps": 2, "eval_interval": 2, "eval_batch_size": 2}
     run_here(*tiny.train_flags(home / "corpus", home / "model", **flags))
 

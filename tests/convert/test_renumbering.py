@@ -101,6 +101,9 @@ MODELS_WITH_A_HARMLESS_ORDER = {
     "standard data set": lambda path: write_trained(path, WIKITEXT, dataset="wt103"),
     "imported": lambda path: write_model(path, PRIVATE),
     "subwords": lambda path: write_trained(path, subwords(), ngram_rows=11),
+    "token ids": lambda path: write_trained(
+        path, Vocabulary([str(id) for id in range(30)], style="ids", public_order=True)
+    ),
     "shared before": lambda path: shared_copy(write_trained(path, PRIVATE)),
     "shuffled when prepared": lambda path: write_trained(
         path, dataclasses.replace(PRIVATE, public_order=True), ngram_rows=11

@@ -139,6 +139,12 @@ def test_unknown_tokens_of_the_prompt_are_reported(onnx_export, run_script):
     assert "lacks 1 of the prompt's tokens" in printed.err
 
 
+@pytest.mark.slow
+def test_a_model_of_token_ids_refuses_any_other_prompt(onnx_export, run_script):
+    with pytest.raises(SystemExit, match="must be this model's token ids"):
+        run_script(onnx_export("token_ids").folder, "--prompt=3 30")
+
+
 @pytest.mark.parametrize(
     "flag", ["--max_tokens=0", "--temperature=-1", "--temperature=nan", "--top_p=0", "--seed=-1"]
 )

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from browser import in_node
-from every_tokenizer import CASES, PROMPTS
+from every_tokenizer import CASES
 from toy_backend import ToyBackend
 
 from transformer_xl.config.model_options import ContextConfig
@@ -108,7 +108,8 @@ def writable_ids(model, generator, length):
 def test_a_text_gets_the_same_ids(name, program):
     model, rules = model_and_rules(name)
     generator = random.Random(0)
-    texts = PROMPTS + ["".join(generator.choices(FRAGMENTS, k=12)) for _ in range(200)]
+    fragments = ["1 ", "29\n", "0\r\n", " "] if model.vocabulary.holds_ids else FRAGMENTS
+    texts = CASES[name].prompts + ["".join(generator.choices(fragments, k=12)) for _ in range(200)]
     for text, ids in zip(texts, program.encode(model.vocabulary, rules, texts), strict=True):
         assert ids == model.vocabulary.resolve(model.cut(text).ids).tolist(), repr(text)
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..checkpoints.bundle import BEST_LOSS_KEY, BEST_STEP_KEY
 from ..config import VERSION
 from ..system.files import write_text
-from .model_card import describe_model
+from .model_card import describe_model, example_prompt
 from .new_model import NewModel
 
 _README = """\
@@ -18,7 +18,7 @@ _README = """\
 It needs version {version} or later of the program `transformer-xl`, which is not on PyPI. Install
 that from its repository, and run these commands in this folder:
 
-    transformer-xl generate --model_dir=. --prompt="Once"
+    transformer-xl generate --model_dir=. --prompt="{prompt}"
     transformer-xl score --model_dir=. --input=FILE
     transformer-xl eval --model_dir=. --input=FILE
     transformer-xl train --warm_start_path=. --data_dir=TEXT --model_dir=NEW
@@ -38,7 +38,8 @@ def write_shared_folder(model: NewModel, folder: Path) -> None:
         best = {BEST_STEP_KEY: np.int64(model.step), BEST_LOSS_KEY: np.float64(score.loss)}
     model.save(folder, best)
 
-    readme = _README.format(about=describe_model(model), version=VERSION)
+    prompt = example_prompt(model.vocabulary)
+    readme = _README.format(about=describe_model(model), prompt=prompt, version=VERSION)
     if model.vocabulary is None:
         readme += _WITHOUT_VOCABULARY
     write_text(folder / "README.md", readme)

@@ -16,7 +16,7 @@ from ..inference.text_model import TextModel
 from ..nn.weight_specs import count_parameters
 from ..system.files import write_text
 from ..tokenization import wikitext
-from .model_card import describe_model, token_name
+from .model_card import describe_model, example_prompt, layer_count, token_name
 from .new_model import NewModel
 from .text_rules import splits_punctuation, text_rules
 
@@ -50,8 +50,12 @@ def _source(name: str) -> str:
 
 def _readme(model: NewModel, *, int8: bool) -> str:
     template = string.Template(_source("readme_template.md"))
-    precision = "8-bit integers" if int8 else "float32"
-    return template.substitute(about=describe_model(model), precision=precision, version=VERSION)
+    return template.substitute(
+        about=describe_model(model),
+        precision="8-bit integers" if int8 else "float32",
+        prompt=example_prompt(model.vocabulary),
+        version=VERSION,
+    )
 
 
 def _requirements(*, has_subwords: bool) -> str:
@@ -67,7 +71,7 @@ def _page(model: NewModel) -> str:
     """
     config = model.description.model
     summary = (
-        f"{_rounded(count_parameters(config))} parameters · {config.n_layer} layers ·"
+        f"{_rounded(count_parameters(config))} parameters · {layer_count(model)} ·"
         f" {config.vocab_size:,} {token_name(model.vocabulary)}"
     )
     style = _source("page.css")

@@ -38,6 +38,7 @@ class EncodingRules(NamedTuple):
     splits_punctuation: bool  # Words are split further, by the rules of wikitext.py.
     marks_joins: bool  # There, "well-known" becomes "well @-@ known".
     tokens: Sequence[str]  # In the order of their ids. Subwords are in tokenizer.json instead.
+    holds_ids: bool  # The words are numbers from the user's own tokenizer. Others are refused.
     line_start_ids: list[int]  # A scored text follows these ids, as it does in `score`.
     line_end: str  # What a line end in the page's text box stands for.
     # Texts with their ids. The page tests its library with them, which lacks some rare features.
@@ -96,17 +97,19 @@ def splits_punctuation(vocabulary: Vocabulary) -> bool:
 def _encoding_rules(model: TextModel) -> EncodingRules:
     vocabulary = model.vocabulary
     is_words = vocabulary.kind == "word"
+    examples = _EXAMPLES if vocabulary.kind == "bpe" else ()
     return EncodingRules(
-        normal_form=None,
+        normal_form=vocabulary.normal_form,
         lower_case=(is_words and vocabulary.lower_case) or vocabulary.style == "text8",
         replacements=[(_NOT_TEXT, "\ufffd"), *_replacements(vocabulary)],
         kind=vocabulary.kind,
         splits_punctuation=splits_punctuation(vocabulary),
         marks_joins=vocabulary.style == "wikitext",
         tokens=[] if vocabulary.kind == "bpe" else vocabulary.tokens,
+        holds_ids=vocabulary.holds_ids,
         line_start_ids=model.line_start_ids.tolist(),
         line_end=vocabulary.line_end("\n"),
-        examples=[(text, vocabulary.resolve(model.cut(text).ids).tolist()) for text in _EXAMPLES],
+        examples=[(text, vocabulary.resolve(model.cut(text).ids).tolist()) for text in examples],
     )
 
 

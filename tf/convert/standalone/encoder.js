@@ -31,7 +31,10 @@ export class Encoder {
       const composed = this.#lookUp(text.normalize("NFC"));
       if (countUnknown(composed) <= countUnknown(tokens)) tokens = composed;
     }
-    if (!rules.lines_are_documents) return tokens;
+    if (countUnknown(tokens) > 0 && rules.holds_ids) {
+      throw new Error("The text must be this model's token ids, with spaces between them.");
+    }
+    if (!rules.lines_are_documents || rules.eos_id === null) return tokens;
     const documentEnd = { id: rules.document_end_id, isUnknown: false, text: "" };
     return tokens.flatMap((token) => (token.id === rules.eos_id ? [token, documentEnd] : [token]));
   }

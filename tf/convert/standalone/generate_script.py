@@ -125,6 +125,8 @@ class Encoder:
         """Returns the ids of `text`, and warns of any tokens that the vocabulary lacks."""
         rules = self._rules
         found = self._look_up_in_normal_form(text)
+        if UNKNOWN in found and rules.holds_ids:
+            sys.exit("Error: the prompt must be this model's token ids, with spaces between them.")
         if UNKNOWN in found:
             warning = f"The vocabulary lacks {found.count(UNKNOWN)} of the prompt's tokens."
             print(f"Warning: {warning}", file=sys.stderr)
