@@ -50,10 +50,11 @@ class ClosingReport:
         sentences = self._sentences_on(score) if score else []
         if progress.best_step not in (0, progress.step):
             sentences.append(_on_best_checkpoint(progress.best_step, settings.train.use_best))
-        if not (settings.is_auto and self._run.corpus.vocabulary()):
+        vocabulary = self._run.corpus.vocabulary()
+        if not (settings.is_auto and vocabulary):
             return Conclusion(score, sentences)
 
-        commands = _commands_to_try(settings.model_dir)
+        commands = _commands_to_try(settings.model_dir, holds_ids=vocabulary.holds_ids)
         if progress.best_step:  # Without validations, there is no curve to judge by.
             advice = self._advice(progress, epochs)
             sentences.append(advice.sentence)
@@ -104,10 +105,11 @@ def _sample(model_dir: Path, corpus: Corpus, seed: int) -> str:
     return generation.sample(model, config).strip()
 
 
-def _commands_to_try(model_dir: Path) -> list[str]:
+def _commands_to_try(model_dir: Path, *, holds_ids: bool) -> list[str]:
+    line = "0 1 2" if holds_ids else "A line to score."
     return [
         f"{command_line('generate', model_dir)} --top_p=0.9",
-        f"echo 'A line to score.' | {command_line('score', model_dir)}",
+        f"echo '{line}' | {command_line('score', model_dir)}",
         f"{command_line('eval', model_dir)} --eval_split=test --cache",
     ]
 

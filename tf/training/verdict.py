@@ -95,8 +95,8 @@ def advise(history: Sequence[Row], progress: Progress, first_step: int, epochs: 
             more_time_would_help=False,
         )
     return Advice(
-        f"The validation loss was still falling after {epochs:.1f} epochs, so more time would"
-        " help. So would more text.",
+        f"After {epochs:.1f} epochs, the model shows no sign of memorizing its text, so more time"
+        " would help. So would more text.",
         more_time_would_help=True,
     )
 
