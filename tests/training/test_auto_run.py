@@ -93,7 +93,7 @@ def test_the_length_is_announced_and_recorded(run):
 
 
 def test_the_plan_is_announced(run):
-    assert re.search("The plan for 1 minute: 1 layers? of width 32, .* subwords", run.log)
+    assert re.search("Plan for 1 minute: 1 layers? of width 32, .* subwords", run.log)
 
 
 def test_info_lists_the_planned_flags(run):
