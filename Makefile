@@ -9,7 +9,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 NODE := node_modules/.package-lock.json
 DEMO := --data_dir=demo/python-manual.txt --model_dir=demo/model --raport_file=demo/report.json
 
-.PHONY: setup demo test test-all test-gpu test-lowest test-container test-windows test-arm lint soak crosscheck benchmark horovod
+.PHONY: setup demo test test-all test-gpu test-lowest test-container test-windows test-arm lint soak crosscheck benchmark quality horovod
 
 setup: $(INSTALLED)
 
@@ -60,6 +60,10 @@ crosscheck: .venv/.installed-test .venv-peer/.installed
 benchmark: .venv/.installed-test .venv-peer/.installed
 	$(BIN)/python benchmarks/speed.py --work=build/benchmark $(if $(REVISION),--revision=$(REVISION)) $(FLAGS)
 	$(if $(FLAGS),,$(BIN)/python benchmarks/onnx_speed.py --work=build/benchmark)
+
+quality: .venv/.installed-test
+	$(BIN)/python -m pip install --quiet "pyppmd>=1.1"
+	$(BIN)/python benchmarks/quality.py --work=build/quality $(if $(REVISION),--revision=$(REVISION)) $(FLAGS)
 
 horovod: setup
 	MAKEFLAGS= PYTHON=$(BIN)/python bash tf/scripts/install_horovod.sh

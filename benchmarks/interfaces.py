@@ -22,7 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from measure import GB, ROOT, CommandFailed, export, in_turn_order, print_table, run
+from measure import GB, ROOT, CommandFailed, export_revision, in_turn_order, print_table, run
 from workloads import python_manual
 
 
@@ -231,7 +231,7 @@ def measure_all(flags: argparse.Namespace, folder: Path) -> bool:
     code = {"ours": ROOT}
     header = ["Work", "Input", "Seconds", "Peak GB"]
     if flags.revision:
-        code["revision"] = export(flags.revision, folder)
+        code["revision"] = export_revision(flags.revision, folder)
         header += [f"{flags.revision}: seconds", "Peak GB", "Our time over theirs"]
     sides = {name: Checkout(code[name], folder / name, text, flags.model) for name in code}
 

@@ -46,7 +46,7 @@ class OutputLine(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class FinishedCommand:
     """What was measured of one command."""
 
     seconds: float
@@ -86,7 +86,7 @@ def run(
     *,
     until: str = "",
     caps: Caps | None = None,
-) -> Run:
+) -> FinishedCommand:
     """Runs a command and measures it. Raises `CommandFailed` if it fails or exceeds its `caps`.
 
     `report` becomes the command's --raport_file. With `until`, the command is killed as soon as it
@@ -111,7 +111,7 @@ def run(
                 was_stopped = True
                 break
         _, status, usage = os.wait4(process.pid, 0)  # Unlike `wait`, this gives the peak memory.
-    finished = Run(time.time() - start, usage.ru_maxrss * 1024, lines, report_rows=[])
+    finished = FinishedCommand(time.time() - start, usage.ru_maxrss * 1024, lines, report_rows=[])
 
     if was_stopped:
         return finished
@@ -157,7 +157,7 @@ def _read_report(path: Path) -> list[dict[str, Any]]:
     return [row for row in rows if row["type"] == "LOG"]
 
 
-def train(corpus: Path, folder: Path, *flags: str, prefix: Sequence[str] = ()) -> Run:
+def train(corpus: Path, folder: Path, *flags: str, prefix: Sequence[str] = ()) -> FinishedCommand:
     """Trains a model into `folder`. `prefix` is a command to run it under, such as taskset."""
     paths = [f"--data_dir={corpus}", f"--model_dir={folder}"]
     return run([*prefix, *MAIN, "train", *paths, *flags], folder.with_suffix(".json"))
@@ -183,7 +183,7 @@ def made_once(folder: Path, make: Callable[[], object]) -> Path:
     return folder
 
 
-def export(revision: str, work: Path) -> Path:
+def export_revision(revision: str, work: Path) -> Path:
     """Writes the files of a git revision to WORK/COMMIT/code, and returns that folder."""
     git = ["git", "-C", str(ROOT)]
     find_commit = ["rev-parse", "--short", "--verify", "--end-of-options", f"{revision}^{{commit}}"]

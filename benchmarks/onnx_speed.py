@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from measure import GB, MAIN, ROOT, Caps, fresh_corpus, made_once, print_table, run, write_json
 from speed import SMALL_TEXTS
-from workloads import Figures, Peer, Product
+from workloads import Figures, HuggingFaceSide, Product
 
 EXPORTS = {"float32": (), "int8": ("--int8",)}
 OUR_SIDES = ("tensorflow", *EXPORTS)
@@ -136,7 +136,7 @@ def measure(flags: argparse.Namespace, work: Path) -> Results:
         export(demo, side)
     results: Results = {"export": {side: [export(base, side)] for side in OUR_SIDES}}
     results["agreement"] = agreement(demo, work)
-    peer = Peer(flags.peer_python, product, Caps(120, 12 * GB))
+    peer = HuggingFaceSide(flags.peer_python, product, Caps(120, 12 * GB))
     for job in (
         TimedJob(first_answer, demo, 12, None),
         TimedJob(decode, base, 700, "decode"),
@@ -149,7 +149,7 @@ def measure(flags: argparse.Namespace, work: Path) -> Results:
 
 
 def in_turns(
-    job: TimedJob, text: Path, peer: Peer, turns: int, peer_turns: int
+    job: TimedJob, text: Path, peer: HuggingFaceSide, turns: int, peer_turns: int
 ) -> dict[str, list[Figures]]:
     """Runs a job on each side. The order alternates, so that a drift in speed favours no side."""
     figures: dict[str, list[Figures]] = {side: [] for side in SIDES}

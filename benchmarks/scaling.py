@@ -20,7 +20,7 @@ from measure import (
     GB,
     MAIN,
     ROOT,
-    Run,
+    FinishedCommand,
     fresh_corpus,
     link_splits,
     print_table,
@@ -38,7 +38,9 @@ SMALL_TGT_LEN = 64
 TURNS = 3
 
 
-def train_once(corpus: Path, work: Path, *flags: str, prefix: Sequence[str] = ()) -> Run:
+def train_once(
+    corpus: Path, work: Path, *flags: str, prefix: Sequence[str] = ()
+) -> FinishedCommand:
     finished = train(corpus, work / "model", *flags, "--nofinal_validation", prefix=prefix)
     shutil.rmtree(work / "model")
     return finished

@@ -21,7 +21,7 @@ from measure import (
     SHARED,
     Caps,
     CommandFailed,
-    export,
+    export_revision,
     fresh_corpus,
     in_turn_order,
     made_once,
@@ -29,10 +29,10 @@ from measure import (
     write_json,
 )
 from speed_tables import PUBLISHED_SPEEDS, FiguresBySide, SpeedResults, show
-from workloads import DEFAULT_JOBS, JOBS, Peer, Product, SpeedJob
+from workloads import DEFAULT_JOBS, JOBS, HuggingFaceSide, Product, SpeedJob
 
 BFLOAT16_FLAGS = ("--amp", "--amp_dtype=bfloat16")
-HUGGING_FACE_SIDES = {  # Each with its flags for peer.py.
+HUGGING_FACE_SIDES = {  # Each with its flags for hugging_face_speed.py.
     "peer": (),
     "peer_compiled": ("--compile",),
     "peer_bfloat16": ("--bfloat16",),
@@ -42,7 +42,7 @@ SIDES = ("ours", "revision", "bfloat16", *HUGGING_FACE_SIDES)
 # Where to look for WikiText-2.
 SMALL_TEXTS = (ROOT / "data" / "wikitext-2", SHARED / "corpora" / "wikitext-2")
 
-Sides = dict[str, Product | Peer]
+Sides = dict[str, Product | HuggingFaceSide]
 
 
 def parse_flags() -> argparse.Namespace:
@@ -102,7 +102,7 @@ def make_sides(flags: argparse.Namespace, ours: Product, revision_code: Path | N
     sides["bfloat16"] = dataclasses.replace(ours, flags=BFLOAT16_FLAGS)
     caps = Caps(flags.peer_seconds, flags.peer_gb * GB)
     for name, mode_flags in HUGGING_FACE_SIDES.items():
-        sides[name] = Peer(flags.peer_python, ours, caps, mode_flags)
+        sides[name] = HuggingFaceSide(flags.peer_python, ours, caps, mode_flags)
     return {name: side for name, side in sides.items() if name in flags.sides}
 
 
@@ -166,7 +166,7 @@ def measure_machine_again(machine: dict[str, Any]) -> None:
 
 def measure(flags: argparse.Namespace, work: Path) -> SpeedResults:
     """Runs the jobs, and writes --json after each, in case a later one fails."""
-    revision_code = export(flags.revision, work) if flags.revision else None
+    revision_code = export_revision(flags.revision, work) if flags.revision else None
     results = SpeedResults(measure_machine(), flags.revision)
     on_gpu = results.machine["gpu"]
     ours = make_ours(flags, work, on_gpu)

@@ -1,6 +1,6 @@
 """The jobs that speed.py times, and the corpora and models that they need.
 
-`Product` runs a job with this project's commands, and `Peer` runs it with Hugging Face's
+`Product` runs a job with this project's commands, and `HuggingFaceSide` runs it with Hugging Face's
 implementation. `JOBS`, at the end, lists them all. The commands here must also work at earlier
 revisions, so they use only flags that have been released.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
-from measure import GB, ROOT, Caps, Run, link_splits, made_once, run
+from measure import GB, ROOT, Caps, FinishedCommand, link_splits, made_once, run
 
 # One run of a job. "speed" is in tokens per second, and "peak" is the peak memory in GB.
 # speed_tables.py lists the other keys.
@@ -198,7 +198,9 @@ class Product:
         done = self._run_eval(model, self.corpus("small"), batch_size=16, batches=50)
         return {"perplexity": done.summary["eval_ppl"]}
 
-    def _run_eval(self, model: Path, corpus: Path, batch_size: int, batches: int) -> Run:
+    def _run_eval(
+        self, model: Path, corpus: Path, batch_size: int, batches: int
+    ) -> FinishedCommand:
         paths = _as_flags(data_dir=corpus, model_dir=model)
         extent = _as_flags(eval_split="test", eval_batch_size=batch_size, max_eval_batch=batches)
         return run(self.command("eval", *paths, *extent, *self.flags), self._report)
@@ -218,7 +220,7 @@ class Product:
     def first_answer(self) -> Figures:
         return {"seconds": self._run_score(line_count=1).times_of("{")[0]}
 
-    def _run_score(self, line_count: int) -> Run:
+    def _run_score(self, line_count: int) -> FinishedCommand:
         """Scores short sentences of WikiText-2. Each answer is a line of JSON."""
         sentences = itertools.cycle(_short_sentences(self.corpus("small") / "train.txt"))
         lines = self.work / "lines.txt"
@@ -273,8 +275,8 @@ def _seconds_to_count_words(text: Path) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Peer:
-    """Hugging Face's implementation, which peer.py runs in an environment of its own."""
+class HuggingFaceSide:
+    """Hugging Face's implementation, which hugging_face_speed.py runs in its own environment."""
 
     python: Path
     ours: Product  # Its base model reads the same text as ours, with our vocabulary.
@@ -293,7 +295,12 @@ class Peer:
             "TORCHINDUCTOR_COMPILE_THREADS=1",
             f"TORCHINDUCTOR_CACHE_DIR={self.ours.work}/peer",
         ]
-        script = ["env", *compiler_settings, self.python, ROOT / "benchmarks" / "peer.py"]
+        script = [
+            "env",
+            *compiler_settings,
+            self.python,
+            ROOT / "benchmarks" / "hugging_face_speed.py",
+        ]
         done = run([*script, task, batch_size, *model_flags, *self.flags], caps=self.caps)
         return {"speed": done.last_json["tokens_per_second"], "peak": done.peak_bytes / GB}
 
@@ -315,7 +322,7 @@ class SpeedJob:
     title: str
     measure: Callable[[Product], Figures]
     model: str = ""  # The model to train before any timing. That also writes its records.
-    measure_hugging_face: Callable[[Peer], Figures] | None = None
+    measure_hugging_face: Callable[[HuggingFaceSide], Figures] | None = None
     also_in_bfloat16: bool = False
     token_cost: TokenCost | None = None
 
@@ -325,7 +332,7 @@ def _narrow_training_job(model: NarrowModel) -> SpeedJob:
         f"Training {model.n_layer} layers of width {model.d_model}",
         functools.partial(Product.train_narrow, model=model),
         measure_hugging_face=functools.partial(
-            Peer.measure, task="train", batch_size=16, narrow=model
+            HuggingFaceSide.measure, task="train", batch_size=16, narrow=model
         ),
         also_in_bfloat16=True,
         token_cost=TokenCost(model.training_flops_per_token(), "flops"),
@@ -333,7 +340,9 @@ def _narrow_training_job(model: NarrowModel) -> SpeedJob:
 
 
 def _evaluation_job(batch_size: int) -> SpeedJob:
-    measure_hugging_face = functools.partial(Peer.measure, task="eval", batch_size=batch_size)
+    measure_hugging_face = functools.partial(
+        HuggingFaceSide.measure, task="eval", batch_size=batch_size
+    )
     return SpeedJob(
         f"Evaluation, batch {batch_size}",
         functools.partial(Product.evaluate, batch_size=batch_size),
@@ -352,7 +361,7 @@ DEFAULT_JOBS = {
         Product.train_base,
         model="base",
         # This is the size of a micro-batch. A step has four, on both sides.
-        measure_hugging_face=functools.partial(Peer.measure, task="train", batch_size=4),
+        measure_hugging_face=functools.partial(HuggingFaceSide.measure, task="train", batch_size=4),
         also_in_bfloat16=True,
         token_cost=TokenCost(472e6, "flops"),
     ),
@@ -362,7 +371,9 @@ DEFAULT_JOBS = {
         "Decoding with the base model",
         functools.partial(Product.decode, model_name="base", tokens=200),
         model="base",
-        measure_hugging_face=functools.partial(Peer.measure, task="decode", batch_size=1),
+        measure_hugging_face=functools.partial(
+            HuggingFaceSide.measure, task="decode", batch_size=1
+        ),
         also_in_bfloat16=True,
         token_cost=TokenCost(305e6, "bytes_per_second"),  # The weights and the KV cache.
     ),

@@ -109,6 +109,20 @@ def test_bfloat16_is_close_to_float32(folder):
     )
 
 
+def test_a_cpu_decodes_a_bfloat16_model_in_float32(folder):
+    backend = transformer_xl.load(folder, amp="bfloat16")._model.backend
+    assert backend.is_amp
+    assert not backend.for_decoding.is_amp
+
+
+@pytest.mark.slow
+def test_a_bfloat16_reader_continues_from_its_own_cache_in_float32(folder):
+    text = "the cat sat on a mat " * 8
+    expected = dict(transformer_xl.load(folder).next_tokens(text, 30))
+    reader = transformer_xl.load(folder, amp="bfloat16").reader(text)
+    assert dict(reader.next_tokens(30)) == pytest.approx(expected, abs=0.2)
+
+
 @pytest.mark.slow
 def test_the_manuals_savedmodel_example_writes_the_greedy_text(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -261,7 +261,7 @@ class Model:
 
     def reader(self, text: TextOrIds = "") -> "Reader":
         """Returns a `Reader` that has read `text`."""
-        return Reader(self, Prefix(self._model, self._texts.one(text, "text"), lasting=True))
+        return Reader(self, Prefix(self._model, self._texts.one(text, "text"), keeps_cache=True))
 
     def _after_prompt(self, prompt: TextOrIds) -> "Reader":
         prefix = Prefix(self._model)
@@ -356,7 +356,7 @@ class Reader:
 
     def _add_as_taken(self, pieces: Iterator[Any]) -> Iterator[Any]:
         for piece in pieces:
-            if self._prefix.lasting:  # Otherwise nobody will continue this text.
+            if self._prefix.keeps_cache:  # Otherwise nobody will continue this text.
                 self._streamed.append(f" {piece}" if self._texts.are_ids else piece)
             yield piece
 

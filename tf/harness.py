@@ -64,7 +64,7 @@ class HarnessModel(LM):
 
         # The harness's default is 1. Scores do not depend on it, so it counts as "auto".
         wanted = int(batch_size) if str(batch_size).isdecimal() and int(batch_size) > 1 else None
-        fitting = self._model.streams_that_fit(wanted, self._model.stepping)
+        fitting = self._model.batch_size_that_fits(wanted, self._model.decoding_context)
         self._batch_size = min(fitting, max_batch_size or fitting)
         self._score_config = ScoreConfig(end_of_line=False, batch_size=self._batch_size)
 

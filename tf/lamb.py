@@ -12,6 +12,8 @@ Adam corrects m and v for their start at zero, and has no trust ratio ‖w‖ / 
 
 To add an optimizer, subclass `Algorithm`, and name it in `ALGORITHMS` below and among the choices
 of --optimizer in config/training_options.py. Checkpoints, resuming and ranks need no change.
+--preset=auto chooses a learning rate only for Adam, so give --learning_rate, or add a rule to
+`choose_optimizer` in config/auto_rules.py.
 """
 
 import abc
@@ -42,7 +44,11 @@ class Algorithm(abc.ABC):
 
     @abc.abstractmethod
     def direction(self, moments: Sequence[tf.Tensor], step: tf.Tensor) -> tf.Tensor:
-        """Returns the update without its weight decay. `step` counts from 1."""
+        """Returns the update without its weight decay. `step` counts from 1.
+
+        The `moments` already include this step's gradient, which is no longer available. If the
+        update needs anything else of the gradient, let `update_moments` keep that in a slot.
+        """
 
 
 class Adam(Algorithm):
@@ -180,9 +186,8 @@ class Optimizer:
     def _move_weights(self, step_sizes: dict[str, tf.Tensor]) -> None:
         for name, shards in self.weights.variables.items():
             if self.algorithm.uses_trust_ratio:
-                updates = iter(
-                    self.gradients.variables[name]
-                )  # `_trust_ratio` has left them there.
+                # `_trust_ratio` has left the updates in the gradients' buffers.
+                updates = iter(self.gradients.variables[name])
             else:
                 updates = self._updates(name)
             for weight, update in zip(shards, updates, strict=True):

@@ -29,6 +29,9 @@ Hidden states are matrices, [B·T, D], because a matrix product is the fastest t
 Training, inference and the SavedModel all run `Layer`. They differ only in its `Memory`. The ONNX
 export states the model a second time, in convert/onnx_graphs.py, so a change to the maths here must
 be made there too. The tests compare both with tests/helpers/numpy_model.py.
+
+Stored models run on this code too, so a change to the maths would silently change their results.
+To keep them working, make the change a setting: `ModelConfig` lists the steps.
 """
 
 import dataclasses
@@ -192,11 +195,17 @@ class Attended:
 
 
 def relative_attention(
-    queries: tf.Tensor, attended: Attended, u: tf.Tensor, v: tf.Tensor, dropout: Dropout
+    queries: tf.Tensor,
+    attended: Attended,
+    u: tf.Tensor,
+    v: tf.Tensor,
+    scale: float,
+    dropout: Dropout,
 ) -> tf.Tensor:
-    """Computes lines (3) and (4). Queries and result are [N, B, T, H]; u and v are [N, H]."""
-    scale = queries.shape[-1] ** -0.5  # 1/√H. Scaling the queries is less work than the scores.
+    """Computes lines (3) and (4). Queries and result are [N, B, T, H]; u and v are [N, H].
 
+    `scale` is the 1/√H of line (4). It is applied to the queries, which are fewer than the scores.
+    """
     # Terms (a) and (c): (q + u)·k says how well each key's content suits the query.
     content_queries = (queries + u[:, None, None]) * scale
     content_scores = attended.dot_keys(content_queries)
@@ -250,7 +259,12 @@ class Layer:
 
         # (3) and (4)
         by_head = relative_attention(
-            queries, attended, w.content_bias, w.position_bias, self.dropout.attention_weights
+            queries,
+            attended,
+            w.content_bias,
+            w.position_bias,
+            self.config.attention_scale,
+            self.dropout.attention_weights,
         )
 
         # (5): join the heads, [N, B, T, H] to [B·T, N·H], and project them back to D.
@@ -368,9 +382,8 @@ def update_memory(memory: tf.Tensor, segment: tf.Tensor, length: tf.Tensor) -> t
 class TransformerXL:
     """A model's weights, with its embedding and its output layer.
 
-    `weights` are what a checkpoint holds. `compute_weights` are what the model multiplies with:
-    under
-    --amp they are a 16-bit copy, and otherwise they are the same variables.
+    `weights` are what a checkpoint holds. `compute_weights` are what the model multiplies with.
+    They are a copy if `execution.dtype` has 16 bits, and otherwise the same variables.
     """
 
     def __init__(self, config: ModelConfig, source: WeightSource, execution: Execution) -> None:

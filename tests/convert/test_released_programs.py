@@ -42,11 +42,11 @@ def test_a_released_program_samples_from_the_model(
     sample = run_listing(language, folder, tmp_path)
 
     model = load_text_model({"model_dir": str(folder)})
-    prompt_ids = [*model.opening, *model.cut(PROMPT).ids]
+    prompt_ids = [*model.document_start_ids, *model.encode(PROMPT).ids]
     assert sample["ids"][: len(prompt_ids)] == prompt_ids
 
     ids = np.int32([sample["ids"]])
-    runner = model.backend.runner(RunnerConfig(1, model.stepping))
+    runner = model.backend.runner(RunnerConfig(1, model.decoding_context))
     new_losses = runner.read(ids[:, :-1], ids[:, 1:]).losses[0, len(prompt_ids) - 1 :]
     assert sample["log_prob"] == pytest.approx(-new_losses.sum(), abs=tolerance)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from corpora import unpack_release
 from support import read_weights, report_rows, run_here
-from tiny_models import WIKITEXT, Uncached, subwords, write_model, write_trained
+from tiny_models import WIKITEXT, UncachedModel, subwords, write_model, write_trained
 
 import transformer_xl
 from transformer_xl.vocabulary import Vocabulary
@@ -67,7 +67,9 @@ def test_a_renumbered_model_gives_the_same_log_probabilities(changes, tmp_path):
 
     def log_probs(model):
         ids = Vocabulary.load(model).ids
-        return Uncached(model, mem_len=4, length=len(text)).log_probs([ids[word] for word in text])
+        return UncachedModel(model, mem_len=4, length=len(text)).log_probs(
+            [ids[word] for word in text]
+        )
 
     np.testing.assert_allclose(log_probs(copy), log_probs(folder), atol=1e-5)
 

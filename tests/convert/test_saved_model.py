@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import run_here
-from tiny_models import CONTEXT, WIKITEXT, Uncached, write_model, write_trained
+from tiny_models import CONTEXT, WIKITEXT, UncachedModel, write_model, write_trained
 
 import transformer_xl
 from transformer_xl.config.model_options import ContextConfig
@@ -53,7 +53,7 @@ def exported(export_folder):
 
 @pytest.fixture(scope="module")
 def uncached(model_folder):
-    return Uncached(model_folder, CONTEXT.mem_len)
+    return UncachedModel(model_folder, CONTEXT.mem_len)
 
 
 def empty_state(exported, batch_size):

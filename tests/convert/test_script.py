@@ -67,7 +67,7 @@ def test_the_scripts_distributions_are_those_of_generate(name, onnx_export):
     folder = onnx_export(name).folder
     model = load_text_model({"model_dir": str(folder)})
     ids = np.random.default_rng(0).integers(20, size=(1, 100), dtype=np.int32)
-    runner = model.runner(1, model.stepping)
+    runner = model.runner(1, model.decoding_context)
     runner.prefill(ids[:, :40])
 
     script = runpy.run_path(str(folder / "generate.py"))

@@ -111,7 +111,7 @@ def test_a_text_gets_the_same_ids(name, program):
     fragments = ["1 ", "29\n", "0\r\n", " "] if model.vocabulary.holds_ids else FRAGMENTS
     texts = CASES[name].prompts + ["".join(generator.choices(fragments, k=12)) for _ in range(200)]
     for text, ids in zip(texts, program.encode(model.vocabulary, rules, texts), strict=True):
-        assert ids == model.vocabulary.resolve(model.cut(text).ids).tolist(), repr(text)
+        assert ids == model.vocabulary.resolve(model.encode(text).ids).tolist(), repr(text)
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)

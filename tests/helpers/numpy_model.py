@@ -79,9 +79,9 @@ class NumpyModel:
     """
 
     def __init__(self, config, context, weights):
-        self.c = config
+        self.config = config
         self.context = context
-        self.w = {name: np.asarray(value, np.float64) for name, value in weights.items()}
+        self.weights = {name: np.asarray(value, np.float64) for name, value in weights.items()}
         self.cluster_edges = config.cutoffs or (0, config.vocab_size)
         self.text = []  # The tokens that have been read.
         self.matches = []  # For each of those, what `find_matches` found when it was the last.
@@ -96,7 +96,7 @@ class NumpyModel:
     def hidden(self, inputs):
         """Reads a segment, and returns the last layer's output for each of its tokens."""
         hidden = np.array([self.read_token(int(token)) for token in inputs])
-        for layer in range(self.c.n_layer):
+        for layer in range(self.config.n_layer):
             layer_inputs = np.concatenate([self.memory[layer], hidden])
             self.memory[layer] = layer_inputs[len(inputs) :]
             hidden = np.array([self.layer(layer, layer_inputs, i) for i in range(len(inputs))])
@@ -107,27 +107,27 @@ class NumpyModel:
     def read_token(self, token):
         """Adds a token to the text, and returns the first layer's input for it."""
         self.text.append(token)
-        self.matches.append(find_matches(self.text, self.c.match_window))
+        self.matches.append(find_matches(self.text, self.config.match_window))
 
         cluster = self.cluster_of(token)
         row = self.embedding_matrix("adaptive_embed", cluster)[self.index_in_cluster(token)]
         embedded = row @ self.embedding_projection(cluster)
-        if self.c.ngram_rows:
+        if self.config.ngram_rows:
             embedded += self.ngram_embedding()
-        embedded *= np.sqrt(self.c.d_model)
-        if self.c.match_window:
-            embedded += match_features(self.matches[-1]) @ self.w["match_model/input_kernel"]
+        embedded *= np.sqrt(self.config.d_model)
+        if self.config.match_window:
+            embedded += match_features(self.matches[-1]) @ self.weights["match_model/input_kernel"]
         return embedded
 
     def ngram_embedding(self):
         """Returns half the sum of the embeddings of the text's last 2 tokens, last 3, and so on."""
-        rows = self.c.ngram_rows  # Each length of n-gram has this many of its own.
-        newest_first = self.text[::-1] + [NO_TOKEN] * self.c.ngram_order
+        rows = self.config.ngram_rows  # Each length of n-gram has this many of its own.
+        newest_first = self.text[::-1] + [NO_TOKEN] * self.config.ngram_order
         hashed = newest_first[0] + 1
         total = 0
-        for index, earlier_token in enumerate(newest_first[1 : self.c.ngram_order]):
+        for index, earlier_token in enumerate(newest_first[1 : self.config.ngram_order]):
             hashed = (hashed * 1_597_334_677 + earlier_token + 1) % (2**31 - 1)
-            total += self.w["ngram_embed/lookup_table"][index * rows + hashed % rows]
+            total += self.weights["ngram_embed/lookup_table"][index * rows + hashed % rows]
         return total / 2
 
     def cluster_of(self, token):
@@ -137,28 +137,28 @@ class NumpyModel:
         return token - self.cluster_edges[self.cluster_of(token)]
 
     def embedding_width(self, cluster):
-        return self.c.d_embed // self.c.div_val**cluster
+        return self.config.d_embed // self.config.div_val**cluster
 
     def embedding_matrix(self, scope, cluster):
         """Returns [tokens of the cluster, width]. With div_val=1, all clusters share one matrix."""
-        if self.c.div_val == 1:
+        if self.config.div_val == 1:
             start, end = self.cluster_edges[cluster : cluster + 2]
-            return self.w[f"{scope}/lookup_table"][start:end]
-        return self.w[f"{scope}/cutoff_{cluster}/lookup_table"]
+            return self.weights[f"{scope}/lookup_table"][start:end]
+        return self.weights[f"{scope}/cutoff_{cluster}/lookup_table"]
 
     def has_projection(self, cluster):
         """An embedding as wide as d_model needs none, but --proj_same_dim adds one with div_val."""
-        if self.embedding_width(cluster) != self.c.d_model:
+        if self.embedding_width(cluster) != self.config.d_model:
             return True
-        return self.c.div_val > 1 and self.c.proj_same_dim
+        return self.config.div_val > 1 and self.config.proj_same_dim
 
     def embedding_projection(self, cluster):
         """Returns [width, d_model]."""
         if not self.has_projection(cluster):
-            return np.eye(self.c.d_model)
-        if self.c.div_val == 1:
-            return self.w["adaptive_embed/proj_W"]
-        return self.w[f"adaptive_embed/cutoff_{cluster}/proj_W"]
+            return np.eye(self.config.d_model)
+        if self.config.div_val == 1:
+            return self.weights["adaptive_embed/proj_W"]
+        return self.weights[f"adaptive_embed/cutoff_{cluster}/proj_W"]
 
     # A layer.
 
@@ -177,50 +177,55 @@ class NumpyModel:
     def attend(self, layer, visible):
         """Returns the attention's output for the last of the `visible` inputs, which sees all."""
         scope = f"layer_{layer}/rel_attn"
-        heads = (self.c.n_head, self.c.d_head)
-        u = self.w["r_w_bias"][layer] if self.c.untie_r else self.w["r_w_bias"]
-        v = self.w["r_r_bias"][layer] if self.c.untie_r else self.w["r_r_bias"]
+        heads = (self.config.n_head, self.config.d_head)
+        u = self.weights["r_w_bias"][layer] if self.config.untie_r else self.weights["r_w_bias"]
+        v = self.weights["r_r_bias"][layer] if self.config.untie_r else self.weights["r_r_bias"]
 
         def query_key_and_value(x):
-            return (x @ self.w[f"{scope}/qkv/kernel"]).reshape(3, *heads)
+            return (x @ self.weights[f"{scope}/qkv/kernel"]).reshape(3, *heads)
 
         query, _, _ = query_key_and_value(visible[-1])
         scores = []  # [keys, heads]
         values = []  # [keys, heads, d_head]
         for distance, x in enumerate(reversed(visible)):
             _, key, value = query_key_and_value(x)
-            r = (self.position(distance) @ self.w[f"{scope}/r/kernel"]).reshape(heads)
+            r = (self.position(distance) @ self.weights[f"{scope}/r/kernel"]).reshape(heads)
             content_score = ((query + u) * key).sum(axis=1)
             position_score = ((query + v) * r).sum(axis=1)
-            scores.append((content_score + position_score) / np.sqrt(self.c.d_head))
+            scores.append((content_score + position_score) / np.sqrt(self.config.d_head))
             values.append(value)
 
         weights = np.exp([log_softmax(of_head) for of_head in np.transpose(scores)])
         by_head = np.einsum("nk,knh->nh", weights, values)
-        return by_head.reshape(-1) @ self.w[f"{scope}/o/kernel"]
+        return by_head.reshape(-1) @ self.weights[f"{scope}/o/kernel"]
 
     def position(self, distance):
         """Returns the positional encoding of a distance."""
         if self.context.clamp_len > 0:
             distance = min(distance, self.context.clamp_len)
-        d_model = self.c.d_model
+        d_model = self.config.d_model
         angles = [distance * 10000 ** (-2 * k / d_model) for k in range(d_model // 2)]
         return np.concatenate([np.sin(angles), np.cos(angles)])
 
     def feed_forward(self, scope, x):
-        inner = x @ self.w[f"{scope}/layer_1/kernel"] + self.w[f"{scope}/layer_1/bias"]
-        inner = ACTIVATIONS[self.c.activation](inner)
-        return inner @ self.w[f"{scope}/layer_2/kernel"] + self.w[f"{scope}/layer_2/bias"]
+        inner = x @ self.weights[f"{scope}/layer_1/kernel"] + self.weights[f"{scope}/layer_1/bias"]
+        inner = ACTIVATIONS[self.config.activation](inner)
+        return (
+            inner @ self.weights[f"{scope}/layer_2/kernel"] + self.weights[f"{scope}/layer_2/bias"]
+        )
 
     def block_input(self, scope, x):
-        return self.layer_norm(scope, x) if self.c.pre_lnorm else x
+        return self.layer_norm(scope, x) if self.config.pre_lnorm else x
 
     def add_residual(self, scope, x, output):
-        return x + output if self.c.pre_lnorm else self.layer_norm(scope, x + output)
+        return x + output if self.config.pre_lnorm else self.layer_norm(scope, x + output)
 
     def layer_norm(self, scope, x):
-        normalized = (x - x.mean()) / np.sqrt(x.var() + self.c.layer_norm_epsilon)
-        return normalized * self.w[f"{scope}/LayerNorm/gamma"] + self.w[f"{scope}/LayerNorm/beta"]
+        normalized = (x - x.mean()) / np.sqrt(x.var() + self.config.layer_norm_epsilon)
+        return (
+            normalized * self.weights[f"{scope}/LayerNorm/gamma"]
+            + self.weights[f"{scope}/LayerNorm/beta"]
+        )
 
     # The adaptive softmax. Cluster 0 is the head, which also has an output for each other cluster.
 
@@ -245,7 +250,7 @@ class NumpyModel:
     def cluster_log_probs(self, cluster, h, matches):
         """Returns the distribution over a cluster's outputs, with the match model's votes."""
         log_probs = log_softmax(self.logits(cluster, h))
-        if not self.c.match_window:
+        if not self.config.match_window:
             return log_probs
         mixture = np.exp(log_probs)
         for gate, of_order in zip(self.gates(cluster, h, matches), matches, strict=True):
@@ -258,7 +263,7 @@ class NumpyModel:
     def gates(self, cluster, h, matches):
         """Returns what a match of each order is worth. The head has gates of its own."""
         inputs = np.concatenate([h, match_features(matches)])
-        log_gates = inputs @ self.w["match_model/gate_kernel"] - 4
+        log_gates = inputs @ self.weights["match_model/gate_kernel"] - 4
         by_level = log_gates.reshape(-1, len(MATCH_ORDERS))
         level = 0 if cluster == 0 else 1
         return np.exp(np.minimum(by_level[level], 20))
@@ -266,19 +271,21 @@ class NumpyModel:
     def logits(self, cluster, h):
         """Returns the logits of the cluster's tokens. In the head, the other clusters follow."""
         x = self.softmax_projection(cluster) @ h
-        matrix_scope = "adaptive_embed" if self.c.tie_weight else "adaptive_softmax"
+        matrix_scope = "adaptive_embed" if self.config.tie_weight else "adaptive_softmax"
         scope = f"adaptive_softmax/cutoff_{cluster}"
-        bias = self.w[f"{scope}/b" if self.c.cutoffs else "adaptive_softmax/bias"]
+        bias = self.weights[f"{scope}/b" if self.config.cutoffs else "adaptive_softmax/bias"]
         of_tokens = self.embedding_matrix(matrix_scope, cluster) @ x + bias
         has_tails = len(self.cluster_edges) > 2
         if cluster > 0 or not has_tails:
             return of_tokens
-        of_tails = self.w[f"{scope}/cluster_W"] @ x + self.w[f"{scope}/cluster_b"]
+        of_tails = self.weights[f"{scope}/cluster_W"] @ x + self.weights[f"{scope}/cluster_b"]
         return np.concatenate([of_tokens, of_tails])
 
     def softmax_projection(self, cluster):
         """Returns [width, d_model]."""
-        is_shared = not self.c.cutoffs or (cluster > 0 and self.c.proj_share_all_but_first)
+        is_shared = not self.config.cutoffs or (
+            cluster > 0 and self.config.proj_share_all_but_first
+        )
         if is_shared or not self.has_projection(cluster):
             return self.embedding_projection(cluster)
-        return self.w[f"adaptive_softmax/cutoff_{cluster}/proj"]
+        return self.weights[f"adaptive_softmax/cutoff_{cluster}/proj"]

@@ -75,7 +75,7 @@ def write_trained(path, vocabulary, dataset="custom", **changes):
     return path
 
 
-class Uncached:
+class UncachedModel:
     """Runs a model on a whole text as one segment, with the forward pass of training.
 
     The text starts on a memory of `mem_len` zeros, and may have up to `length` tokens. With a

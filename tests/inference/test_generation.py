@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 from support import MAIN, run_here
-from tiny_models import CONTEXT, Uncached, json_lines, write_model
+from tiny_models import CONTEXT, UncachedModel, json_lines, write_model
 
 import transformer_xl
 from transformer_xl.config.model_options import ContextConfig
@@ -29,7 +29,7 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def uncached(folder):
-    return Uncached(folder, CONTEXT.mem_len)
+    return UncachedModel(folder, CONTEXT.mem_len)
 
 
 def random_text(length):
@@ -106,7 +106,7 @@ def test_the_samples_of_a_batch_follow_the_models_distribution(uncached, batched
 def test_a_model_without_memory_still_sees_its_prompt(tmp_path):
     folder = write_model(tmp_path, LETTERS, ContextConfig(tgt_len=8, mem_len=0), n_layer=1)
     [(token, log_prob)] = transformer_xl.load(folder, hide_empty=True).next_tokens("the cat", 1)
-    expected = Uncached(folder, 0)(LETTERS.lookup("\nthe cat"))[1][-1]
+    expected = UncachedModel(folder, 0)(LETTERS.lookup("\nthe cat"))[1][-1]
     assert token == LETTERS.tokens[expected.argmax()]
     assert log_prob == pytest.approx(expected.max(), abs=1e-4)
 

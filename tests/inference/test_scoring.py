@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 from support import MAIN, run_here, shared
-from tiny_models import CONTEXT, WIKITEXT, Uncached, json_lines, subwords, write_model
+from tiny_models import CONTEXT, WIKITEXT, UncachedModel, json_lines, subwords, write_model
 from toy_models import log_probs_of
 
 import transformer_xl
@@ -38,7 +38,7 @@ def as_line(text):
 @pytest.fixture(scope="module")
 def uncached(folder):
     """The same model without a KV cache, with the memory of zeros hidden."""
-    return Uncached(folder, mem_len=0)
+    return UncachedModel(folder, mem_len=0)
 
 
 def test_a_line_is_scored_after_a_line_end_and_with_its_own(model, uncached):
@@ -68,7 +68,7 @@ def test_the_entropy_covers_every_cluster(model, uncached):
 def test_the_entropy_of_a_match_model_includes_its_copying(tmp_path):
     write_model(tmp_path, n_layer=1, match_window=12)
     line = "the dog sat " * 3
-    _, log_probs = Uncached(tmp_path, CONTEXT.mem_len)(as_line(line)[:-1])
+    _, log_probs = UncachedModel(tmp_path, CONTEXT.mem_len)(as_line(line)[:-1])
     expected = -(np.exp(log_probs) * log_probs).sum(axis=1)
     found = transformer_xl.load(tmp_path).score(line, entropy=True).entropy
     np.testing.assert_allclose(found, expected, atol=1e-4)
@@ -95,7 +95,7 @@ def test_no_texts_give_no_scores(model):
 def test_short_segments_change_no_score(tmp_path):
     write_model(tmp_path, context=ContextConfig(tgt_len=48, mem_len=20), n_layer=1)
     model = transformer_xl.load(tmp_path, hide_empty=True)
-    uncached = Uncached(tmp_path, mem_len=0)
+    uncached = UncachedModel(tmp_path, mem_len=0)
     for line in ("the cat sat " * 6, "the cat sat " * 15):  # Within the memory, and beyond it.
         expected = uncached.log_probs(as_line(line))
         np.testing.assert_allclose(log_probs_of(model.score(line)), expected, atol=1e-4)
@@ -185,7 +185,7 @@ def test_the_command_logs_the_totals(scored_lines):
 
 
 def test_by_default_each_line_starts_on_a_memory_of_zeros(folder, scored_lines):
-    uncached = Uncached(folder, CONTEXT.mem_len)
+    uncached = UncachedModel(folder, CONTEXT.mem_len)
     for row in json_lines(scored_lines.stdout):
         expected = uncached.log_probs(as_line(row["text"])).sum()
         assert row["log_prob"] == pytest.approx(expected, abs=1e-4)
@@ -195,7 +195,7 @@ def test_with_document_each_line_follows_those_before_it(folder):
     rows = json_lines(run_score(folder, "--document").stdout)
     assert [row["text"] for row in rows] == LINES
     found = [log_prob for row in rows for _, log_prob in row["per_token"]]
-    expected = Uncached(folder, CONTEXT.mem_len).log_probs(as_line("\n".join(LINES)))
+    expected = UncachedModel(folder, CONTEXT.mem_len).log_probs(as_line("\n".join(LINES)))
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 

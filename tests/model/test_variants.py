@@ -105,7 +105,7 @@ def test_the_training_losses_match_numpy_across_a_resume(run):
     assert len(rows) == 4
     model = run.numpy_model(0)
     for step, row in enumerate(rows):
-        model.w = run.weights(step)  # Its memory stays.
+        model.weights = run.weights(step)  # Its memory stays.
         expected = numpy_losses(model, IDS[step * TGT_LEN :][: TGT_LEN + 1]).mean()
         assert row["train_loss"] == pytest.approx(expected, abs=1e-4), step
 

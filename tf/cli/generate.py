@@ -39,7 +39,7 @@ def generate(settings: GenerateSettings) -> None:
     config = settings.prompt
     prompts = _prompts(config, settings.input)  # A bad file is refused before the model loads.
     model = load_model(settings)
-    conversation = Prefix(model, lasting=True) if config.remember else None
+    conversation = Prefix(model, keeps_cache=True) if config.remember else None
     for prompt in prompts:
         if model.vocabulary.holds_ids:
             require_known_ids(prompt, model.vocabulary.ids, "The prompt")
@@ -108,7 +108,7 @@ def _print_samples(
 ) -> None:
     config = settings.prompt
     wanted = max(1, min(config.samples, _MAX_WAITING_TOKENS // settings.generate.max_tokens))
-    batch_size = model.streams_that_fit(wanted, model.stepping)
+    batch_size = model.batch_size_that_fits(wanted, model.decoding_context)
     prefixes = itertools.repeat(prefix, config.samples)
 
     started = time.perf_counter()

@@ -8,4 +8,4 @@ auto_*.py            the hyperparameters that --preset=auto chooses
 resolve.py           merges the given flags with the model folder's and the preset's
 """
 
-VERSION = "1.2.0"
+VERSION = "1.3.0"

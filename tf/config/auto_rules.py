@@ -120,7 +120,7 @@ class _Planner:
     flags: Flags = dataclasses.field(default_factory=dict)
 
     def choose(self, name: str, value: Any) -> Any:
-        """Sets a flag to `value`, unless the user has chosen another. Returns the one that holds."""
+        """Sets a flag to `value`, unless the user has chosen another. Returns its value."""
         self.flags[name] = self.chosen.get(name, value)
         return self.flags[name]
 

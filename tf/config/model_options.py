@@ -16,8 +16,13 @@ class ModelConfig(Settings):
     """Model. A checkpoint records these, and a flag that contradicts it is refused.
 
     Each `setting` here is a flag, is stored in model.json, and reaches model.py as `config.NAME`.
-    So a new one needs only its line here. Its default must be what stored models do. Also raise the
-    version of `MODEL_FORMAT`, so that an earlier release refuses a model that it cannot run.
+    To add one:
+
+    1. Add its line below. Its default must be what stored models do.
+    2. Use it in model.py, and in the ONNX export's copy of the model, convert/onnx_graphs.py.
+    3. In compat/model_formats.py, raise the versions of `MODEL_FORMAT` and `CHECKPOINT_FORMAT`, so
+       that an earlier release refuses a model that it cannot run.
+    4. Use it in tests/helpers/numpy_model.py, and add a case to tests/model/test_variants.py.
     """
 
     KEPT = "model"
@@ -84,6 +89,11 @@ class ModelConfig(Settings):
             raise UserError(
                 "--ngram_rows and --match_window allow up to 16 million tokens. Lower --max_vocab."
             )
+
+    @property
+    def attention_scale(self) -> float:
+        """The factor on attention's scores before their softmax."""
+        return float(self.d_head**-0.5)
 
     @property
     def ids_before(self) -> int:

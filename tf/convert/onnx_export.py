@@ -65,7 +65,7 @@ def _write_graph_folder(
     network: TransformerXL, text_model: TextModel, folder: Path, *, int8: bool
 ) -> None:
     write_graphs(network.config, network.weights.to_numpy, folder, int8=int8)
-    context = text_model.stepping
+    context = text_model.decoding_context
     farthest = context.mem_len
     if context.clamp_len > 0:
         farthest = min(farthest, context.clamp_len)
@@ -80,10 +80,10 @@ def _write_graph_folder(
 
 def _draw_samples(model: TextModel) -> _Samples:
     """Lets TensorFlow write some texts. These are typical input, and need no corpus."""
-    config = RunnerConfig(_SAMPLE_COUNT, model.stepping, max_length=_SAMPLE_LENGTH)
+    config = RunnerConfig(_SAMPLE_COUNT, model.decoding_context, max_length=_SAMPLE_LENGTH)
     runner = model.backend.runner(config)
     random = np.random.default_rng(0)
-    ids = np.full((_SAMPLE_COUNT, _SAMPLE_LENGTH + 1), model.opening[-1], np.int32)
+    ids = np.full((_SAMPLE_COUNT, _SAMPLE_LENGTH + 1), model.document_start_ids[-1], np.int32)
     losses = np.zeros((_SAMPLE_COUNT, _SAMPLE_LENGTH), np.float32)
     for position in range(_SAMPLE_LENGTH):
         log_probs = whole_distribution(runner.decode(ids[:, position]), model.backend.config)
@@ -97,7 +97,7 @@ def _draw_samples(model: TextModel) -> _Samples:
 
 def _onnx_losses(folder: Path, model: TextModel, ids: np.ndarray) -> np.ndarray:
     backend = OnnxBackend(folder, model.backend.config)
-    runner = backend.runner(RunnerConfig(len(ids), model.stepping))
+    runner = backend.runner(RunnerConfig(len(ids), model.decoding_context))
     return runner.read(ids[:, :-1], ids[:, 1:]).losses
 
 

@@ -168,7 +168,7 @@ class _Attention:
 
         # (3). The scale comes before the biases. After them, ONNX Runtime would fuse it into the
         # product, and could then not use its fast kernel for a single row.
-        scale = d_head**-0.5
+        scale = g.config.attention_scale
         u, v, value_offset = self._biases(layer)
         queries = g.Mul(queries, scale)
         content_scores = self._content_scores(g.Add(queries, u * scale), cached_keys, keys)

@@ -69,7 +69,7 @@ def special_ids(model: TextModel) -> dict[str, Any]:
     """Returns the ids that do not stand for text, as both kinds of export record them."""
     vocabulary = model.vocabulary
     return {
-        "start_ids": model.opening.tolist(),
+        "start_ids": model.document_start_ids.tolist(),
         "eos_id": vocabulary.eos_id,
         "unk_id": vocabulary.unk_id,
         "document_end_id": vocabulary.document_end_id,
@@ -109,7 +109,7 @@ def _encoding_rules(model: TextModel) -> EncodingRules:
         holds_ids=vocabulary.holds_ids,
         line_start_ids=model.line_start_ids.tolist(),
         line_end=vocabulary.line_end("\n"),
-        examples=[(text, vocabulary.resolve(model.cut(text).ids).tolist()) for text in examples],
+        examples=[(text, vocabulary.resolve(model.encode(text).ids).tolist()) for text in examples],
     )
 
 

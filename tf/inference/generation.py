@@ -118,9 +118,9 @@ def _prefill(model: TextModel, runner: Runner, prompts: Sequence[Prefix]) -> int
     """
     length = min(len(prompt.ids) for prompt in prompts) - 1
     first = prompts[0]
-    is_worth_a_snapshot = first.lasting or (len(prompts) > 1 and length > _LONG_PROMPT)
+    is_worth_a_snapshot = first.keeps_cache or (len(prompts) > 1 and length > _LONG_PROMPT)
     if is_worth_a_snapshot and all(prompt is first for prompt in prompts):
-        runner.restore(first.snapshot(model.stepping))  # Every row gets a copy.
+        runner.restore(first.snapshot(model.decoding_context))  # Every row gets a copy.
     else:
         runner.restore()  # Empties the cache.
         runner.prefill(np.stack([prompt.ids[:length] for prompt in prompts]))

@@ -3,7 +3,8 @@
 Each layer's keys and values lie in a circular buffer of K = mem_len + tgt_len slots, with token t
 in slot t mod K. A segment overwrites the oldest slots in place, so nothing is ever shifted or
 copied. Attention does not depend on the order of its keys, as long as the positions and the mask
-are in the same order. Decoding is the case of a segment of one token.
+are in the same order. Decoding is the case of a segment of one token. There, `tgt_len` is only the
+length of the segments in which the prompt is read: see `TextModel.decoding_context`.
 
 The projected positional encoding is cached too. The letters for shapes are those of model.py.
 """
@@ -132,6 +133,7 @@ class KVCache:
         age_order_of_slots = (np.arange(self._slots) - oldest_slot) % self._slots
         buffers = tf.nest.flatten(self._buffers)
         for buffer, saved in zip(buffers, snapshot.keys_and_values, strict=True):
+            saved = tf.cast(saved, buffer.dtype)  # The snapshot may be in another precision.
             with_free_slots = tf.pad(saved, [[0, 0], [0, 0], [0, context.tgt_len], [0, 0]])
             by_slot = tf.gather(with_free_slots, age_order_of_slots, axis=2)
             copies = self._config.batch_size // saved.shape[1]
@@ -154,10 +156,11 @@ class KVCache:
         heads_and_sequences = _range(self._model.config.n_head * self._config.batch_size)
         rows = heads_and_sequences[:, None] * self._stored_slots + new_slots
 
-        # By this count, a later token of the segment lies beyond the memory, so it is hidden too.
+        # The distance to a future token of the segment wraps around to beyond the memory, so
+        # the mask hides it.
         distances = (new_slots[:, None] - _range(self._slots)) % self._slots  # [T, K]
-        hidden_before = tokens_read if self._config.hide_empty else None
-        visible = attention_mask(distances, self._config.context, hidden_before)
+        filled_slots = tokens_read if self._config.hide_empty else None
+        visible = attention_mask(distances, self._config.context, filled_slots)
 
         positions, position_order = self._positions_for_slots(tokens_read, tgt_len)
         return embedded, positions, SegmentSlots(tf.reshape(rows, [-1, 1]), visible, position_order)

@@ -64,6 +64,11 @@ class InferenceBackend(abc.ABC):
     def runner(self, config: RunnerConfig) -> "Runner":
         """Returns a new runner, at the start of its texts."""
 
+    @property
+    def for_decoding(self) -> "InferenceBackend":
+        """The backend that reads single tokens of this model the fastest."""
+        return self
+
     @abc.abstractmethod
     def cluster_log_probs(self, cluster: int, outputs: np.ndarray) -> np.ndarray:
         """Returns the distribution [rows, size] within one cluster, for any number of rows."""

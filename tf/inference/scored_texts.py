@@ -81,7 +81,7 @@ class ScoringTokenizer:
 
     def _new_common_prefix(self, is_document: bool) -> Prefix:
         context = self._config.context
-        return Prefix(self._model, context, starts_a_line=not is_document, lasting=True)
+        return Prefix(self._model, context, starts_a_line=not is_document, keeps_cache=True)
 
     def _is_document(self, text: Text) -> bool:
         context = text.context or self._config.context
@@ -96,7 +96,7 @@ class ScoringTokenizer:
         scored_text = prefix.pending_space + text.text
         if config.end_of_line:
             scored_text += line_end
-        encoded = self._model.cut(scored_text, prefix.tail, is_record=text.is_record)
+        encoded = self._model.encode(scored_text, prefix.tail, is_record=text.is_record)
         ids = self._vocabulary.resolve(encoded.ids) if encoded.unknown_tokens else encoded.ids
 
         unscored: list[int] = []
@@ -105,7 +105,7 @@ class ScoringTokenizer:
                 ids = ids[:-1]  # A line end is <S> <S>, and the second starts the next sentence.
             ids = _appended(ids, document_end)
         elif config.document:  # The next text must still follow this one's end.
-            line_end_ids = self._model.cut(line_end, is_record=text.is_record).ids
+            line_end_ids = self._model.encode(line_end, is_record=text.is_record).ids
             unscored = [*self._vocabulary.resolve(line_end_ids).tolist(), *document_end]
         elif config.per_word:
             # The probability that a word ends is computed where the next token ends it. Any such

@@ -47,6 +47,16 @@ class TensorFlowBackend(InferenceBackend):
     def runner(self, config: RunnerConfig) -> Runner:
         return TensorFlowRunner(self, config)
 
+    @functools.cached_property
+    def for_decoding(self) -> InferenceBackend:
+        """On a CPU, a float32 copy of a 16-bit model. See `Execution.for_decoding`."""
+        execution = self.model.execution.for_decoding()
+        if execution == self.model.execution:
+            return self
+        weights = self.model.weights
+        copy = TransformerXL(self.config, lambda name, _: weights.to_numpy(name), execution)
+        return TensorFlowBackend(copy)
+
     def cluster_log_probs(self, cluster: int, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(self._clusters[cluster](outputs))
 

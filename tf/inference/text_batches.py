@@ -75,12 +75,12 @@ def _group_by_snapshot(
     others = []
     for prefix, indices in indices_by_prefix.items():
         length = prefix.snapshot_length(model.context)
-        readings_saved = len(indices) if prefix.lasting else len(indices) - 1
+        readings_saved = len(indices) if prefix.keeps_cache else len(indices) - 1
         if length * readings_saved < _FEWEST_TOKENS_SAVED_BY_A_SNAPSHOT:
             others += indices
             continue
         yield indices, prefix.snapshot(model.context), length
-        if not prefix.lasting:
+        if not prefix.keeps_cache:
             prefix.drop_snapshots()
     yield sorted(others), None, 0
 
@@ -100,7 +100,7 @@ def _plan_batches(
         longest = lengths[remaining[-1]]
         may_shorten = _segment_length_is_irrelevant(model, skipped + longest)
         batch_context = short_segments if may_shorten else context
-        batch_size = model.streams_that_fit(wanted_batch_size, batch_context)
+        batch_size = model.batch_size_that_fits(wanted_batch_size, batch_context)
 
         # A few long texts among short ones are read alone, as their batch would be mostly padding.
         if not has_full_batches:

@@ -45,7 +45,8 @@ class EncodedText(NamedTuple):
 class TextModel:
     """A trained model with its vocabulary and its context, on either backend.
 
-    `context` is for scoring, and `stepping` for generation. A text starts after the ids `opening`.
+    `context` is for scoring, and `decoding_context` for generation. A text starts after
+    `document_start_ids`.
     """
 
     def __init__(
@@ -58,10 +59,10 @@ class TextModel:
         self.backend = backend
         self.vocabulary = vocabulary
         self.context = context
-        self.stepping = _context_for_decoding(context)
+        self.decoding_context = _context_for_decoding(context)
         self.hide_empty = hide_empty
 
-        self.opening = text_start_ids(vocabulary)
+        self.document_start_ids = text_start_ids(vocabulary)
         self.line_start_ids = text_start_ids(vocabulary, of_a_line=True)
         self.has_line_ends = UNKNOWN not in vocabulary.lookup("\n")
         self.unwritable = UnwritableTokens(vocabulary)
@@ -86,13 +87,14 @@ class TextModel:
         """
         runner = self._idle_decoding_runners.pop(batch_size, None)
         if runner is None:
-            runner = self.backend.runner(RunnerConfig(batch_size, self.stepping, self.hide_empty))
+            config = RunnerConfig(batch_size, self.decoding_context, self.hide_empty)
+            runner = self.backend.for_decoding.runner(config)
         try:
             yield runner
         finally:
             self._idle_decoding_runners = {batch_size: runner}
 
-    def streams_that_fit(self, wanted: int | None, context: ContextConfig) -> int:
+    def batch_size_that_fits(self, wanted: int | None, context: ContextConfig) -> int:
         """Returns the batch size `wanted`, or as much as fits in a quarter of the free memory."""
         self._require_memory(context)
         config = self.backend.config
@@ -118,7 +120,7 @@ class TextModel:
 
     # Tokens.
 
-    def cut(self, text: str, before: str = "", *, is_record: bool = False) -> EncodedText:
+    def encode(self, text: str, before: str = "", *, is_record: bool = False) -> EncodedText:
         """Tokenizes `text`, spelt as the model's corpus was, as the continuation of `before`.
 
         If each line of the corpus was a document, each line end gets an end-of-document token. But
@@ -129,7 +131,9 @@ class TextModel:
         if is_record or not vocabulary.lines_are_documents:
             return encoded
         after_line_ends = np.flatnonzero(encoded.ids == vocabulary.eos_id) + 1
-        return encoded._replace(ids=np.insert(encoded.ids, after_line_ends, self.opening[0]))
+        return encoded._replace(
+            ids=np.insert(encoded.ids, after_line_ends, self.document_start_ids[0])
+        )
 
     def _encode_in_normal_form(self, text: str, before: str) -> EncodedText:
         """If the corpus's Unicode normal form is not known, NFC is used where it helps."""
@@ -212,8 +216,8 @@ class _SavedCache(NamedTuple):
 class Prefix:
     """A text that others continue: the prompt of a sample, or the context of a scored text.
 
-    It starts a document, or with `starts_a_line` a line. One that is `lasting` will be continued
-    again by later calls, so its KV cache is worth keeping.
+    It starts a document, or with `starts_a_line` a line. Set `keeps_cache` if later calls will
+    continue it again, so that it is read only once.
     """
 
     def __init__(
@@ -222,11 +226,13 @@ class Prefix:
         text: str = "",
         *,
         starts_a_line: bool = False,
-        lasting: bool = False,
+        keeps_cache: bool = False,
     ) -> None:
         self._model = model
-        self.lasting = lasting
-        self.ids = model.line_start_ids if starts_a_line else model.opening  # Then the text's.
+        self.keeps_cache = keeps_cache
+        self.ids = (
+            model.line_start_ids if starts_a_line else model.document_start_ids
+        )  # Then the text's.
         self.tail = ""  # The end of the text that `ids` stand for.
         # A subword includes the space before it. So a space at the end of the text gets no id here,
         # and is left for the continuation's first token.
@@ -246,7 +252,7 @@ class Prefix:
         model = self._model
         text = self.pending_space + text
         self.pending_space = " " if text.endswith(" ") and self._tokens_include_spaces() else ""
-        encoded = model.cut(text.removesuffix(self.pending_space), self.tail)
+        encoded = model.encode(text.removesuffix(self.pending_space), self.tail)
         self.ids = np.concatenate([self.ids, model.vocabulary.resolve(encoded.ids)])
         self.tail = (self.tail + encoded.text)[-_TAIL_CHARACTERS:]
         return encoded

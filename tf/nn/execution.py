@@ -34,6 +34,16 @@ class Execution:
         """Whether XLA decodes on a CPU, where `BandedLayer` is faster."""
         return self.xla_inference and not self.xla
 
+    def for_decoding(self) -> "Execution":
+        """Returns the fastest way to read single tokens.
+
+        A CPU multiplies one row by a matrix faster in float32 than in 16 bits, even if it has
+        instructions for those. A model that is still being trained is not worth copying for that.
+        """
+        if self.dtype == "float32" or self.xla or has_gpu() or not self.inference_only:
+            return self
+        return dataclasses.replace(self, dtype="float32", xla_inference=_xla_is_fast_on_a_cpu())
+
     def describe_training(self) -> str:
         text = f"{self.dtype}, {'xla' if self.xla or self.cpu_workers else 'graph'} execution"
         return f"{text}, {self.cpu_workers} CPU workers" if self.cpu_workers > 1 else text

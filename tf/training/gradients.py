@@ -27,7 +27,8 @@ from .output_gradient import output_backward
 # What training remembers of each sequence, by the name that a checkpoint stores it under. Each
 # tensor is [B, tokens, ...], with the oldest token first. All zeros stand for an empty memory.
 Memories = dict[str, tf.Tensor]
-# The last `config.ids_before` ids, as float32. One is added, so that PADDING is stored as zero.
+# The last `config.ids_before` ids, as float32. PADDING, which is -1, is subtracted from them, so
+# that the start of a text is all zeros here too.
 RECENT_IDS = "last_ids"
 
 

@@ -2,7 +2,8 @@
 
 1. Each rank runs its micro-batches forwards and backwards, and adds up their gradients. Under --amp
    it multiplies with a 16-bit copy of the weights, and in float16 it scales the loss.
-2. One all-reduce sums the float32 gradients over the ranks.
+2. One all-reduce sums the gradients over the ranks, in float32 unless --fp16_allreduce is given.
+   The n-gram embeddings' gradients are sparse, so an all-gather exchanges only the touched rows.
 3. The optimizer unscales and clips the sums, moves the float32 weights, and refreshes the 16-bit
    copy. All ranks have the same sums, so all take the same step, or all skip it after an overflow.
 4. The loss scale and the metrics are updated.
