@@ -121,7 +121,7 @@ def gradient_of_first_step(run, name):
 
 
 def test_the_first_steps_gradients_match_numpys_finite_differences(run):
-    config = run.numpy_model(0).c
+    config = run.numpy_model(0).config
     weights = {name: value.astype(np.float64) for name, value in run.weights(0).items()}
 
     def loss_after_moving(name, change):
