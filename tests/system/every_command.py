@@ -57,6 +57,16 @@ def command(*arguments, **options):
     return python(ROOT / "tf" / "main.py", *arguments, **options)
 
 
+def ends_quietly_when_its_reader_goes(*arguments):
+    """Runs a command that generates text, and closes its output early, as `head` does."""
+    generate = [sys.executable, *map(str, arguments), "--prompt=one", "--max_tokens=100000"]
+    with subprocess.Popen(generate, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        messages = process.stderr.read().decode(errors="replace")
+    assert process.returncode == 0 and "Error" not in messages, messages
+
+
 def log_probability(model_dir):
     """Returns the model's score of LINE."""
     output, _ = command("score", f"--model_dir={model_dir}", stdin=f"{LINE}\n")
@@ -148,6 +158,15 @@ class Checks:
     def check_export_onnx(self):
         command("export", "--model_dir=model", "--export_dir=onnx", "--format=onnx")
         assert math.isclose(log_probability("onnx"), log_probability("model"), abs_tol=1e-2)
+
+    def check_exported_script(self):
+        if not Path("onnx").exists():
+            command("export", "--model_dir=model", "--export_dir=onnx", "--format=onnx")
+        flags = ["--prompt=four five café", "--temperature=0", "--max_tokens=2"]
+        output, _ = python("onnx/generate.py", *flags)
+        assert "naïve 三国" in output, ascii(output)
+        ends_quietly_when_its_reader_goes("onnx/generate.py")
+        ends_quietly_when_its_reader_goes(ROOT / "tf" / "main.py", "generate", "--model_dir=onnx")
 
     def check_import(self):
         write_model = """

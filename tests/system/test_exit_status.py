@@ -1,5 +1,6 @@
 """How exceptions become messages and exit statuses."""
 
+import errno
 import importlib
 import json
 import os
@@ -56,6 +57,20 @@ def test_an_expected_failure_is_one_line_and_status_1(command, message, capsys):
 def test_a_closed_pipe_or_ctrl_c_ends_a_command_silently(error, status, capsys):
     assert exit_status.run_command(raising(error)) == status
     assert capsys.readouterr().err == ""
+
+
+def test_a_closed_pipe_on_windows_ends_a_command_silently(capsys, monkeypatch):
+    def write(_text):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(sys.stdout, "write", write)
+    assert exit_status.run_command(lambda: print("text")) == 0
+    assert capsys.readouterr().err == ""
+
+
+def test_another_invalid_argument_is_not_taken_for_a_closed_pipe(capsys):
+    assert exit_status.run_command(raising(OSError(errno.EINVAL, "Invalid argument"))) == 1
+    assert "Invalid argument" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

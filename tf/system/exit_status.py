@@ -1,6 +1,7 @@
 """The one place where exceptions become error messages and exit statuses."""
 
 import contextlib
+import errno
 import os
 import signal
 import sys
@@ -30,9 +31,9 @@ def run_command(command: Callable[[], int | None]) -> int:
     try:
         status = command()
         sys.stdout.flush()
-    except BrokenPipeError:
-        return SUCCESS  # The reader, such as `head`, has what it wanted.
     except (UserError, OSError, MemoryError) as error:
+        if _is_closed_pipe(error):
+            return SUCCESS  # The reader, such as `head`, has what it wanted.
         _print_error(explain(error))
         return FAILURE
     except ModuleNotFoundError as error:
@@ -58,6 +59,19 @@ def run_program(main: Callable[[], int]) -> int:
         return UNEXPECTED_ERROR
     finally:
         flush_streams()
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Returns whether `error` means that the reader of standard output has gone."""
+    if not isinstance(error, OSError) or error.errno != errno.EINVAL:
+        return isinstance(error, BrokenPipeError)
+    # Windows reports a closed pipe as an invalid argument. So do other faults, but after those the
+    # output can still be written.
+    try:
+        print(flush=True)
+    except OSError:
+        return True
+    return False
 
 
 def _blame(error: Exception) -> str:

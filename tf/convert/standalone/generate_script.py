@@ -9,6 +9,7 @@ the model is data: onnx.json has its shapes, and text_rules.json the rules of it
 
 import argparse
 import codecs
+import errno
 import io
 import json
 import math
@@ -355,5 +356,8 @@ if __name__ == "__main__":
         main()
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # A reader such as `head` has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Drops unwritten text.
+        # It is no failure if a reader such as `head` has closed the pipe. Windows says EINVAL.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):
+            sys.exit(f"Error: {error}.")
