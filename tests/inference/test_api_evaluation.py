@@ -14,6 +14,7 @@ from toy_models import BYTES, LETTERS, POEMS, corpus_ids
 
 import transformer_xl
 from transformer_xl import UserError
+from transformer_xl.inference.kv_cache import KVCache
 from transformer_xl.inference.training_history import training_curves
 
 TEXT = "w3 w9 w1 w20 w5 w31\n" * 12
@@ -97,6 +98,17 @@ def test_a_second_call_with_the_same_shapes_makes_no_new_runner():
     for text in ("the cat\n", "a dog sat on the mat\n"):
         model.evaluate(text, mem_len=30)
     assert len(backend.runner_configs) == 1
+
+
+def test_a_second_call_with_the_same_shapes_traces_nothing(model, monkeypatch):
+    model.evaluate(TEXT, mem_len=7)
+    traced = []
+    run_layers = KVCache.__call__
+    monkeypatch.setattr(KVCache, "__call__", lambda *args: traced.append(1) or run_layers(*args))
+    model.evaluate(TEXT * 3, mem_len=7)
+    assert not traced
+    model.evaluate(TEXT, mem_len=6)
+    assert traced
 
 
 def test_a_text_is_evaluated_even_if_the_model_folder_is_gone(copied_run):
