@@ -150,7 +150,7 @@ def test_every_key_and_shape_is_checked(source, key, value, message):
         ("vocab.pkl", None, "no vocab.pkl"),
         ("vocab.pkl", pickle.dumps(TOKENIZER)[:-40], "holds no Transformer-XL vocabulary"),
         ("vocab.pkl", pickle.dumps([1, 2]), "holds no Transformer-XL vocabulary"),
-        ("vocab.pkl", pickle.dumps({"idx2sym": ["a"]}), "has 1 words, and the model 30"),
+        ("vocab.pkl", pickle.dumps({"idx2sym": ["a"]}), "1 words, but the model has 30"),
     ],
     ids=itertools.count(),
 )

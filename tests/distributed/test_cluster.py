@@ -74,8 +74,8 @@ def test_the_innermost_launchers_variables_give_the_placement(monkeypatch, envir
         (HOROVODRUN | {"HOROVOD_LOCAL_SIZE": "0"}, "HOROVOD_LOCAL_SIZE must be"),
         (MPICH | {"MPI_LOCALRANKID": "4"}, "MPI_LOCALRANKID must be a number from 0 to 3"),
         (SRUN | {"SLURM_NODEID": "3"}, "SLURM_NODEID must be a number from 0 to 2"),
-        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": ""}, "does not make 11 tasks"),
-        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x99999999999)"}, "does not make 11 tasks"),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": ""}, "does not add up to 11 tasks"),
+        (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x99999999999)"}, "does not add up to 11 tasks"),
     ],
 )
 def test_a_bad_variable_is_explained(monkeypatch, environment, message):

@@ -49,7 +49,7 @@ def under_mpirun_with_3_ranks(monkeypatch):
 
 def test_more_ranks_than_gpus_are_refused(set_gpus):
     set_gpus(6)
-    assert "it shows 6. Start 4," in refusal(8)
+    assert "it shows only 6. Start 4 ranks," in refusal(8)
 
 
 def test_the_default_is_every_gpu_and_no_more_ranks_are_suggested(set_gpus):

@@ -38,5 +38,5 @@ def _require_same_model(first: SavedCheckpoint, other: SavedCheckpoint) -> None:
     if differing:
         raise UserError(
             f"{first.checkpoint.prefix} and {other.checkpoint.prefix} differ in"
-            f" {', '.join(differing)}. Only checkpoints of one model can be averaged."
+            f" {', '.join(differing)}. Name checkpoints of one model, such as those of one run."
         )

@@ -41,7 +41,7 @@ def read_model(name: str, revision: str | None = None) -> ImportedModel:
     vocabulary = read_vocabulary(folder)
     if len(vocabulary) != model.vocab_size:
         raise UserError(
-            f"The vocabulary in {folder} has {len(vocabulary)} words, and the model"
+            f"The vocabulary in {folder} has {len(vocabulary)} words, but the model has"
             f" {model.vocab_size}. Put the model's own vocabulary there."
         )
     # Its order is already published, so `share` need not change it.
@@ -60,7 +60,10 @@ def _find_folder(name: str, revision: str | None) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         if revision:
-            raise UserError(f"--revision is for a model on the hub, and {path} is on this machine.")
+            raise UserError(
+                f"--revision is for a model on the hub, but {path} is on this machine. Leave"
+                " --revision out."
+            )
         return path if path.is_dir() else path.parent
     if not hub.is_model_id(name):
         raise UserError(f"{path} does not exist. Name a folder, or a model on the hub: OWNER/NAME.")

@@ -66,7 +66,8 @@ def read_config(file: Path) -> HuggingFaceConfig:
             raise ValueError("tie_projs must have one item more than cutoffs")
         return HuggingFaceConfig(model, _context_config(fields), tied_projections)
     except (TypeError, ValueError, UserError) as error:
-        raise UserError(f"{file} describes no valid model: {error!s:.300}") from None
+        cause = f"{error!s:.300}".rstrip(".")
+        raise UserError(f"{file} describes no valid model: {cause}. {HOW_TO_RESTORE}") from None
 
 
 def _tied_projections(fields: dict[str, Any]) -> list[bool]:

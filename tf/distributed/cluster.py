@@ -101,7 +101,8 @@ def with_slurm_addresses(place: Placement) -> Placement:
     ):
         raise UserError(
             f"srun's variables do not say which of the nodes {node_list[:200]!r} runs task"
-            f" {place.rank}. Use one job step with --distribution=block, or Horovod: --mpi=pmix."
+            f" {place.rank}. Start one job step with `srun --distribution=block`, or use Horovod"
+            " with `srun --mpi=pmix`."
         )
     if len(hosts) == 1:
         hosts = ["127.0.0.1"]
@@ -136,7 +137,7 @@ def _from_tf_config() -> Placement | None:
     addresses, rank = _parse_tf_config(text)
     size = len(addresses)
     if not 0 <= rank < size:
-        raise UserError(f"TF_CONFIG's index must be from 0 to {size - 1}.")
+        raise UserError(f"TF_CONFIG's index must be from 0 to {size - 1}, not {rank}.")
     if len(set(addresses)) < size or not all(1 <= port <= _MAX_PORT for _, port in addresses):
         raise UserError(f"Each worker in TF_CONFIG needs a port of its own, from 1 to {_MAX_PORT}.")
     if size == 1:
@@ -178,8 +179,8 @@ def _slurm_layout(size: int) -> tuple[list[int], int]:
     tasks_per_node = slurm.tasks_per_node(layout)
     if sum(tasks_per_node) != size:
         raise UserError(
-            f"SLURM_STEP_TASKS_PER_NODE={layout} does not make {size} tasks."
-            " Let srun set its variables."
+            f"SLURM_STEP_TASKS_PER_NODE={layout} does not add up to {size} tasks."
+            " Start the command with srun, and do not change its SLURM_ variables."
         )
     return tasks_per_node, _integer_variable("SLURM_NODEID", 0, len(tasks_per_node) - 1)
 
@@ -189,6 +190,6 @@ def _integer_variable(name: str, minimum: int, maximum: int) -> int:
     if not re.fullmatch("[0-9]{1,10}", text) or not minimum <= int(text) <= maximum:
         raise UserError(
             f"{name} must be a number from {minimum} to {maximum}, not {text[:40]!r}."
-            " Without a launcher, unset its variables."
+            " A launcher of ranks sets this variable. If you use none, unset it."
         )
     return int(text)

@@ -60,12 +60,12 @@ def _connect_horovod(place: Placement, config: ClusterConfig) -> DistributedBack
     else:
         alternative = f"use --ranks, without {place.launcher}"
     if not config.horovod:
-        raise UserError(f"{problem}. Drop --nohorovod, or {alternative}.")
+        raise UserError(f"{problem}. Leave --nohorovod out, or {alternative}.")
     try:
         from .horovod_backend import HorovodBackend
     except Exception as error:  # A build for another TensorFlow fails in many ways.
         raise UserError(
-            f"{problem}, and it does not load ({cause_of(error)})."
+            f"{problem}, but Horovod does not load ({cause_of(error)})."
             f" Run tf/scripts/install_horovod.sh, or {alternative}."
         ) from None
     return HorovodBackend(place, fp16_allreduce=config.fp16_allreduce)

@@ -3,6 +3,7 @@
 import psutil
 
 from ..config.training_options import divisors, nearest_divisors
+from ..system.console import counted
 from ..system.errors import UserError
 
 _BYTES_PER_RANK = 0.25e9  # About what TensorFlow takes in each process, before any model.
@@ -14,8 +15,9 @@ def require_a_gpu_each(local_ranks: int, gpus: int, micro_batch_size: int) -> No
         return
     most_that_fit = max(count for count in divisors(micro_batch_size) if count <= gpus)
     raise UserError(
-        f"{local_ranks} ranks on this machine need a GPU each, and it shows {gpus}."
-        f" Start {most_that_fit}, or set CUDA_VISIBLE_DEVICES=-1 to train on the CPU."
+        f"{local_ranks} ranks on this machine need a GPU each, but it shows only {gpus}."
+        f" Start {counted(most_that_fit, 'rank')}, or set CUDA_VISIBLE_DEVICES=-1 to train on the"
+        " CPU."
     )
 
 

@@ -153,8 +153,9 @@ def _start_strategy(place: Placement, *, open_ports: bool) -> tf.distribute.Stra
 
     if is_one_host and not _confine_to_loopback(port) and not open_ports:
         raise UserError(
-            "This system cannot close tf.distribute's ports, which anyone could use. Run"
-            " tf/scripts/install_horovod.sh, or on a network that you trust add --open_ports."
+            "Anyone on the network could use tf.distribute's ports, because this system cannot"
+            " close them to other machines. Install Horovod with tf/scripts/install_horovod.sh, or"
+            " add --open_ports if you trust the network."
         )
     return strategy
 

@@ -99,7 +99,9 @@ class _Ranks(contextlib.ExitStack):
         if status > 0:
             return status
         fatal_signal = signal.Signals(-status)  # That is how Popen reports a death by a signal.
-        hint = " The machine may have run out of memory." if fatal_signal == signal.SIGKILL else ""
+        hint = ""
+        if fatal_signal == signal.SIGKILL:
+            hint = " If the machine ran out of memory, lower --ranks or raise --batch_chunk."
         log.error(f"Error: rank {rank} was ended by {fatal_signal.name}.{hint}")
         return exit_status.after_signal(fatal_signal)
 

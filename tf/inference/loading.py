@@ -139,4 +139,4 @@ def _require_memory_for_weights(config: ModelConfig, execution: Execution) -> No
         return
     itemsize = 4 if execution.dtype == "float32" else 2
     needed = memory_estimate.weight_bytes(config, itemsize)
-    memory_estimate.require_memory(needed, "This model", "Use a smaller one.")
+    memory_estimate.require_memory(needed, "This model", "Free some memory, or use a smaller one.")
