@@ -293,7 +293,7 @@ class Model:
         settings = resolve(EvalSettings, flags)
         if settings.corpus_record != self._origin.corpus_record:
             raise UserError(
-                f"The run in {settings.paths.model_dir} has another corpus than when this model was"
+                f"The run in {settings.paths.model_dir} has changed its corpus since this model was"
                 " loaded. Load the model again."
             )
         return settings

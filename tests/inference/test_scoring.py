@@ -247,7 +247,7 @@ def test_a_diverged_model_evaluates_to_null_in_valid_json(diverged, tmp_path):
 
 @pytest.mark.slow
 def test_a_diverged_model_refuses_to_generate(diverged):
-    assert "not numbers" in run_here("generate", f"--model_dir={diverged}", status=1).stderr
+    assert "are NaN" in run_here("generate", f"--model_dir={diverged}", status=1).stderr
 
 
 @pytest.mark.parametrize(

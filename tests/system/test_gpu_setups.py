@@ -63,7 +63,7 @@ def check_without_tensorflow(**machine):
     [
         ({"FAKE_INIT_ERROR": "802"}, "error 802 .*SYSTEM_NOT_READY.* start nvidia-fabricmanager"),
         ({"FAKE_INIT_ERROR": "999"}, "does not start: error 999 .*nvidia-smi"),
-        ({"FAKE_CC": H100, "FAKE_DRIVER": "12020"}, r"too old.* CUDA 12\.2\. Update the driver"),
+        ({"FAKE_CC": H100, "FAKE_DRIVER": "12040"}, r"too old.* CUDA 12\.4\. Update the driver"),
         ({"FAKE_CC": A100, "FAKE_DRIVER": "11080"}, r"too old.* shows CUDA 12\.0 or later"),
         ({"FAKE_CC": B200}, r"capability 10\.0\) needs CUDA 12\.8.*NVIDIA's container"),
     ],

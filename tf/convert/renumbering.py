@@ -32,9 +32,9 @@ def with_public_ids(
     config = saved.description.model
     if config.ngram_rows:  # The match model only compares ids, so it is no obstacle.
         raise UserError(
-            f"The order of the ids in {saved.folder} may spell out passages of its training text."
-            " The ids cannot be changed, because the model's n-gram embeddings hash them. Train"
-            " with --ngram_rows=0, or with a new vocabulary."
+            f"The vocabulary of {saved.folder} lists rare tokens in the order of the training text,"
+            " and so may reveal passages of it. The order cannot be changed, because the model's"
+            " n-gram embeddings hash the ids. Train with --ngram_rows=0, or with a new vocabulary."
         )
     old_ids = _shuffled_ids(vocabulary, config)
     old_rows = _old_rows_of_weights(old_ids, config)

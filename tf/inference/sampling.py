@@ -51,8 +51,8 @@ def require_number(log_prob: float) -> None:
     """Refuses the NaN that a diverged or overflowing model gives."""
     if math.isnan(log_prob):
         raise UserError(
-            "The model's probabilities are not numbers. Use an earlier checkpoint if training"
-            " diverged, or leave --amp out."
+            "The model's probabilities are NaN. Use an earlier checkpoint if training diverged,"
+            " or leave --amp out."
         )
 
 

@@ -261,9 +261,11 @@ class Prefix:
         """Appends `text`, with a warning if the vocabulary lacks some of its tokens."""
         encoded = self.extend(text)
         if encoded.unknown_tokens:
+            has_unknown_token = self._model.vocabulary.unk_id is not None
+            outcome = "read as the unknown token" if has_unknown_token else "left out"
             log.warning(
                 f"{encoded.unknown_tokens} of the prompt's {len(encoded.ids)} tokens are not in the"
-                " vocabulary"
+                f" vocabulary, so they are {outcome}."
             )
 
     def _tokens_include_spaces(self) -> bool:
