@@ -59,7 +59,8 @@ def _write_ids(request: CorpusRequest, plan: IdsToMake, folder: Path, processes:
         return tokenize_standard(plan.files, plan.settings, vocabulary, folder, processes)
 
     # Read: decode every file into documents.
-    corpus = read_corpus(plan.files, plan.settings, scratch=folder.parent)
+    columns = request.model.text_columns if request.model and request.resumes else ()
+    corpus = read_corpus(plan.files, plan.settings, scratch=folder.parent, earlier_columns=columns)
 
     # Split: hold out the valid and test text, and measure its overlap with the training text.
     if plan.earlier and request.model:
@@ -158,7 +159,10 @@ def prepare(
             default = DefaultIds(ids, True, chose_tokens or bool(chose_before), is_assumed)
             store.set_default(default, store.info_of(ids).with_cutoffs(config.cutoffs))
         else:
-            log.info("These ids lie beside the corpus's own: give later commands the same flags")
+            log.info(
+                "The corpus keeps its default ids. To use the new ones, give later commands the"
+                " same flags"
+            )
         for shape, epochs in epochs_of.items():
             records.write(folders, shape, epochs, processes=wanted.num_procs)
 

@@ -236,7 +236,10 @@ class Vocabulary:
     def load(cls, folder: Path | str) -> "Vocabulary":
         """Reads what `save` wrote, and refuses it if it was changed."""
         if not cls.exists(folder):
-            raise UserError(f"{folder} holds no vocabulary: there is no {_SETTINGS_FILE} in it.")
+            raise UserError(
+                f"{folder} holds no vocabulary: there is no {_SETTINGS_FILE} in it. Give a"
+                " model folder."
+            )
         required = {"kind": str, "style": str, "lower_case": bool, "fingerprint": str}
         saved = VOCABULARY_FORMAT.read(Path(folder, _SETTINGS_FILE), required, fix=_HOW_TO_RESTORE)
         settings = _checked_settings(saved, Path(folder, _SETTINGS_FILE))
@@ -296,11 +299,16 @@ def _from_word_list(path: Path) -> Vocabulary:
 
 def _check_words(words: Sequence[str]) -> None:
     if not 0 < len(words) <= MAX_VOCABULARY:
-        raise UserError(f"A vocabulary has 1 to {MAX_VOCABULARY:,} words, not {len(words):,}.")
+        raise UserError(
+            f"A vocabulary has 1 to {MAX_VOCABULARY:,} words, not {len(words):,}. Check"
+            " the list of words."
+        )
     seen: set[str] = set()
     for word in words:
         if word in seen or "\n" in word:
-            raise UserError(f"The vocabulary's word {word!r} occurs twice or holds a line end.")
+            raise UserError(
+                f"The vocabulary's word {word!r} occurs twice or holds a line end. Remove it."
+            )
         seen.add(word)
 
 

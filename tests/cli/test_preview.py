@@ -126,6 +126,15 @@ def test_splits_tsv_says_which_passage_a_copy_repeats(tmp_path):
     assert {row["reason"] for row in rows} == {"hash", *originals}
 
 
+def test_splits_tsv_names_the_lines_that_are_in_no_split(tmp_path):
+    files = {"book.txt": joined(BOOK), "valid.txt": joined(BOOK[500:900])}
+    report = preview(write_files(tmp_path / "in", files), f"--output={tmp_path}/out")
+    rows = [row for row in held_out_rows(tmp_path / "out") if row["split"] == "none"]
+    train = (tmp_path / "out/train.txt").read_text("utf-8").splitlines()
+    assert {line for row in rows for line in lines_at(row, BOOK)} == set(BOOK) - set(train)
+    assert re.search(r"Left out of all splits: 2\d\.\d KB", report)
+
+
 def test_its_output_is_never_read_as_a_part_of_the_corpus(tmp_path):
     write_files(tmp_path, FILES)
     preview(tmp_path, f"--output={tmp_path}/out")

@@ -21,6 +21,7 @@ from corpora import (
 )
 from miniatures import joined, prose
 from support import report_rows, run_here
+from table_files import as_csv
 
 from transformer_xl.config.corpus_options import CorpusConfig, DataPaths
 from transformer_xl.data_utils import file_ids, unsplit_text
@@ -30,7 +31,7 @@ from transformer_xl.vocabulary import Vocabulary
 TEXT = joined(prose(900))
 MORE = joined(prose(900, seed=1))
 NEW = joined(prose(900, seed=2))
-CANNOT_TELL = "can no longer be told from what it was trained on"
+CANNOT_TELL = "splits are unknown, because its ids are gone"
 ANOTHER_CORPUS = "not the corpus that this run was trained on.*--warm_start_path"
 CHANGES = {
     "a file is added": lambda folder: write_files(folder, {"c.txt": NEW}),
@@ -190,6 +191,18 @@ def test_a_corpus_may_grow_again_and_again(folder, corpus, model):
         model = as_model(resumed)
     assert held_out_ids(resumed) == held_out_ids(corpus)
     assert not lines_of(resumed, "train") & lines_of(corpus, *HELD_OUT)
+
+
+LONG_TITLES = as_csv([("title", "body"), *((line * 9, "new") for line in prose(900, seed=2))])
+
+
+@pytest.mark.parametrize("added", [{"c.txt": NEW}, {"c.csv": LONG_TITLES}], ids=["text", "table"])
+def test_a_resume_keeps_the_column_that_was_chosen_by_its_size(tmp_path, added):
+    table = as_csv([("title", "body"), *enumerate(prose(900))])
+    corpus = open_corpus(write_files(tmp_path, {"a.csv": table}), tokenizer="byte")
+    resumed = open_corpus(write_files(tmp_path, added), **as_model(corpus))
+    assert held_out_ids(resumed) == held_out_ids(corpus)
+    assert lines_of(corpus, "train") < lines_of(resumed, "train")
 
 
 def test_a_tiny_corpus_may_grow(tmp_path):

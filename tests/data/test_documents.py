@@ -144,6 +144,10 @@ def test_the_default_separator_can_be_turned_off(tmp_path, flags):
         ({"group_by": ("note",), "files": ("3.csv",)}, "Line 3 .* no value in 'note'"),
         ({"group_by": ("Episode",), "documents": "lines"}, "both say what a document is"),
         ({"document_separator": "===", "files": ("*.txt",)}, "does not occur"),
+        (
+            {"document_separator": "===", "documents": "lines", "files": ("*.txt",)},
+            "does not occur",
+        ),
         ({"document_separator": "===", "documents": "files"}, "keeps files whole"),
     ],
 )

@@ -3,8 +3,10 @@
 import base64
 import gzip
 import hashlib
+import io
 import json
 import random
+import tarfile
 
 import pytest
 from corpora import Prepared, Splits, documents, read, write_files
@@ -43,6 +45,7 @@ def skipped(folder, **flags):
     [
         (".notes.txt", "x", "hidden"),
         (".git/config", "x", "hidden"),
+        ("__MACOSX/book.txt", "x", "hidden"),
         ("cover.png", PNG, "binary format"),
         ("cover", PNG, "binary format"),
         ("song.mp3", bytes(99_999), "binary format"),
@@ -84,6 +87,7 @@ def test_what_is_not_the_users_text_is_skipped_with_a_reason(tmp_path, name, con
         ("license-plates.txt", "AB 123"),
         ("docs/README.md", "a page of the manual"),
         ("notes/checkpoint", "Charlie"),
+        ("__tests__/a.js", "expect(sum(1, 2)).toBe(3);"),
         ("irc.txt", "<ann> \x02hello\x02\n" * 99),
     ],
     ids=lambda value: value if len(value) < 20 else "",
@@ -101,6 +105,39 @@ def test_a_file_that_the_user_names_is_read_whatever_it_holds(tmp_path):
 def test_an_archive_beside_its_half_unpacked_copy_is_read_in_full(tmp_path):
     files = {"corpus.txt.gz": gzip.compress(TEXT.encode()), "corpus.txt": TEXT[:500]}
     assert TEXT in documents(write_files(tmp_path, files))
+
+
+def tarred(files, mode):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, text in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(text)
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return buffer.getvalue()
+
+
+BOTH_BOOKS = {"a.txt": TEXT, "b.txt": OTHER_TEXT}
+UNREADABLE_ARCHIVES = {
+    "corpus.tar.gz": tarred(BOTH_BOOKS, "w:gz"),
+    "more.txz": tarred(BOTH_BOOKS, "w:xz"),
+    "more.txt.lz4": b"\x04\x22\x4d\x18" + OTHER_TEXT.encode(),
+    "more.feather": b"ARROW1" + OTHER_TEXT.encode(),
+    "nested.zip": zipped({"inner.zip": zipped(BOTH_BOOKS)}),
+}
+
+
+@pytest.mark.parametrize("name", UNREADABLE_ARCHIVES)
+def test_an_archive_that_cannot_be_read_counts_as_lost_whatever_its_name(tmp_path, name):
+    write_files(tmp_path, {"corpus/a.txt": TEXT, name: UNREADABLE_ARCHIVES[name]})
+    with pytest.raises(UserError, match=f"would be lost, in {name}.*--files"):
+        read(tmp_path)
+
+
+def test_a_folder_of_irc_logs_is_read_in_full(tmp_path):
+    logs = {f"{n}.txt": joined(f"<ann> \x02{line}\x02" for line in prose(99, n)) for n in range(9)}
+    files = logs | {"book.txt": TEXT}
+    assert documents(write_files(tmp_path, files)) == list(files.values())
 
 
 def test_files_of_the_same_name_and_size_are_both_read(tmp_path):
@@ -139,7 +176,7 @@ def test_an_unreadable_named_split_stops_the_command_however_small_it_is(tmp_pat
 @pytest.mark.parametrize(
     ("name", "content", "advice"),
     [
-        ("thesis.pdf", b"%PDF-" * 99_999, "save it as plain text"),
+        ("thesis.pdf", b"%PDF-" * 99_999, "Convert it to plain text"),
         ("books.zip", zipped({"b.txt": OTHER_TEXT})[:-30], "download it again"),
         ("catalogue.csv", as_csv([["title", "url"], *[["A", "b" * 99]] * 300]), "--text_field"),
     ],
@@ -157,9 +194,29 @@ def test_a_table_beside_a_note_is_read(tmp_path):
     assert len(documents(tmp_path)) == 3001
 
 
-def test_text_field_means_the_tables_and_not_the_note(tmp_path):
-    write_files(tmp_path, {"posts.csv": POSTS, "note.txt": "from a forum"})
-    assert len(documents(tmp_path, text_field=("body",))) == 3000
+def test_answering_the_question_about_a_table_loses_no_plain_text_beside_it(tmp_path):
+    write_files(tmp_path, {"posts.csv": POSTS, "book.txt": TEXT * 9})
+    with pytest.raises(UserError, match="--text_field='body'"):
+        read(tmp_path)
+    assert documents(tmp_path, text_field=("body",)) == [TEXT * 9, *prose(3000, seed=1)]
+
+
+def test_text_field_is_refused_if_no_table_has_the_column(tmp_path):
+    write_files(tmp_path, {"posts.txt": POSTS, "source.json": '{"site": "a forum"}'})
+    with pytest.raises(UserError, match=r"No table .* has the column 'body'.*--files='\*.txt'"):
+        read(tmp_path, text_field=("body",))
+    assert len(documents(tmp_path, text_field=("body",), files=("*.txt",))) == 3000
+
+
+def test_the_question_about_a_table_suggests_no_column_of_numbers(tmp_path):
+    records = ({"body": line, "embedding": [0.123456] * 99} for line in LINES)
+    with pytest.raises(UserError, match="--text_field='body'"):
+        read(write_files(tmp_path, {"a.jsonl": as_json_lines(records)}))
+
+
+def test_files_takes_a_name_that_looks_like_a_pattern(tmp_path):
+    write_files(tmp_path, {"book[1].txt": TEXT, "notes.txt": OTHER_TEXT})
+    assert documents(tmp_path, files=("book[1].txt",)) == [TEXT]
 
 
 def test_a_table_without_the_corpus_column_is_not_read_for_another(tmp_path):

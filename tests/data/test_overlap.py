@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from miniatures import joined, long_prose, prose, write_miniature
 
 from transformer_xl.data.corpus_log import overlap_sentence
-from transformer_xl.data.overlap import RUN_BYTES, measure_overlap
+from transformer_xl.data.overlap import SHINGLE_BYTES, measure_overlap
 from transformer_xl.tokenization.special_tokens import DOCUMENT_END_CHAR
 
 BOOK = long_prose(1500)
@@ -19,12 +19,12 @@ def overlap(held_out, train, stride=1):
 
 
 def slow_overlap(held_out, train):
-    """Applies the definition to ASCII text of at least one run."""
+    """Applies the definition to ASCII text of at least one shingle."""
     held_out, train = ("".join(text.lower().split()) for text in (held_out, train))
     covered = set()
-    for start in range(len(held_out) - RUN_BYTES + 1):
-        if held_out[start : start + RUN_BYTES] in train:
-            covered.update(range(start, start + RUN_BYTES))
+    for start in range(len(held_out) - SHINGLE_BYTES + 1):
+        if held_out[start : start + SHINGLE_BYTES] in train:
+            covered.update(range(start, start + SHINGLE_BYTES))
     return len(covered) / len(held_out)
 
 
@@ -39,7 +39,7 @@ def test_without_sampling_the_measure_is_exactly_its_definition(held_out, train)
 
 
 @pytest.mark.parametrize("stride", [1, 8, 64])
-def test_a_sample_of_the_runs_gives_about_the_same_overlap(stride):
+def test_a_sample_of_the_shingles_gives_about_the_same_overlap(stride):
     held_out = joined(BOOK[500:600] + NEW)
     assert overlap(held_out, joined(BOOK), stride) == pytest.approx(1 / 3, abs=0.04)
 
@@ -51,7 +51,7 @@ def test_white_space_and_letter_case_do_not_count(first_letter):
     assert overlap(train.upper().replace(" ", "\r\n\xa0"), train) == 1
 
 
-def test_a_document_that_is_shorter_than_a_run_is_compared_whole():
+def test_a_document_that_is_shorter_than_a_shingle_is_compared_whole():
     held_out = DOCUMENT_END_CHAR.join(["Emma\n", "Otto\n"])
     train = DOCUMENT_END_CHAR.join(["emma\n", "Ottokar\n"])
     assert overlap(held_out, train) == 0.5

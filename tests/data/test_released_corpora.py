@@ -80,7 +80,7 @@ def test_deleted_ids_come_back_exactly(released, read_only):
 @pytest.mark.parametrize("name", WITHOUT_A_RECORD)
 def test_deleted_ids_that_cannot_be_checked_are_not_made_again(released):
     shutil.rmtree(released.ids_folder.parent)
-    with pytest.raises(UserError, match=r"can no longer be told.*--warm_start_path"):
+    with pytest.raises(UserError, match=r"splits are unknown.*--warm_start_path"):
         open_corpus(released.text, **released.model)
 
 

@@ -1,7 +1,10 @@
 """Documents from Python are saved once, as a corpus file that later commands read."""
 
 import array
+import subprocess
+import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow
@@ -34,7 +37,26 @@ def test_sequences_of_integers_are_token_ids(tmp_path, kind):
 
 def test_the_same_documents_give_the_same_file(tmp_path):
     assert save_documents(TEXTS, tmp_path) == save_documents(iter(TEXTS), tmp_path)
-    assert len(list((tmp_path / "documents").iterdir())) == 1
+    assert len(list((tmp_path / "documents").glob("*.jsonl"))) == 1
+
+
+def test_the_draft_of_a_killed_call_is_removed_by_the_next(tmp_path):
+    script = (
+        "import itertools, os, pathlib, sys\n"
+        "from transformer_xl.data.saved_documents import save_documents\n"
+        "texts = ('text' * 99 if n < 999 else os._exit(9) for n in itertools.count())\n"
+        "save_documents(texts, pathlib.Path(sys.argv[1]))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path], check=False).returncode == 9
+    assert list(tmp_path.rglob("*.partial"))
+    path = save_documents(TEXTS, tmp_path)
+    assert [file for file in path.parent.iterdir() if file.stat().st_size] == [path]
+
+
+def test_ranks_may_save_the_same_documents_at_once(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        [path] = set(pool.map(save_documents, [TEXTS * 9] * 4, [tmp_path] * 4))
+    assert documents(path) == TEXTS * 9
 
 
 def test_other_documents_replace_nothing(tmp_path):

@@ -17,6 +17,8 @@ from corpora import (
 )
 from miniatures import sentences, write_miniature
 
+from transformer_xl.data.readers import fasta, registry
+
 TEXT = "".join(f"{line}\n" for line in sentences(200))
 TRAIN = {"eval_batch_size": 0, "valid_batch_size": 0, "train_batch_size": 4, "tgt_len": 8}
 
@@ -52,6 +54,21 @@ def test_two_tokenizers_live_side_by_side_with_their_records(book, capsys):
     assert train_rows(book, tokenizer="byte") == rows
     assert train_rows(book, model=first.vocabulary(), recorded=first.settings()) == rows
     assert "Preparing" not in capsys.readouterr().err
+
+
+def test_a_file_is_prepared_again_once_its_suffix_names_another_reader(tmp_path):
+    write_files(tmp_path, {"a.txt": "".join(f">{n}\nGATTACA{n}\n" for n in range(99))})
+    assert ">" in open_corpus(tmp_path, tokenizer="char").vocabulary().tokens
+    (tmp_path / "a.txt").rename(tmp_path / "a.fasta")
+    assert ">" not in open_corpus(tmp_path, tokenizer="char").vocabulary().tokens
+
+
+def test_a_file_is_prepared_again_once_a_new_reader_takes_its_suffix(tmp_path, monkeypatch):
+    write_files(tmp_path, {"a.pep": "".join(f">{n}\nMKVLA{n}\n" for n in range(99))})
+    assert ">" in open_corpus(tmp_path, tokenizer="char").vocabulary().tokens
+    peptides = registry.FileFormat("peptides", (".pep",), fasta.read)
+    monkeypatch.setattr(registry, "FORMATS", [*registry.FORMATS, peptides])
+    assert ">" not in open_corpus(tmp_path, tokenizer="char").vocabulary().tokens
 
 
 def test_a_run_does_not_depend_on_the_runs_before(book, tmp_path):

@@ -71,7 +71,7 @@ def test_a_record_without_text_gets_empty_scores_and_is_counted(score):
     result = score("texts.jsonl", '{"text": null}\n{"text": "a"}\n', "--per_word")
     empty, _ = json_lines(result.stdout)
     assert (empty["log_prob"], empty["per_word"]) == (None, [])
-    assert "No text, and so no score: 1 record" in result.stderr
+    assert "1 record had no text, and so got no score" in result.stderr
 
 
 def test_a_stray_carriage_return_adds_no_row(score):

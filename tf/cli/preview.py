@@ -1,4 +1,4 @@
-"""The `preview` command: shows how `train` would read and split a corpus, without training."""
+"""The `preview` command: shows how a new run would read and split a corpus, without training."""
 
 import collections
 import io
@@ -52,7 +52,8 @@ def preview(settings: PreviewSettings) -> None:
     if not request.settings.is_custom:
         if output:
             raise UserError(
-                f"The splits of {request.settings.dataset} are its files. Leave --output out."
+                f"The standard data set {request.settings.dataset} already has a file for each"
+                " split. Leave --output out."
             )
         _print_lines(_standard_dataset(files, str(request.settings.dataset)))
     elif output:
@@ -125,18 +126,18 @@ def _documents(corpus: CorpusText) -> Iterator[str]:
         line += f", of {readable_size(corpus.decoded.size // count)} on average"
     yield f"{line}."
     if corpus.columns:
-        yield f"The text of tables is their column {listed(corpus.columns)}."
+        yield f"The text of tables is read from their column {listed(corpus.columns)}."
     if corpus.holds_ids:
         yield "The documents are token ids, which keep their numbers."
     if corpus.sorted_lists:
-        yield f"Each line is a document in sorted files: {some_names(corpus.sorted_lists, 3)}."
-        yield "--documents=files keeps such a file whole."
+        yield f"These files are sorted lists: {some_names(corpus.sorted_lists, 3)}."
+        yield "So each of their lines is a document. To keep them whole, give --documents=files."
 
 
 def _splits(splits: TextSplits) -> Iterator[str]:
     files = splits.corpus.files
     total = sum(map(splits.byte_count, splits.blocks))
-    yield "Splits:"
+    yield "Splits of a new run:"
     for split in splits.blocks:
         size = splits.byte_count(split)
         line = f"  {split:5} {readable_size(size):>10} {percent(size / total):>5}"
@@ -147,7 +148,8 @@ def _splits(splits: TextSplits) -> Iterator[str]:
     if "test" not in splits.blocks:
         yield "There is no test split, so valid is used in its place."
     if splits.left_out_bytes:
-        yield f"{readable_size(splits.left_out_bytes)} that repeat held-out text are in no split."
+        left_out = readable_size(splits.left_out_bytes)
+        yield f"Left out of all splits: {left_out} of passages that repeat held-out text."
     yield "Overlap is the fraction of a split that also occurs in the training text."
     if max(splits.overlap.values()) >= MAX_OVERLAP:
-        yield "With this much, held-out scores will be better than those of new text."
+        yield "With this much overlap, a model scores better on these splits than on new text."

@@ -100,7 +100,10 @@ class Records:
         `seed` and the round's number decide whatever differs from round to round.
         """
         if self.batch_size % ranks:
-            raise UserError(f"{ranks} ranks cannot share a batch of {self.batch_size} evenly.")
+            raise UserError(
+                f"A batch of {self.batch_size} cannot be divided evenly among {ranks} ranks."
+                f" Choose a batch size that is a multiple of {ranks}."
+            )
         first_round, skipped = divmod(start, self.num_batch)
         rounds = itertools.count(first_round) if repeat else range(first_round, 1)
         for round_number in rounds:

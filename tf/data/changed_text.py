@@ -75,7 +75,9 @@ def _for_evaluation(
             "The model's splits were read with other flags. Leave the flags for reading a corpus"
             " out, or score a text of your choice with --input."
         )
-    log.info(f"{fresh.files.path} has changed, so this is the text as the model knew it")
+    log.info(
+        f"{fresh.files.path} has changed since training, so the model's stored splits are used"
+    )
     return model.ids
 
 
@@ -135,7 +137,7 @@ def kept_splits(earlier: PreparedIds, files: CorpusFiles) -> list[str]:
 
 def _has_same_named_train(ids: PreparedIds, files: CorpusFiles, digests: TextDigests) -> bool:
     """Returns whether the model has learnt exactly the training files, which are as they were."""
-    if ids.drawn_splits or files.splits_to_draw or files.has_unnamed_train:
+    if ids.drawn_splits or files.splits_to_draw or files.has_files_without_split_name:
         return False
     return digests.parts["train"] == ids.text.parts.get("train")
 
@@ -179,9 +181,9 @@ def require_models_own(ids: PreparedIds, request: CorpusRequest) -> None:
         if request.resumes:
             way_out = "start a new run with --warm_start_path"
         raise UserError(
-            "The text that the model held out can no longer be told from what it was trained on in"
-            f" {request.store.text_path}. Restore the text and its txl-prepared folder, or"
-            f" {way_out}."
+            "The model's splits are unknown, because its ids are gone from"
+            f" {request.store.text_path} and the text there gives other ids. Restore the text and"
+            f" its txl-prepared folder, or {way_out}."
         )
 
 

@@ -11,17 +11,17 @@ from .blocks import lines_of
 from .decoded_text import DecodedText, byte_count, canonical
 from .overlap import (
     MAX_OVERLAP,
-    RUN_BYTES,
-    RunIndex,
+    SHINGLE_BYTES,
+    ShingleIndex,
     choose_stride,
     comparable,
     covered_fraction,
     covered_fraction_of_each,
-    find_runs,
+    find_shingles,
 )
 
-# A run is boilerplate, as a licence's are, if it occurs this many times as often as the average
-# run does, or in more than MAX_COPIES blocks.
+# A shingle is boilerplate, as a licence's are, if it occurs this many times as often as the average
+# shingle does, or in more than _MAX_COPIES blocks.
 _BOILERPLATE_RATIO = 3
 _MAX_COPIES = 256
 # A block and its copies may be this fraction of the corpus, or the larger one of a small corpus.
@@ -56,7 +56,7 @@ class BlockText:
         self.is_whole_document = np.logical_and(starts_document, blocks["ends_document"])
 
     def units(self, indices: np.ndarray | slice = slice(None)) -> Iterator[str]:
-        """Yields the text of some blocks, in which each block is one unit for `find_runs`."""
+        """Yields the text of some blocks, in which each block is one unit for `find_shingles`."""
         chosen = self.blocks[indices]
         for first in range(0, len(chosen), 2**16):  # A copy of all would take much memory.
             as_documents = chosen[first : first + 2**16].copy()
@@ -68,8 +68,8 @@ class BlockText:
         start, stop, _, size, _ = self.blocks[block].item()
         return Passage(block, start, stop, size)
 
-    def lines_that_match(self, block: int, index: RunIndex, keys: np.ndarray | None) -> Passage:
-        """Returns the lines of a block from its first to its last run that `index` has.
+    def lines_that_match(self, block: int, index: ShingleIndex, keys: np.ndarray | None) -> Passage:
+        """Returns the lines of a block from its first to its last shingle that `index` has.
 
         With `keys`, only those of the index count. A short document is never cut.
         """
@@ -78,21 +78,21 @@ class BlockText:
             return whole
         lines = list(lines_of(self._decoded, whole.start, whole.stop, _LONGEST_WHOLE_LINE))
         texts = [self._respell(line.decode()) if self._respell else line.decode() for line in lines]
-        runs = np.concatenate(list(find_runs(["".join(texts)], index.stride)))
-        matched, matched_keys = index.match(runs)
+        shingles = np.concatenate(list(find_shingles(["".join(texts)], index.stride)))
+        matched, matched_keys = index.match(shingles)
         if keys is not None:
             matched = matched[np.isin(matched_keys, keys)]
         if not len(matched):
             return whole
 
-        # The copy begins after the start of the last sampled run that does not match.
+        # The copy begins after the start of the last sampled shingle that does not match.
         line_ends = np.cumsum([len(comparable(text)) for text in texts])
         first_line = 0
         stop_line = len(lines)
         if matched[0] > 0:
-            first_line = int(line_ends.searchsorted(runs["start"][matched[0] - 1] + 1, "right"))
-        if matched[-1] + 1 < len(runs):
-            last_byte = runs["start"][matched[-1] + 1] + RUN_BYTES - 2
+            first_line = int(line_ends.searchsorted(shingles["start"][matched[0] - 1] + 1, "right"))
+        if matched[-1] + 1 < len(shingles):
+            last_byte = shingles["start"][matched[-1] + 1] + SHINGLE_BYTES - 2
             stop_line = int(line_ends.searchsorted(last_byte, "right")) + 1
         start = whole.start + sum(map(len, lines[:first_line]))
         data = b"".join(lines[first_line:stop_line])
@@ -113,29 +113,30 @@ class CopyFinder:
         self._text = text
         self._candidates = np.unique(candidates)
         stride = choose_stride(byte_count(text.blocks[self._candidates]), byte_count(text.blocks))
-        self._index = RunIndex(text.units(self._candidates), stride)
-        runs = self._index.runs
+        self._index = ShingleIndex(text.units(self._candidates), stride)
+        shingles = self._index.shingles
         count = len(self._candidates)
-        self._first_runs = runs["unit"].searchsorted(np.arange(count + 1))
+        self._first_shingles = shingles["unit"].searchsorted(np.arange(count + 1))
         total = text.blocks["size"].sum()
         small_group_size = min(_SMALL_GROUP_SIZE, _MAX_SMALL_GROUP_FRACTION * total)
         self._max_group_size = max(_MAX_GROUP_FRACTION * total, small_group_size)
 
         block_counts, self._hit_keys, self._hit_blocks = self._search()
-        run_counts = block_counts[self._index.keys]
-        most_copies = min(_BOILERPLATE_RATIO * run_counts.mean(), _MAX_COPIES) if len(runs) else 0
-        self._is_boilerplate = run_counts > most_copies
-        self._overlap = covered_fraction_of_each(runs, run_counts > 1, count)
-        self._boilerplate = covered_fraction_of_each(runs, self._is_boilerplate, count)
+        shingle_counts = block_counts[self._index.keys]
+        average_count = shingle_counts.mean() if len(shingles) else 0
+        most_copies = min(_BOILERPLATE_RATIO * average_count, _MAX_COPIES)
+        self._is_boilerplate = shingle_counts > most_copies
+        self._overlap = covered_fraction_of_each(shingles, shingle_counts > 1, count)
+        self._boilerplate = covered_fraction_of_each(shingles, self._is_boilerplate, count)
 
     def _search(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns in how many blocks each key occurs, and the pairs of key and block, by key."""
         block_count = len(self._text.blocks)
         counts = np.zeros(self._index.key_count, np.int64)
         pairs = []
-        for runs in find_runs(self._text.units(), self._index.stride):
-            matched, keys = self._index.match(runs)
-            found = np.unique(keys * block_count + runs["unit"][matched])
+        for shingles in find_shingles(self._text.units(), self._index.stride):
+            matched, keys = self._index.match(shingles)
+            found = np.unique(keys * block_count + shingles["unit"][matched])
             np.add.at(counts, found // block_count, 1)
             pairs.append(found[counts[found // block_count] <= _MAX_COPIES])
         keys, blocks = np.divmod(np.sort(np.concatenate(pairs)), block_count)
@@ -153,14 +154,14 @@ class CopyFinder:
         if self._boilerplate[number] > MAX_OVERLAP:
             return None
 
-        own = slice(self._first_runs[number], self._first_runs[number + 1])
+        own = slice(self._first_shingles[number], self._first_shingles[number + 1])
         keys = self._index.keys[own]
         is_boilerplate = self._is_boilerplate[own]
-        hit_runs, hit_blocks = self._hits_of(keys, ~is_boilerplate)
+        hit_shingles, hit_blocks = self._hits_of(keys, ~is_boilerplate)
         copies, shared_fractions = _copies_among(hit_blocks, len(keys))
         stays_in_train = is_boilerplate.copy()
-        stays_in_train[hit_runs[~np.isin(hit_blocks, [block, *copies])]] = True
-        if covered_fraction(self._index.runs[own], stays_in_train) > MAX_OVERLAP:
+        stays_in_train[hit_shingles[~np.isin(hit_blocks, [block, *copies])]] = True
+        if covered_fraction(self._index.shingles[own], stays_in_train) > MAX_OVERLAP:
             return None
 
         sizes = self._text.blocks["size"]
@@ -181,39 +182,40 @@ class CopyFinder:
         return np.repeat(indices, counts), self._hit_blocks[np.repeat(firsts, counts) + offsets]
 
 
-def _copies_among(hit_blocks: np.ndarray, run_count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the blocks that have over a tenth of a candidate's runs, and the fraction of each.
+def _copies_among(hit_blocks: np.ndarray, shingle_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the blocks that have over a tenth of a candidate's shingles, and their fractions.
 
-    A copy may reach into the block before or after, so any run that is shared there counts too.
+    A copy may reach into the block before or after, so any shingle that is shared there counts too.
     """
     blocks, shared = np.unique(hit_blocks, return_counts=True)
-    copies = blocks[shared > MAX_OVERLAP * run_count]
+    copies = blocks[shared > MAX_OVERLAP * shingle_count]
     is_copy = np.isin(blocks, np.concatenate([copies - 1, copies, copies + 1]))
-    return blocks[is_copy], shared[is_copy] / run_count
+    return blocks[is_copy], shared[is_copy] / shingle_count
 
 
 def passages_that_repeat(
-    text: BlockText, held_out: RunIndex, is_telling: np.ndarray, min_fraction: float
+    text: BlockText, held_out: ShingleIndex, is_distinctive: np.ndarray, min_fraction: float
 ) -> list[Passage]:
     """Returns the passages of `text` that repeat a given held-out text.
 
-    A block has one if over `min_fraction` of its runs have keys that `is_telling` marks.
+    `is_distinctive` marks the keys of `held_out` that count as a sign of a copy, as boilerplate
+    does not. A block has a passage if over `min_fraction` of its shingles have such keys.
     """
-    run_counts = np.zeros(len(text.blocks), np.int32)
-    telling_counts = np.zeros(len(text.blocks), np.int32)
-    for runs in find_runs(text.units(), held_out.stride):
-        matched, keys = held_out.match(runs)
-        np.add.at(run_counts, runs["unit"], 1)
-        np.add.at(telling_counts, runs["unit"][matched[is_telling[keys]]], 1)
-    blocks = np.flatnonzero(telling_counts > min_fraction * run_counts).tolist()
+    shingle_counts = np.zeros(len(text.blocks), np.int32)
+    distinctive_counts = np.zeros(len(text.blocks), np.int32)
+    for shingles in find_shingles(text.units(), held_out.stride):
+        matched, keys = held_out.match(shingles)
+        np.add.at(shingle_counts, shingles["unit"], 1)
+        np.add.at(distinctive_counts, shingles["unit"][matched[is_distinctive[keys]]], 1)
+    blocks = np.flatnonzero(distinctive_counts > min_fraction * shingle_counts).tolist()
     return [text.lines_that_match(block, held_out, None) for block in blocks]
 
 
 def overlap_of_each(text: BlockText, train: Iterable[str], train_bytes: int) -> np.ndarray:
     """Returns the overlap of each block of `text` with a training text."""
-    index = RunIndex(text.units(), choose_stride(byte_count(text.blocks), train_bytes))
+    index = ShingleIndex(text.units(), choose_stride(byte_count(text.blocks), train_bytes))
     is_in_train = index.count_in(train)[index.keys] > 0
-    return covered_fraction_of_each(index.runs, is_in_train, len(text.blocks))
+    return covered_fraction_of_each(index.shingles, is_in_train, len(text.blocks))
 
 
 def is_not_boilerplate(counts: np.ndarray) -> np.ndarray:

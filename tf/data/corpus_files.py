@@ -1,5 +1,6 @@
 """The files of a corpus, divided among its splits, and the digests that identify their content."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -29,6 +30,9 @@ class TextDigests(NamedTuple):
     stamp: str  # Of the files' names, sizes and times. If it is the same, so is the content.
     whole: str  # Of the content of all files, in any order and under any names.
     parts: dict[str, str]  # Of the content of each part's files, in order.
+    # How many files each reader gets, as in "CSV: 2, JSON: 1". Plain text is not counted. The same
+    # bytes give other text once their file has another suffix, or a new reader takes that suffix.
+    formats: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +42,8 @@ class CorpusFiles:
     path: Path
     parts: dict[str, list[TextFile]]
     skipped: Sequence[SkippedFile] = ()
-    # Whether some files are training text only because they are not named as anything else.
-    has_unnamed_train: bool = False
+    # Whether train has files such as book.txt beside valid.txt, whose names say no split.
+    has_files_without_split_name: bool = False
     # Files that are training text, although their names hint at a held-out split.
     doubtful_names: Sequence[str] = ()
 
@@ -70,6 +74,12 @@ class CorpusFiles:
             for part, files in self.parts.items()
             for file in files
         )
+
+    def formats(self) -> str:
+        """Returns the `formats` of `TextDigests`."""
+        counts = collections.Counter(registry.format_by_suffix(file).name for file in self.all)
+        del counts[registry.PLAIN_TEXT.name]
+        return ", ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
 
     def digests(self, stamp: str) -> TextDigests:
         """Reads every file. `stamp` is the result of `stamp()`."""
@@ -112,8 +122,6 @@ def _standard_files(path: Path, dataset: str) -> CorpusFiles:
 
 def _custom_files(path: Path, config: CorpusConfig) -> CorpusFiles:
     files, skipped = find_files(path, config.files, plain_text=bool(config.plain_text))
-    if config.text_field and not config.files:
-        files = _only_tables(files, skipped)
     if not files:
         reasons = ", ".join(dict.fromkeys(entry.reason for entry in skipped))
         detail = f", only files that are {reasons}" if reasons else ""
@@ -127,16 +135,6 @@ def _custom_files(path: Path, config: CorpusConfig) -> CorpusFiles:
         parts = {UNSPLIT: _without_duplicates(files, skipped)}
         return CorpusFiles(path, parts, skipped, doubtful_names=doubtful)
     return _with_named_splits(path, files, skipped, split_of, reads_all=bool(config.files))
-
-
-def _only_tables(files: list[TextFile], skipped: list[SkippedFile]) -> list[TextFile]:
-    """Returns the tables among `files` if there are any, and adds the others to `skipped`."""
-    is_table = [registry.format_by_suffix(file).is_table for file in files]
-    if not any(is_table):
-        return files
-    others = (file for file, table in zip(files, is_table, strict=True) if not table)
-    skipped.extend(SkippedFile(file, "no table, as --text_field asks for") for file in others)
-    return list(itertools.compress(files, is_table))
 
 
 def _doubtful_names(files: Sequence[TextFile]) -> list[str]:
@@ -182,12 +180,12 @@ def _with_named_splits(
             f"{path} has no train split. Add train.txt, or give one file as --data_dir to have it"
             " split."
         )
-    return CorpusFiles(path, parts, skipped, has_unnamed_train=bool(unnamed))
+    return CorpusFiles(path, parts, skipped, has_files_without_split_name=bool(unnamed))
 
 
 def _skipped_as_unnamed(file: TextFile) -> SkippedFile:
     error = (
-        f"{file} is not named for a split, as other files are. Give --files='*' to train on it, or"
+        f"{file} is not named for a split, but other files are. Give --files='*' to train on it, or"
         " name it with --valid_files or --test_files."
     )
     return SkippedFile(file, "not named for a split", file.size, error)

@@ -72,7 +72,7 @@ def _checked_cutoffs(cutoffs: Sequence[int], size: int, source: str) -> tuple[in
     if not are_inside or any(first >= second for first, second in itertools.pairwise(cutoffs)):
         raise UserError(
             f"{source} must be whole numbers that rise and stay within the vocabulary of {size},"
-            f" not {list(cutoffs)}."
+            f" not {list(cutoffs)}. Correct them, or give --cutoffs=0 for a plain softmax."
         )
     if tuple(cutoffs) == (0, size):  # One cluster has other names in a checkpoint than none has.
         return (0, size)

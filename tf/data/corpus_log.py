@@ -76,7 +76,7 @@ def overlap_sentence(record: Mapping[str, Any], split: str) -> str:
     parts = [f"{percent(fraction)} also occurs in {text}" for text, fraction in measured.items()]
     sentence = f"Of the {split} split, {', and '.join(parts)}."
     if max(measured.values()) >= MAX_OVERLAP:
-        sentence += " So its score is better than that of new text would be."
+        sentence += " So its score is better than the score of new text would be."
     return sentence
 
 

@@ -60,12 +60,25 @@ def read_documents(
     )
     if separator:
         pieces = _cut(pieces, functools.partial(_separator_boundary, separator))
+    if config.document_separator:
+        pieces = _noting_separators(pieces, reader)
     unit = config.documents
     if is_list and file_format is registry.PLAIN_TEXT and not config.defines_documents:
         unit = "lines"
     if unit:
         pieces = _cut(pieces, functools.partial(_line_boundary, unit))
     return pieces
+
+
+def _noting_separators(pieces: Iterable[Piece], reader: RecordReader) -> Iterator[Piece]:
+    """Passes pieces on, and tells `reader` if some record has given more than one document."""
+    record_that_ended = None
+    for piece in pieces:
+        if piece.record is record_that_ended:
+            reader.has_found_separator = True
+        if piece.ends_document:
+            record_that_ended = piece.record
+        yield piece
 
 
 def is_sorted_list(reader: RecordReader, file: TextFile, file_format: FileFormat) -> bool:

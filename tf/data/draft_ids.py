@@ -82,7 +82,10 @@ class DraftIds:
                 files[path.name] = file.tell() // ID_TYPE.itemsize
             draft.unlink()
         if not counts.any():
-            raise UserError(f"No token of the {split} split is in the vocabulary.")
+            raise UserError(
+                f"No token of the {split} split is in the vocabulary. Check that the text suits"
+                " the model or --vocabulary."
+            )
         self.id_counts[split] = counts
         return SplitInfo(files, unknown, text_bytes, checksum)
 

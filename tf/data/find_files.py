@@ -27,7 +27,8 @@ _STARTS_OF_OUR_FILES = {
     re.compile(PREVIEW_HEADER.encode()): "an output of `preview`",
     re.compile(rb'.*[,;|\t] ?"?log_prob\b.*[,;|\t] ?"?unknown\b'): "an output of `score`",
 }
-_HIDDEN = re.compile(r"(^|/)(\.\.?[^./]|~\$|__\w+(/|$))")  # As in .git, ~$draft.doc and __MACOSX.
+# As in .git and ~$draft.doc, and the folders that macOS and Python make.
+_HIDDEN = re.compile(r"(^|/)(\.\.?[^./]|~\$|(__MACOSX|__pycache__)(/|$))")
 _README_OR_LICENSE = re.compile(r"(?i:readme|licen[cs]e|copying)([-_][A-Z0-9][-A-Z0-9.]*)?(\..*)?")
 _LOCK_FILE = re.compile(r".*\.lock|.*[-.]lock\.(json|yaml)|npm-shrinkwrap\.json|go\.sum")
 _BINARY_SUFFIX = re.compile(
@@ -38,11 +39,8 @@ _BINARY_SUFFIX = re.compile(
     r"|bin|pkl|pickle|pt|pth|npz|h5|hdf5|mat|onnx|pb|safetensors|tfrecords?|db|sqlite3?)"  # Data.
 )
 # Binary formats that a user may expect to be read, and about how much of such a file is text.
-_TEXT_FRACTION_OF = {
-    **dict.fromkeys([".pdf", ".doc", ".docx", ".xls", ".xlsx", ".ppt", ".pptx"], 0.1),
-    **dict.fromkeys([".odt", ".ods", ".odp", ".epub", ".rtf"], 0.1),
-    **dict.fromkeys([".tar", ".tgz", ".7z", ".rar", ".arrow"], 1.0),
-}
+_OFFICE_SUFFIX = re.compile(r"\.(pdf|docx?|xlsx?|pptx?|od[tsp]|epub|rtf)")
+_TEXT_FRACTION_OF_OFFICE_FILE = 0.1
 
 _LONG_RUN = re.compile(rb"[A-Za-z0-9+/=_-]{32,}")
 _HEX_RUN = re.compile(rb"[0-9a-f]{32,}|[0-9A-F]{32,}")
@@ -155,7 +153,9 @@ def archive_members(file: TextFile) -> list[TextFile]:
 
 
 def matches(file: TextFile, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatch(file.name, pattern) for pattern in patterns)
+    """Returns whether one of `patterns` matches a file, or is its name, as `a[1].txt` may be."""
+    name = file.name
+    return any(name == pattern or fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 def _kind_of_our_folder(folder: Path) -> str | None:
@@ -180,7 +180,7 @@ def _reason_by_name(file: TextFile, patterns: Sequence[str] | None) -> str | Non
     is_at_top = file.member.count("/") < 2 if file.member else "/" not in file.name
     if is_at_top and not patterns and _README_OR_LICENSE.fullmatch(base_name):
         return "a README or LICENSE"
-    if file.suffix in _TEXT_FRACTION_OF:
+    if _OFFICE_SUFFIX.fullmatch(file.suffix):
         return f"in the format {file.suffix}, which must be converted to text"
     if _is_picked(file, patterns):
         return None
@@ -196,7 +196,7 @@ def _reason_by_content(
         head = file.head()
         if not head:
             return None
-        if text_files.binary_format(head) not in (None, text_files.PARQUET):
+        if text_files.binary_format(head) in text_files.FORMATS_WITHOUT_TEXT:
             return "in a binary format"
         if _is_picked(file, patterns):
             return None
@@ -239,17 +239,17 @@ def _with_lost_text(
 
     book.pdf has been converted if there is a book.txt, or a folder called book.
     """
-    if has_patterns or not any(entry.file.suffix in _TEXT_FRACTION_OF for entry in skipped):
+    if has_patterns or not any(_OFFICE_SUFFIX.fullmatch(entry.file.suffix) for entry in skipped):
         return skipped
     converted = {text_files.stem_and_suffix(file.name)[0] for file in files}
     converted.update(re.split("[./]", file.name)[0] for file in files)
 
     def with_loss(entry: SkippedFile) -> SkippedFile:
         stem, suffix = text_files.stem_and_suffix(entry.file.name)
-        if entry.reason == "hidden" or stem in converted or suffix not in _TEXT_FRACTION_OF:
+        if entry.reason == "hidden" or stem in converted or not _OFFICE_SUFFIX.fullmatch(suffix):
             return entry
         error = f"{entry.file} is not text. {text_files.HOW_TO_CONVERT}"
-        lost_bytes = int(_TEXT_FRACTION_OF[suffix] * entry.file.size)
+        lost_bytes = int(_TEXT_FRACTION_OF_OFFICE_FILE * entry.file.size)
         return entry._replace(lost_bytes=lost_bytes, error=error)
 
     return [with_loss(entry) for entry in skipped]

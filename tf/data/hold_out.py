@@ -1,12 +1,18 @@
-"""Draws valid and test from the training text. This file says why a given line is held out.
+"""Draws valid and test from the training text.
 
-1. The text is cut into blocks (blocks.py), and each block gets a rank from the hash of its text.
-2. Valid takes blocks from the lowest rank up and test from the highest down, about 2% each.
+1. The text is cut into blocks (blocks.py). Each block gets a sort key from the hash of its text.
+2. Valid takes blocks from the lowest key up and test from the highest down, about 2% each.
 3. If over a tenth of a block also occurs elsewhere, its copies are held out with it. If that is not
    possible, as for a licence that every file has, the block stays in train (copies.py).
-4. If that leaves too little, the repetition belongs to the text, and the rank alone decides.
+4. If that leaves too little, the repetition belongs to the text, and the sort key alone decides.
 
-So the sample is spread over the whole text, and every tokenizer gets the same splits.
+So the sample is spread over the whole text, and every tokenizer gets the same splits. splits.py may
+then leave a copy out of all splits, if it repeats both held-out text and training text.
+
+To see why a given line is held out, run `transformer-xl preview --data_dir=... --output=FOLDER` and
+find the line in FOLDER/splits.tsv. Its reason is `hash` for rules 2 and 4, and `repeats ...` for
+rule 3. Those are the splits of a new run. A run whose corpus has changed since it started keeps the
+held-out text that it had (changed_text.py).
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,27 +36,27 @@ _MAX_TIED_FRACTION = 0.1
 class HeldOutPassage(NamedTuple):
     split: str
     passage: Passage
-    copy_of: Passage | None = None  # None if it was held out for its own rank.
+    copy_of: Passage | None = None  # None if it was held out for its own sort key.
 
 
 def draw_held_out(text: BlockText, splits: Sequence[str]) -> list[HeldOutPassage]:
     """Returns the passages that go to `splits`, which is valid, or valid and test."""
     sizes = text.blocks["size"]
-    ranks = scrambled(text.blocks["hash"])
-    by_rank_alone: dict[str, np.ndarray] = {}
+    sort_keys = scrambled(text.blocks["hash"])
+    by_key_alone: dict[str, np.ndarray] = {}
     candidates = {}
     for split in splits:
-        own_ranks = ranks if split == "valid" else ~ranks
-        order = np.argsort(own_ranks, kind="stable")
-        free = order[~np.isin(order, by_rank_alone.get("valid", []))]
-        by_rank_alone[split] = _first_blocks(free, own_ranks, sizes)
-        searched = max(_CANDIDATES_RATIO * sizes[by_rank_alone[split]].sum(), _MIN_CANDIDATES_SIZE)
+        own_keys = sort_keys if split == "valid" else ~sort_keys
+        order = np.argsort(own_keys, kind="stable")
+        free = order[~np.isin(order, by_key_alone.get("valid", []))]
+        by_key_alone[split] = _first_blocks(free, own_keys, sizes)
+        searched = max(_CANDIDATES_RATIO * sizes[by_key_alone[split]].sum(), _MIN_CANDIDATES_SIZE)
         candidates[split] = order[: 1 + np.cumsum(sizes[order]).searchsorted(searched)].copy()
 
-    wanted = {split: int(sizes[blocks].sum()) for split, blocks in by_rank_alone.items()}
+    wanted = {split: int(sizes[blocks].sum()) for split, blocks in by_key_alone.items()}
     return _with_copies(text, candidates, wanted) or [
         HeldOutPassage(split, text.whole(block))
-        for split, blocks in by_rank_alone.items()
+        for split, blocks in by_key_alone.items()
         for block in blocks.tolist()
     ]
 
@@ -73,18 +79,18 @@ def scrambled(numbers: np.ndarray) -> np.ndarray:
     return (mixed ^ mixed >> np.uint64(31)) * third
 
 
-def _first_blocks(order: np.ndarray, ranks: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Returns the first blocks of `order`: those in the lowest 2% of ranks, within the bounds."""
+def _first_blocks(order: np.ndarray, sort_keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Returns the first blocks of `order`: those in the lowest 2% of keys, within the bounds."""
     total = int(sizes.sum())
     # A block counts from its middle, so that a bound is missed by half a block at most.
     middles = np.cumsum(sizes[order]) - sizes[order] / 2
     fewest, most = middles.searchsorted(_size_bounds(total))
-    sorted_ranks = ranks[order]
-    in_range = sorted_ranks.searchsorted(np.uint64(HELD_OUT_FRACTION * 2**64))
+    rising_keys = sort_keys[order]
+    in_range = rising_keys.searchsorted(np.uint64(HELD_OUT_FRACTION * 2**64))
     count = min(max(1, fewest, min(in_range, most)), len(order))
 
     # Blocks with the same text stay together, unless they are much of the corpus.
-    with_ties = sorted_ranks.searchsorted(sorted_ranks[count - 1], "right") if count else 0
+    with_ties = rising_keys.searchsorted(rising_keys[count - 1], "right") if count else 0
     if sizes[order[count:with_ties]].sum() <= _MAX_TIED_FRACTION * total:
         count = with_ties
     return order[:count].copy()

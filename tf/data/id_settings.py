@@ -60,12 +60,18 @@ class IdSettings(CorpusConfig):
                 "--add_words needs a model of words, named by --warm_start_path or --vocabulary."
             )
         if self.min_count and self.tokenizer != "word":
-            raise UserError(f"--min_count is for words, not for --tokenizer={self.tokenizer}.")
+            raise UserError(
+                f"--min_count is for words, not for --tokenizer={self.tokenizer}. Leave it out."
+            )
         if self.max_vocab and self.tokenizer not in ("word", "bpe"):
-            raise UserError(f"--max_vocab is for word and bpe, not --tokenizer={self.tokenizer}.")
+            raise UserError(
+                f"--max_vocab is for word and bpe, not for --tokenizer={self.tokenizer}. Leave it"
+                " out."
+            )
         if self.max_vocab and self.tokenizer == "bpe" and self.max_vocab < _SMALLEST_BPE:
             raise UserError(
-                f"--max_vocab must be at least {_SMALLEST_BPE} for bpe, one for each byte."
+                f"--max_vocab must be at least {_SMALLEST_BPE} for bpe, which has a token for each"
+                " byte."
             )
 
     def _require_no_custom_flags(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,12 @@ class ModelText:
     def settings(self) -> Mapping[str, Any]:
         """The fields of `IdSettings` that the model's ids were made with."""
         return vars(self.ids.settings) if self.ids else self.record
+
+    @property
+    def text_columns(self) -> Sequence[str]:
+        """The columns of tables that the model's ids were made from, if that is known."""
+        ids = self.ids_anywhere
+        return ids.summary.columns if ids and ids.summary else ()
 
     def has_files_as_released(self) -> bool:
         """Returns whether an earlier release made the model's ids from files that are unchanged."""

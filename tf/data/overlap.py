@@ -1,11 +1,12 @@
 """Overlap: the fraction of held-out text that also occurs in the training text.
 
-Texts are compared in runs of 48 bytes, after white space is removed and letters are lower-cased.
-That is about 50 characters of English. A document that is shorter than a run is compared whole.
-The overlap is the fraction of the held-out bytes that lie in a run which the training text has.
+Texts are compared by their shingles. A shingle is any 48 bytes in a row, after white space is
+removed and letters are lower-cased. That is about 50 characters of English. A document that is
+shorter than a shingle is compared whole. The overlap is the fraction of the held-out bytes that lie
+in a shingle which the training text has.
 
-Only a sample of the runs is used in a large text. A run's own first bytes decide whether it is in
-the sample, so a run that is sampled in one text is also sampled in the other.
+Only a sample of the shingles is used in a large text. A shingle's own first bytes decide whether it
+is in the sample, so a shingle that is sampled in one text is also sampled in the other.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,9 +16,9 @@ import numpy as np
 from ..tokenization.special_tokens import DOCUMENT_END_CHAR
 
 MAX_OVERLAP = 0.1  # What a held-out split should stay under.
-RUN_BYTES = 48
+SHINGLE_BYTES = 48
 
-RUN = np.dtype(
+SHINGLE = np.dtype(
     [
         ("hash", "u8"),
         ("unit", "i4"),  # How many DOCUMENT_END_CHAR come before it in the text.
@@ -26,8 +27,8 @@ RUN = np.dtype(
     ]
 )
 
-_MAX_INDEXED_RUNS = 2**19
-_RUNS_IN_A_SMALL_TEXT = 2**20
+_MAX_INDEXED_SHINGLES = 2**19
+_SHINGLES_IN_A_SMALL_TEXT = 2**20
 _USUAL_STRIDE = 32
 _LONGEST_WHOLE_UNIT = 2**17
 _FILTER_BITS = 22
@@ -40,9 +41,9 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio.
 
 
 def choose_stride(indexed_bytes: int, searched_bytes: int) -> int:
-    """Returns n such that sampling one run in n keeps the index small and the search quick."""
-    for_speed = min(searched_bytes // _RUNS_IN_A_SMALL_TEXT, _USUAL_STRIDE)
-    return max(1, for_speed, indexed_bytes // _MAX_INDEXED_RUNS)
+    """Returns n such that sampling one shingle in n keeps the index small and the search quick."""
+    for_speed = min(searched_bytes // _SHINGLES_IN_A_SMALL_TEXT, _USUAL_STRIDE)
+    return max(1, for_speed, indexed_bytes // _MAX_INDEXED_SHINGLES)
 
 
 def comparable(text: str) -> bytes:
@@ -74,18 +75,18 @@ def _folded(text: str) -> bytes:
     return text.encode()
 
 
-def find_runs(text: Iterable[str], stride: int) -> Iterator[np.ndarray]:
-    """Yields about one in `stride` of a text's runs, as arrays of RUN.
+def find_shingles(text: Iterable[str], stride: int) -> Iterator[np.ndarray]:
+    """Yields about one in `stride` of a text's shingles, as arrays of SHINGLE.
 
-    DOCUMENT_END_CHAR divides the text into units, and no run crosses from one into the next.
+    DOCUMENT_END_CHAR divides the text into units, and no shingle crosses from one into the next.
     """
     units_before = 0
     bytes_before = 0
     for data in _whole_units(map(comparable, text)):
-        runs = _runs_in(data, stride)
-        runs["unit"] += units_before
-        runs["start"] += bytes_before
-        yield runs
+        shingles = _shingles_in(data, stride)
+        shingles["unit"] += units_before
+        shingles["start"] += bytes_before
+        yield shingles
         units_before += data.count(_UNIT_END)
         bytes_before += len(data)
 
@@ -104,33 +105,35 @@ def _whole_units(pieces: Iterable[bytes]) -> Iterator[bytes]:
     yield data
 
 
-def _runs_in(data: bytes, stride: int) -> np.ndarray:
+def _shingles_in(data: bytes, stride: int) -> np.ndarray:
     # The 8 bytes that start at each offset, as one number.
-    words = np.ndarray(len(data) + RUN_BYTES, "<u8", data + bytes(RUN_BYTES + 8), strides=(1,))
+    words = np.ndarray(
+        len(data) + SHINGLE_BYTES, "<u8", data + bytes(SHINGLE_BYTES + 8), strides=(1,)
+    )
     unit_stops = np.append(np.flatnonzero(np.frombuffer(data, np.uint8) == 0xFF), len(data))
     unit_starts = np.append(0, unit_stops[:-1] + 1)
 
     is_sampled = words[: len(data)] * _MIXER <= np.uint64((2**64 - 1) // stride)
-    is_sampled[unit_starts[unit_starts < len(data)]] = True  # So that every unit has a run.
+    is_sampled[unit_starts[unit_starts < len(data)]] = True  # So that every unit has a shingle.
     starts = np.flatnonzero(is_sampled)
     units = np.searchsorted(unit_stops, starts)
-    lengths = np.minimum(unit_stops[units] - starts, RUN_BYTES)
-    is_run = (lengths == RUN_BYTES) | ((starts == unit_starts[units]) & (lengths > 0))
+    lengths = np.minimum(unit_stops[units] - starts, SHINGLE_BYTES)
+    is_shingle = (lengths == SHINGLE_BYTES) | ((starts == unit_starts[units]) & (lengths > 0))
 
-    runs = np.empty(np.count_nonzero(is_run), RUN)
-    runs["start"] = starts[is_run]
-    runs["unit"] = units[is_run]
-    runs["length"] = lengths[is_run]
-    runs["hash"] = _hashes(words, starts[is_run], lengths[is_run])
-    return runs
+    shingles = np.empty(np.count_nonzero(is_shingle), SHINGLE)
+    shingles["start"] = starts[is_shingle]
+    shingles["unit"] = units[is_shingle]
+    shingles["length"] = lengths[is_shingle]
+    shingles["hash"] = _hashes(words, starts[is_shingle], lengths[is_shingle])
+    return shingles
 
 
 def _hashes(words: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     # Row n of the masks keeps the first n bytes of a word.
     masks = np.array([2 ** (8 * count) - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
-    short = np.flatnonzero(lengths < RUN_BYTES)
+    short = np.flatnonzero(lengths < SHINGLE_BYTES)
     hashes = np.zeros(len(starts), np.uint64)
-    for offset in range(0, RUN_BYTES, _WORD_BYTES):
+    for offset in range(0, SHINGLE_BYTES, _WORD_BYTES):
         word = words[starts + offset]
         word[short] &= masks[np.clip(lengths[short] - offset, 0, _WORD_BYTES)]
         hashes = (hashes ^ word) * _MIXER
@@ -138,36 +141,38 @@ def _hashes(words: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.nd
     return hashes
 
 
-def _covered_bytes(runs: np.ndarray) -> np.ndarray:
-    """Returns the bytes that each run adds to those that the runs after it cover."""
-    gaps = np.diff(runs["start"], append=np.iinfo(np.int64).max)
-    return np.minimum(runs["length"], gaps)
+def _covered_bytes(shingles: np.ndarray) -> np.ndarray:
+    """Returns the bytes that each shingle adds to those that the shingles after it cover."""
+    gaps = np.diff(shingles["start"], append=np.iinfo(np.int64).max)
+    return np.minimum(shingles["length"], gaps)
 
 
-def covered_fraction(runs: np.ndarray, chosen: np.ndarray) -> float:
-    """Returns the fraction of the text of `runs` that lies in the `chosen` ones, a mask."""
-    return float(_covered_bytes(runs[chosen]).sum() / max(1, _covered_bytes(runs).sum()))
+def covered_fraction(shingles: np.ndarray, chosen: np.ndarray) -> float:
+    """Returns the fraction of the text of `shingles` that lies in the `chosen` ones, a mask."""
+    return float(_covered_bytes(shingles[chosen]).sum() / max(1, _covered_bytes(shingles).sum()))
 
 
-def covered_fraction_of_each(runs: np.ndarray, chosen: np.ndarray, unit_count: int) -> np.ndarray:
+def covered_fraction_of_each(
+    shingles: np.ndarray, chosen: np.ndarray, unit_count: int
+) -> np.ndarray:
     """Returns `covered_fraction` for each unit of a text."""
-    covered = np.bincount(runs["unit"][chosen], _covered_bytes(runs[chosen]), unit_count)
-    total = np.bincount(runs["unit"], _covered_bytes(runs), unit_count)
+    covered = np.bincount(shingles["unit"][chosen], _covered_bytes(shingles[chosen]), unit_count)
+    total = np.bincount(shingles["unit"], _covered_bytes(shingles), unit_count)
     return np.asarray(covered / np.maximum(total, 1))
 
 
-class RunIndex:
-    """The runs of one text, ready to be looked for in others.
+class ShingleIndex:
+    """The shingles of one text, ready to be looked for in others.
 
-    Equal runs share a key, from 0 to `key_count`. `keys` has the key of each of `runs`.
+    Equal shingles share a key, from 0 to `key_count`. `keys` has the key of each of `shingles`.
     """
 
     def __init__(self, text: Iterable[str], stride: int) -> None:
         self.stride = stride
-        self.runs = np.concatenate(list(find_runs(text, stride)))
-        self._hashes, self.keys = np.unique(self.runs["hash"], return_inverse=True)
+        self.shingles = np.concatenate(list(find_shingles(text, stride)))
+        self._hashes, self.keys = np.unique(self.shingles["hash"], return_inverse=True)
         self.key_count = len(self._hashes)
-        # Most runs of another text are not here, and one look in this table shows that.
+        # Most shingles of another text are not here, and one look in this table shows that.
         self._may_have = np.zeros(2**_FILTER_BITS, bool)
         self._may_have[self._slots(self._hashes)] = True
 
@@ -175,30 +180,32 @@ class RunIndex:
     def _slots(hashes: np.ndarray) -> np.ndarray:
         return (hashes >> np.uint64(64 - _FILTER_BITS)).astype(np.intp)
 
-    def match(self, other_runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the indices of those `other_runs` that this text has too, and their keys."""
-        indices = np.flatnonzero(self._may_have[self._slots(other_runs["hash"])])
-        hashes = other_runs["hash"][indices]
+    def match(self, other_shingles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the indices of those `other_shingles` that this text has too, and their keys."""
+        indices = np.flatnonzero(self._may_have[self._slots(other_shingles["hash"])])
+        hashes = other_shingles["hash"][indices]
         keys = np.searchsorted(self._hashes, hashes).clip(max=self.key_count - 1)
         is_equal = self._hashes[keys] == hashes
         return indices[is_equal], keys[is_equal]
 
     def count_in(self, text: Iterable[str]) -> np.ndarray:
         """Returns how often each key occurs in another text."""
-        return count_runs({"": self}, text)[""]
+        return count_shingles({"": self}, text)[""]
 
     def overlap(self, counts: np.ndarray) -> float:
         """Returns the fraction of this text that is in the text which `counts` were made in."""
-        return covered_fraction(self.runs, counts[self.keys] > 0)
+        return covered_fraction(self.shingles, counts[self.keys] > 0)
 
 
-def count_runs(indexes: Mapping[str, RunIndex], text: Iterable[str]) -> dict[str, np.ndarray]:
+def count_shingles(
+    indexes: Mapping[str, ShingleIndex], text: Iterable[str]
+) -> dict[str, np.ndarray]:
     """Returns `count_in(text)` for several indexes of one stride, but reads the text only once."""
     counts = {name: np.zeros(index.key_count, np.int64) for name, index in indexes.items()}
     [stride] = {index.stride for index in indexes.values()}
-    for runs in find_runs(text, stride):
+    for shingles in find_shingles(text, stride):
         for name, index in indexes.items():
-            np.add.at(counts[name], index.match(runs)[1], 1)
+            np.add.at(counts[name], index.match(shingles)[1], 1)
     return counts
 
 
@@ -206,6 +213,6 @@ def measure_overlap(
     held_out: Mapping[str, Iterable[str]], train: Iterable[str], stride: int
 ) -> dict[str, float]:
     """Returns the overlap of each `held_out` text with the training text."""
-    indexes = {split: RunIndex(text, stride) for split, text in held_out.items()}
-    counts = count_runs(indexes, train)
+    indexes = {split: ShingleIndex(text, stride) for split, text in held_out.items()}
+    counts = count_shingles(indexes, train)
     return {split: round(index.overlap(counts[split]), 4) for split, index in indexes.items()}

@@ -50,12 +50,15 @@ def read_corpus(
     scratch: Path | None = None,
     keeps_origins: bool = False,
     is_list: bool = False,
+    earlier_columns: Sequence[str] = (),
 ) -> CorpusText:
     """Decodes all files into a scratch file in the folder `scratch`.
 
     With `is_list`, each line of plain text is a document unless a flag says otherwise.
+    `earlier_columns` are the columns of tables that a resumed run has read so far.
     """
-    reading = _Reading(files, config, DecodedText(scratch, keeps_origins=keeps_origins))
+    reader = RecordReader(files.all, config, earlier_columns=earlier_columns)
+    reading = _Reading(files, reader, DecodedText(scratch, keeps_origins=keeps_origins))
     documents = {}
     for part, part_files in files.parts.items():
         split = "train" if part == UNSPLIT else part
@@ -65,15 +68,14 @@ def read_corpus(
         is_list = is_list or (split == "train" and len(reading.sorted_lists) == len(part_files))
         if not len(documents[split]):
             what = "The corpus" if part == UNSPLIT else f"The {part} split"
-            raise UserError(f"{what} is empty: there is no text in {files.describe(part)}.")
+            raise UserError(
+                f"{what} is empty: there is no text in {files.describe(part)}. Check the path and"
+                " the file's content."
+            )
 
     skipped = [*files.skipped, *reading.skipped]
     _require_little_loss(skipped, reading.read_bytes, files.path)
-    if config.document_separator not in (None, "", DEFAULT_SEPARATOR) and not reading.was_cut:
-        raise UserError(
-            f"--document_separator={config.document_separator!r} does not occur in {files.path}."
-            " Check its spelling, or leave the flag out."
-        )
+    _require_flags_applied(reader, files.path)
     return CorpusText(
         files,
         reading.decoded,
@@ -81,7 +83,7 @@ def read_corpus(
         reading.holds_ids,
         reading.text_bytes,
         skipped,
-        list(reading.reader.columns_used),
+        list(reader.columns_used),
         reading.sorted_lists,
     )
 
@@ -89,16 +91,15 @@ def read_corpus(
 class _Reading:
     """Reads one file after another. A file that cannot be read is skipped as a whole."""
 
-    def __init__(self, files: CorpusFiles, config: CorpusConfig, decoded: DecodedText) -> None:
+    def __init__(self, files: CorpusFiles, reader: RecordReader, decoded: DecodedText) -> None:
         self._files = files
-        self.reader = RecordReader(files.all, config)
+        self.reader = reader
         self.decoded = decoded
         self.holds_ids = self._starts_with_ids(max(files.all, key=lambda file: file.size))
         self.text_bytes = array.array("q")
         self.skipped: list[SkippedFile] = []
         self.read_bytes = 0
         self.sorted_lists: list[TextFile] = []
-        self.was_cut = False  # Whether some record gave more than one document.
 
     def _starts_with_ids(self, file: TextFile) -> bool:
         if (
@@ -140,17 +141,13 @@ class _Reading:
 
     def _checked(self, pieces: Iterable[Piece], file: TextFile) -> Iterator[Piece]:
         """Passes pieces on, and refuses token ids among text or text among token ids."""
-        record_that_ended = None
         for piece in pieces:
             if piece.text and piece.record.holds_ids != self.holds_ids:
                 kinds = ("text", "token ids") if self.holds_ids else ("token ids", "text")
                 raise UserError(
                     f"{file} has {kinds[0]} on line {piece.line}, but the corpus is {kinds[1]}."
-                    " Keep the two apart."
+                    " Choose the files of one kind with --files."
                 )
-            self.was_cut |= piece.record is record_that_ended
-            if piece.ends_document:
-                record_that_ended = piece.record
             yield piece
 
     def _skipped(self, file: TextFile, error: str) -> SkippedFile:
@@ -166,6 +163,22 @@ class _Reading:
         return {*names, *(stem_and_suffix(name)[0] for name in names)}
 
 
+def _require_flags_applied(reader: RecordReader, path: Path) -> None:
+    """Refuses a flag that has changed nothing, since it is probably misspelt."""
+    config = reader.config
+    has_own_separator = config.document_separator not in (None, "", DEFAULT_SEPARATOR)
+    if has_own_separator and not reader.has_found_separator:
+        raise UserError(
+            f"--document_separator={config.document_separator!r} does not occur in {path}."
+            " Check its spelling, or leave the flag out."
+        )
+    if config.text_field and not reader.columns_used:
+        raise UserError(
+            f"No table in {path} has the column {config.text_field[0]!r}. Check --text_field. If"
+            " the tables have a suffix such as .txt, choose them, as in --files='*.txt'."
+        )
+
+
 def _require_little_loss(skipped: Sequence[SkippedFile], read_bytes: int, path: Path) -> None:
     lost = sorted((entry for entry in skipped if entry.lost_bytes), key=lambda e: -e.lost_bytes)
     lost_bytes = sum(entry.lost_bytes for entry in lost)
@@ -173,8 +186,8 @@ def _require_little_loss(skipped: Sequence[SkippedFile], read_bytes: int, path: 
         return
     raise UserError(
         f"{lost_bytes / (lost_bytes + read_bytes):.0%} of the text in {path} would be lost, in"
-        f" {some_names(entry.file for entry in lost)}. {lost[0].error} To leave files out, name the"
-        " rest with --files, as in --files='*.txt'."
+        f" {some_names(entry.file for entry in lost)}. {lost[0].error} To go on without such"
+        " files, name those to read with --files, as in --files='*.txt'."
     )
 
 

@@ -4,19 +4,22 @@ import contextlib
 import hashlib
 import json
 import math
-import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from ..system.errors import UserError
+from ..system.files import sync
 from ..system.text_files import MAX_RECORD_LENGTH, too_long
 from ..tokenization.token_ids import checked_ids, is_id_sequence
 from .readers.field_text import require_whole_characters
 
 DOCUMENTS_FOLDER = "documents"
 
+_DRAFT = ".partial"  # The name is fixed, so the next call replaces what a killed one has left.
+_LOCK = ".lock"
 _WHAT_IS_ACCEPTED = "Give a path, an iterable of strings, or an iterable of sequences of token ids."
 
 
@@ -31,24 +34,35 @@ def save_documents(documents: Iterable[Any], model_dir: Path) -> Path:
     folder = model_dir / DOCUMENTS_FOLDER
     new_folders = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(prefix=".", suffix=".partial", dir=folder)
+    try:
+        with filelock.FileLock(folder / _LOCK):  # Each rank of a run saves the documents.
+            return _write_documents(documents, folder)
+    except BaseException:
+        with contextlib.suppress(OSError):  # Only an empty folder can be removed.
+            if not any(folder.glob("*.jsonl")):
+                (folder / _LOCK).unlink(missing_ok=True)
+            for new_folder in new_folders:
+                new_folder.rmdir()
+        raise
+
+
+def _write_documents(documents: Iterable[Any], folder: Path) -> Path:
+    draft = folder / _DRAFT
     try:
         sha = hashlib.sha256()
-        with os.fdopen(descriptor, "wb") as file:
+        with draft.open("wb") as file:
             for line in _json_lines(documents):
                 sha.update(line)
                 file.write(line)
             if not file.tell():
-                raise UserError("There are no documents, or all of them are empty.")
+                raise UserError("There are no documents, or all of them are empty. Give some text.")
         path = folder / f"{sha.hexdigest()[:16]}.jsonl"
         if not path.exists():
-            Path(draft).replace(path)
+            sync(draft)
+            draft.replace(path)
         return path
     finally:
-        Path(draft).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # Only an empty folder can be removed.
-            for new_folder in new_folders:
-                new_folder.rmdir()
+        draft.unlink(missing_ok=True)
 
 
 def _require_documents(documents: Any) -> None:
@@ -70,7 +84,8 @@ def _json_lines(documents: Iterable[Any]) -> Iterator[bytes]:
         first_field = first_field or field
         if field != first_field:
             raise UserError(
-                f"{place} is of another kind than those before. Give text or token ids."
+                f"{place} is of another kind than the documents before it. Give only text, or only"
+                " token ids."
             )
         line = json.dumps({field: value}, ensure_ascii=False, separators=(",", ":"))
         if len(line) > MAX_RECORD_LENGTH:

@@ -59,9 +59,8 @@ class ScoredInput:
 
 class InputOptions(NamedTuple):
     context_field: str | None = None
-    rows_are_words: bool = (
-        False  # Then the flags for documents group the rows, and do not join them.
-    )
+    # If the rows are words, the flags for documents group the rows, and do not join them.
+    rows_are_words: bool = False
     allows_folder: bool = True
     limit: int = MAX_SCORED_LENGTH  # The most characters in a text.
 
@@ -247,7 +246,7 @@ def _folder(
     if not config.defines_documents:
         files = _without_tables(files, name, config)
     if not files:
-        raise UserError(f"{name} has no text files.")
+        raise UserError(f"{name} has no text files. Check --input.")
     if config.defines_documents and config.documents != "files":
         reader = _reader(files, config, options)
         return _documents(reader, files, options.limit, with_file_names=True)

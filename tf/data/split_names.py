@@ -71,7 +71,7 @@ def is_nearly_all(names: Mapping[str, str], files: Sequence[TextFile]) -> bool:
 
 def _matching(files: Sequence[TextFile], patterns: Sequence[str], flag: str) -> Iterator[str]:
     for pattern in filter(None, patterns):  # An empty one says that no file is in this split.
-        names = [file.name for file in files if file.name == pattern or matches(file, [pattern])]
+        names = [file.name for file in files if matches(file, [pattern])]
         if not names:
             raise UserError(
                 f"{flag}={pattern} matches none of the files that are read. Give a path within"
@@ -81,7 +81,11 @@ def _matching(files: Sequence[TextFile], patterns: Sequence[str], flag: str) -> 
 
 
 def _by_common_template(files: Sequence[TextFile]) -> dict[str, str]:
-    templates_of = {file.name: found for file in files for found in [[*_templates(file)]] if found}
+    templates_of = {}
+    for file in files:
+        templates = list(_templates(file))
+        if templates:
+            templates_of[file.name] = templates
     splits_with: dict[_Template, set[str]] = collections.defaultdict(set)
     for templates in templates_of.values():
         for split, template in templates:

@@ -22,7 +22,7 @@ from .blocks import cut_into_blocks
 from .copies import BlockText, Passage, Respell
 from .decoded_text import DecodedText, byte_count
 from .hold_out import HeldOutPassage, draw_held_out, scrambled
-from .overlap import MAX_OVERLAP, RunIndex, choose_stride, count_runs, measure_overlap
+from .overlap import MAX_OVERLAP, ShingleIndex, choose_stride, count_shingles, measure_overlap
 from .read_corpus import CorpusText
 
 _MIN_TEXT_SIZE = 20
@@ -36,12 +36,16 @@ class TextSplits:
     blocks: dict[str, np.ndarray]  # Each split's array of BLOCK, in the order of reading.
     overlap: dict[str, float]  # Of each held-out split with train.
     drawn: Sequence[HeldOutPassage] = ()
-    left_out_bytes: int = 0  # Of the copies of held-out text that are in no split.
+    left_out: Sequence[Passage] = ()  # Copies of held-out text that are in no split.
 
     @property
     def document_count(self) -> int:
         """The number of documents in the training files, before any were held out."""
         return len(self.corpus.documents["train"])
+
+    @property
+    def left_out_bytes(self) -> int:
+        return sum(passage.stop - passage.start for passage in self.left_out)
 
     def byte_count(self, split: str) -> int:
         return byte_count(self.blocks[split])
@@ -83,13 +87,16 @@ def split_corpus(corpus: CorpusText) -> TextSplits:
     files = corpus.files
     named = {split: blocks for split, blocks in corpus.documents.items() if split != "train"}
     train = corpus.documents["train"]
-    if files.splits_to_draw or files.has_unnamed_train:
+    if files.splits_to_draw or files.has_files_without_split_name:
         train = cut_into_blocks(corpus.decoded, train)
-    if files.has_unnamed_train:
-        train = _without_copies_of_named(corpus, train, named)
-    if not files.splits_to_draw:
-        return _assemble(corpus, {"train": train} | named)
-    return _with_drawn_splits(corpus, train, named)
+    copies_of_named: list[Passage] = []
+    if files.has_files_without_split_name:
+        train, copies_of_named = _without_copies_of_named(corpus, train, named)
+    if files.splits_to_draw:
+        splits = _with_drawn_splits(corpus, train, named)
+    else:
+        splits = _assemble(corpus, {"train": train} | named)
+    return dataclasses.replace(splits, left_out=[*copies_of_named, *splits.left_out])
 
 
 def _with_drawn_splits(
@@ -98,7 +105,8 @@ def _with_drawn_splits(
     files = corpus.files
     size = train["size"].sum()
     too_short = UserError(
-        f"{files.describe('train')} has only {size} bytes of text, too few to split."
+        f"{files.describe('train')} has only {size} bytes of text, too few to split. Give a"
+        " longer text."
     )
     if size < _MIN_TEXT_SIZE or len(train) <= len(files.splits_to_draw):
         raise too_short
@@ -108,16 +116,16 @@ def _with_drawn_splits(
         raise too_short
     splits = _assemble(corpus, {"train": rest} | _by_split(train, drawn) | named, drawn)
 
-    kept = _without_leaking_copies(splits, train, rest)
-    if len(kept) == len(drawn):
+    leaking = _leaking_copies(splits, train, rest)
+    if not leaking:
         return splits
-    return _assemble(corpus, {"train": rest} | _by_split(train, kept) | named, kept)
+    kept = [held for held in drawn if held.passage not in leaking]
+    splits = _assemble(corpus, {"train": rest} | _by_split(train, kept) | named, kept)
+    return dataclasses.replace(splits, left_out=sorted(leaking))
 
 
-def _without_leaking_copies(
-    splits: TextSplits, blocks: np.ndarray, train: np.ndarray
-) -> list[HeldOutPassage]:
-    """Drops the copies that repeat training text too, from a split whose overlap is too high.
+def _leaking_copies(splits: TextSplits, blocks: np.ndarray, train: np.ndarray) -> set[Passage]:
+    """Returns the copies that repeat training text too, in the splits whose overlap is too high.
 
     In a chain of replies, a copy shares one half with held-out text and the other with train. So it
     can be in neither.
@@ -127,13 +135,12 @@ def _without_leaking_copies(
         for held in splits.drawn
         if held.copy_of and splits.overlap[held.split] >= MAX_OVERLAP
     )
-    leaking = set()
-    if suspects:
-        decoded = splits.corpus.decoded
-        text = BlockText(decoded, copies.as_blocks(blocks, suspects))
-        overlap = copies.overlap_of_each(text, decoded.text(train, DOCUMENT_END_CHAR), decoded.size)
-        leaking = set(itertools.compress(suspects, overlap > MAX_OVERLAP))
-    return [held for held in splits.drawn if held.passage not in leaking]
+    if not suspects:
+        return set()
+    decoded = splits.corpus.decoded
+    text = BlockText(decoded, copies.as_blocks(blocks, suspects))
+    overlap = copies.overlap_of_each(text, decoded.text(train, DOCUMENT_END_CHAR), decoded.size)
+    return set(itertools.compress(suspects, overlap > MAX_OVERLAP))
 
 
 def split_for_resume(corpus: CorpusText, earlier: EarlierHeldOut) -> TextSplits:
@@ -144,10 +151,10 @@ def split_for_resume(corpus: CorpusText, earlier: EarlierHeldOut) -> TextSplits:
     decoded = corpus.decoded
     text = BlockText(decoded, cut_into_blocks(decoded, corpus.documents["train"]), earlier.respell)
     stride = choose_stride(earlier.byte_count, decoded.size)
-    indexes = {split: RunIndex(earlier.text(split), stride) for split in earlier.splits}
+    indexes = {split: ShingleIndex(earlier.text(split), stride) for split in earlier.splits}
     _require_same_corpus(corpus, earlier, indexes)
 
-    counts_in_earlier_train = count_runs(indexes, earlier.text("train"))
+    counts_in_earlier_train = count_shingles(indexes, earlier.text("train"))
     train = text.blocks
     overlap = {}
     for split, index in indexes.items():
@@ -161,7 +168,7 @@ def split_for_resume(corpus: CorpusText, earlier: EarlierHeldOut) -> TextSplits:
 
     named = {s: b for s, b in corpus.documents.items() if s not in ("train", *earlier.splits)}
     splits = _assemble(corpus, {"train": train} | named)
-    return dataclasses.replace(splits, overlap=splits.overlap | overlap, left_out_bytes=0)
+    return dataclasses.replace(splits, overlap=splits.overlap | overlap)
 
 
 def split_as_released(corpus: CorpusText) -> TextSplits:
@@ -180,11 +187,11 @@ def split_as_released(corpus: CorpusText) -> TextSplits:
 
 
 def _require_same_corpus(
-    corpus: CorpusText, earlier: EarlierHeldOut, indexes: Mapping[str, RunIndex]
+    corpus: CorpusText, earlier: EarlierHeldOut, indexes: Mapping[str, ShingleIndex]
 ) -> None:
     documents = np.concatenate(list(corpus.documents.values()))
     everything = corpus.decoded.text(documents, DOCUMENT_END_CHAR)
-    counts = count_runs(indexes, copies.respelt(everything, earlier.respell))
+    counts = count_shingles(indexes, copies.respelt(everything, earlier.respell))
     remaining = np.mean([index.overlap(counts[split]) for split, index in indexes.items()])
     if remaining < earlier.min_remaining:
         evidence = f": it has only {remaining:.0%} of the text that the run holds out"
@@ -193,24 +200,29 @@ def _require_same_corpus(
 
 def _without_copies_of_named(
     corpus: CorpusText, train: np.ndarray, named: Mapping[str, np.ndarray]
-) -> np.ndarray:
-    """Takes a held-out chapter out of the whole book that lies beside it."""
+) -> tuple[np.ndarray, list[Passage]]:
+    """Returns `train` without the passages that repeat the `named` splits, and those passages.
+
+    For example, a held-out chapter is taken out of the whole book that lies beside it.
+    """
+    removed = []
     decoded = corpus.decoded
     all_bytes = byte_count(train)
     for split, documents in named.items():
         text = BlockText(decoded, train)
         stride = choose_stride(byte_count(documents), all_bytes)
-        index = RunIndex(decoded.text(documents, DOCUMENT_END_CHAR), stride)
-        is_telling = copies.is_not_boilerplate(index.count_in(text.units()))
-        passages = copies.passages_that_repeat(text, index, is_telling, MAX_OVERLAP)
+        index = ShingleIndex(decoded.text(documents, DOCUMENT_END_CHAR), stride)
+        is_distinctive = copies.is_not_boilerplate(index.count_in(text.units()))
+        passages = copies.passages_that_repeat(text, index, is_distinctive, MAX_OVERLAP)
         train = copies.without(train, passages)
+        removed += passages
         if byte_count(train) < all_bytes / 2:
             raise UserError(
                 f"Most of the text that would be trained on is also in the {split} split,"
                 f" {corpus.files.describe(split)}. Choose the files with --files, or name the"
                 " training file train.txt to train on it all the same."
             )
-    return train
+    return train, removed
 
 
 def _by_split(blocks: np.ndarray, drawn: Sequence[HeldOutPassage]) -> dict[str, np.ndarray]:
@@ -231,9 +243,7 @@ def _assemble(
         for split in SPLITS
         if split in blocks
     }
-    all_bytes = sum(map(byte_count, corpus.documents.values()))
-    left_out_bytes = all_bytes - sum(map(byte_count, blocks.values()))
-    return TextSplits(corpus, ordered, overlap, drawn, left_out_bytes)
+    return TextSplits(corpus, ordered, overlap, drawn)
 
 
 def _overlap_with_train(decoded: DecodedText, blocks: Mapping[str, np.ndarray]) -> dict[str, float]:

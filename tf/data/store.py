@@ -2,7 +2,8 @@
 
 corpus-info.json, tfrecords/   NVIDIA's files, which only `prepare` writes
 txl-prepared/default.json      which ids those files describe
-txl-prepared/tokens-KEY/       a vocabulary and ids. KEY is a hash of the settings and the text
+txl-prepared/tokens-KEY/       a vocabulary and ids. KEY is a hash of the settings, the text and
+                               the formats that it is read in
 txl-prepared/records-KEY/      the records of those ids, while corpus-info.json describes others
 """
 
@@ -138,12 +139,13 @@ class Store:
         """Returns the digests of `files`, which are read only if no manifest has their stamp."""
         stamp = files.stamp()
         known = (ids.text for ids in self.all_ids if ids.text.stamp == stamp)
-        return next(known, None) or files.digests(stamp)
+        digests = next(known, None) or files.digests(stamp)
+        return digests._replace(formats=files.formats())
 
     def find(self, settings: IdSettings, text: TextDigests | None) -> PreparedIds | None:
         """Returns the intact ids that have these settings, and this `text` unless that is None."""
         for ids in self.all_ids:
-            is_of_the_text = text is None or ids.text.parts == text.parts
+            is_of_the_text = text is None or _content(ids.text) == _content(text)
             if ids.settings == settings and is_of_the_text and ids.is_intact:
                 return ids
         return None
@@ -198,8 +200,13 @@ class Store:
         log.info(message)
 
 
+def _content(text: TextDigests) -> tuple[dict[str, str], str]:
+    """Returns what must be equal for two sets of files to give the same documents."""
+    return text.parts, text.formats
+
+
 def _key(settings: IdSettings, text: TextDigests) -> str:
-    return digest([vars(settings), text.parts])
+    return digest([vars(settings), *_content(text)])
 
 
 def _default_note(prepared_folder: Path) -> dict[str, Any] | None:
@@ -214,5 +221,7 @@ def _other_info_path(flag: str, own_path: Path) -> Path | None:
     if not flag or absolute(flag).resolve() == own_path.resolve():
         return None
     if not absolute(flag).is_file():
-        raise UserError(f"--corpus_info_path names {absolute(flag)}, which is not a file.")
+        raise UserError(
+            f"--corpus_info_path names {absolute(flag)}, which is not a file. Check the path."
+        )
     return absolute(flag)

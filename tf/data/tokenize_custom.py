@@ -127,8 +127,8 @@ def _with_new_words(drafts: _Drafts, settings: IdSettings) -> tuple[Vocabulary, 
     counts[: len(special_tokens)] = 0
     if np.count_nonzero(counts == 1) > 0.6 * counts.sum() + 10:
         log.warning(
-            "Most of what lies between spaces in this text occurs only once, so words would teach"
-            " little. --tokenizer=char or --tokenizer=bpe suits it better."
+            "Most words of this text occur only once, so a model of words would learn little."
+            " --tokenizer=char or --tokenizer=bpe suits it better."
         )
     # Ties are in alphabetical order. As they first occur, rare words would spell out passages.
     frequent = by_falling_count(counts, settings.min_count or 1)
@@ -167,7 +167,8 @@ def _with_new_token_ids(drafts: _Drafts, settings: IdSettings) -> tuple[Vocabula
     size = settings.max_vocab or largest + 1
     if largest >= size:
         raise UserError(
-            f"The corpus has the id {largest}, so --max_vocab must be larger than that."
+            f"The corpus has the id {largest}, which --max_vocab={size} has no room for. Raise it"
+            f" to at least {largest + 1}, or leave it out."
         )
     tokens = [str(id) for id in range(size)]
     vocabulary = Vocabulary(
@@ -215,7 +216,10 @@ def numbering_for(vocabulary: Vocabulary, text_is_ids: bool, is_tokenized: bool)
     def id_of_number(word: str) -> int:
         """The ids come from the tokenizer that the vocabulary is, so they index its tokens."""
         if word != DOCUMENT_END_CHAR and int(word) >= len(vocabulary):
-            raise UserError(f"The corpus has the id {word}, in a vocabulary of {len(vocabulary)}.")
+            raise UserError(
+                f"The corpus has the id {word}, but the vocabulary has only {len(vocabulary):,}"
+                " tokens. Give --vocabulary the tokenizer that made these ids."
+            )
         return ids[word] if word == DOCUMENT_END_CHAR else int(word)
 
     if vocabulary.holds_ids:
@@ -244,9 +248,9 @@ def _grown(old: Vocabulary, text: TextSplits, settings: IdSettings) -> Vocabular
         new = _new_words(old, text, settings)
     if new:
         what = "characters" if old.kind == "char" else "words"
-        log.info(
-            f"Adding {len(new)} {'ids' if old.holds_ids else what} to the vocabulary's {len(old)}"
-        )
+        if old.holds_ids:
+            what = "ids"
+        log.info(f"Adding {len(new)} {what} to the vocabulary's {len(old)}")
     return old.extended(new)
 
 

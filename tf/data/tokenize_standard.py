@@ -77,7 +77,10 @@ def _write_drafts(
     def write_shard(number: int) -> int:
         split, file, path = shards[number]
         if not any(map(str.strip, read_text(file, encoding))):
-            raise UserError(f"The {split} split is empty: there is no text in {file}.")
+            raise UserError(
+                f"The {split} split is empty: there is no text in {file}. Copy or download"
+                " the data set again."
+            )
         sizes: list[int] = []
         write_draft(path, split, numbers(_measured(file, encoding, sizes), files.describe(split)))
         return sum(sizes)
@@ -122,6 +125,6 @@ def _cutoffs(settings: IdSettings, vocab_size: int) -> tuple[int, ...]:
     if usual and usual[-1] >= vocab_size:
         log.info(
             f"The cutoffs of {settings.dataset}, {list(usual)}, do not fit a vocabulary of"
-            f" {vocab_size}; those that fit are {list(cutoffs)}"
+            f" {vocab_size}; so it gets {list(cutoffs)}"
         )
     return cutoffs

@@ -48,7 +48,8 @@ def file_ids(
     The text is first spelt as the vocabulary's own corpus was.
     """
     if not (path.is_file() or path.is_dir()):
-        raise UserError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise UserError(f"{path} {problem}. Name a file or a folder of text.")
     if config.valid_files or config.test_files:
         raise UserError(f"All of {path} is scored. Leave --valid_files and --test_files out.")
     files, skipped = find_files(path, config.files, plain_text=bool(config.plain_text))

@@ -31,7 +31,7 @@ def _has_longer_documents(splits: TextSplits) -> bool:
 
 
 def _held_out_rows(splits: TextSplits) -> Iterator[list[str]]:
-    """Yields a row for each held-out passage, in the order in which SPLIT.txt has them."""
+    """Yields a row for each passage that train lacks. Those of a split are in SPLIT.txt's order."""
     decoded = splits.corpus.decoded
     reasons = {held.passage.start: "hash" for held in splits.drawn}
     for held in splits.drawn:
@@ -39,17 +39,16 @@ def _held_out_rows(splits: TextSplits) -> Iterator[list[str]]:
             name, first_line, last_line = _place(decoded, held.copy_of.start, held.copy_of.stop)
             reasons[held.passage.start] = f"repeats {name}, lines {first_line} to {last_line}"
     for split, blocks in splits.blocks.items():
-        for start, stop, *_ in as_tuples(blocks) if split != "train" else ():
-            name, first_line, last_line = _place(decoded, start, stop)
-            reason = reasons.get(start, "named split")
-            yield [
-                split,
-                guard_formula(name),
-                str(first_line),
-                str(last_line),
-                str(stop - start),
-                reason,
-            ]
+        if split != "train":
+            for start, stop, *_ in as_tuples(blocks):
+                yield _row(decoded, split, start, stop, reasons.get(start, "named split"))
+    for passage in splits.left_out:
+        yield _row(decoded, "none", passage.start, passage.stop, "repeats held-out text")
+
+
+def _row(decoded: DecodedText, split: str, start: int, stop: int, reason: str) -> list[str]:
+    name, first_line, last_line = _place(decoded, start, stop)
+    return [split, guard_formula(name), str(first_line), str(last_line), str(stop - start), reason]
 
 
 def _place(decoded: DecodedText, start: int, stop: int) -> tuple[str, int, int]:

@@ -128,7 +128,9 @@ class _RowScorer:
             require_known_ids(f"{row.context} {row.text}", self._vocabulary.ids, "The input")
             return row._replace(line_end="")  # Ids have no line ends, so a line is a document.
         if row.record and row.record.holds_ids:
-            raise UserError("The input is token ids, but the model reads text. Give it the text.")
+            raise UserError(
+                "The input is token ids, but the model reads text. Decode the ids to text first."
+            )
         return row
 
     def _score_rows(
@@ -163,7 +165,7 @@ class _RowScorer:
         """Logs the score of the whole input. `unit` says what a row is."""
         totals = self._totals
         if totals.rows_without_text:
-            log.info(f"No text, and so no score: {counted(totals.rows_without_text, unit)}")
+            log.info(f"{counted(totals.rows_without_text, unit)} had no text, and so got no score")
         if not totals.tokens:
             log.info("The input has no token to score")
             return

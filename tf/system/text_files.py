@@ -25,9 +25,15 @@ MAX_SCORED_LENGTH = 2**22  # Characters in a text to score.
 
 PARQUET = "a Parquet file"
 ZIP = "a zip archive"
-HOW_TO_CONVERT = (
-    "Unpack it, or save it as plain text, CSV, JSON Lines or Parquet, with that suffix."
-)
+HOW_TO_CONVERT = "Convert it to plain text, CSV, JSON Lines or Parquet, with that format's suffix."
+
+_TAR = "a tar archive"
+_OTHER_ARCHIVE = "a 7z, RAR or LZ4 archive"
+_SQLITE = "an SQLite database"
+_IMAGE = "an image"
+_PROGRAM = "a program"
+# No one expects a file in one of these formats to be read as a part of a corpus.
+FORMATS_WITHOUT_TEXT = (_SQLITE, _IMAGE, _PROGRAM)
 
 _BLOCK_BYTES = 2**16
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
@@ -36,14 +42,14 @@ _COMPRESSED_START = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
 _BINARY_FORMATS = {
     PARQUET: re.compile(rb"PAR1\x15"),
     ZIP: re.compile(rb"PK\x03\x04"),
-    "a tar archive": re.compile(rb".{257}ustar(?:\0| {2}\0)", re.DOTALL),
-    "a 7z, RAR or LZ4 archive": re.compile(rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18"),
+    _TAR: re.compile(rb".{257}ustar(?:\0| {2}\0)", re.DOTALL),
+    _OTHER_ARCHIVE: re.compile(rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18"),
     "a PDF file": re.compile(rb"%PDF-"),
     "an Excel, Word or RTF document": re.compile(rb"\xd0\xcf\x11\xe0|\{\\rtf1"),
-    "an SQLite database": re.compile(rb"SQLite format 3\0"),
+    _SQLITE: re.compile(rb"SQLite format 3\0"),
     "an Arrow file": re.compile(rb"ARROW1|\xff{4}"),
-    "an image": re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a"),
-    "a program": re.compile(rb"\x7fELF|\xcf\xfa\xed\xfe|\xca\xfe\xba\xbe|\0asm|!<arch>\n"),
+    _IMAGE: re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a"),
+    _PROGRAM: re.compile(rb"\x7fELF|\xcf\xfa\xed\xfe|\xca\xfe\xba\xbe|\0asm|!<arch>\n"),
 }
 # Control characters that only binary data has. IRC logs and manual pages use some of the others.
 _BINARY_CONTROLS = "\0\x05\x06\x10\x12\x14\x15\x17\x18\x19"
@@ -225,7 +231,10 @@ def read_text(file: TextFile, encoding_flag: str | None = None) -> Iterator[str]
     except UnicodeDecodeError as error:
         raise _undecodable(file, encoding, line, error) from None
     except UnicodeError as error:  # For example, UTF-16 that does not say which byte comes first.
-        raise UserError(f"Cannot read {file} with --encoding={encoding}: {error}.") from None
+        raise UserError(
+            f"Cannot read {file} with --encoding={encoding}: {error}. Name another encoding, such"
+            " as utf-16-le."
+        ) from None
 
 
 def read_whole_text(file: TextFile, encoding_flag: str | None = None) -> str:
@@ -241,6 +250,10 @@ def read_whole_text(file: TextFile, encoding_flag: str | None = None) -> str:
 def _require_text(file: TextFile, head: bytes, encoding_flag: str | None) -> None:
     """Refuses a binary file, and a file that `encoding_flag` would garble."""
     format_name = binary_format(head)
+    if format_name in (ZIP, _TAR, _OTHER_ARCHIVE):
+        raise UserError(
+            f"{file} is {format_name}, not text. Replace it by the files that it holds."
+        )
     if format_name:
         raise UserError(f"{file} is {format_name}, not text. {HOW_TO_CONVERT}")
     if encoding_flag and _would_garble_utf8(head, encoding_of(head, encoding_flag)):
@@ -256,8 +269,12 @@ def _require_text(file: TextFile, head: bytes, encoding_flag: str | None) -> Non
             f"{file} seems to be UTF-16 without a byte-order mark. Give --encoding={encoding}."
         )
     compression = _compression_of(file.name)
-    format_name = f"damaged {compression}" if compression else "a binary file"
-    raise UserError(f"{file} is {format_name}, not text. {HOW_TO_CONVERT}")
+    if compression:
+        raise UserError(
+            f"{file} is damaged {compression}, or what it holds is not text. Copy or download it"
+            " again, or leave it out."
+        )
+    raise UserError(f"{file} is a binary file, not text. {HOW_TO_CONVERT}")
 
 
 def is_binary(head: bytes, encoding_flag: str | None) -> bool:
@@ -346,4 +363,4 @@ def read_lines(file: TextFile, encoding_flag: str | None = None, *, limit: int) 
 
 
 def too_long(place: str, limit: int) -> UserError:
-    return UserError(f"{place} has more than {limit:,} characters. Cut it into shorter ones.")
+    return UserError(f"{place} has more than {limit:,} characters. Split it into shorter parts.")

@@ -39,7 +39,9 @@ class Subwords:
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{source} is not a valid tokenizer.json: {error}") from None
+            raise UserError(
+                f"{source} is not a valid tokenizer.json ({error}). Save the tokenizer again."
+            ) from None
         self.definition = definition
         settings = json.loads(definition)
         self._tokenizer.no_truncation()
@@ -96,7 +98,10 @@ class Subwords:
         try:
             return self._tokenizer.encode(line, add_special_tokens=False)
         except Exception as error:  # For example, its own vocabulary lacks its unknown token.
-            raise UserError(f"The tokenizer cannot read {line[:40]!r}: {error}") from None
+            raise UserError(
+                f"The tokenizer cannot read {line[:40]!r} ({error}). Give a tokenizer that has a"
+                " token for unknown text."
+            ) from None
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
         """Yields the ids of a long text. The end of a document gets the id after all others."""
@@ -237,7 +242,9 @@ def _word_edges(data: bytes) -> np.ndarray:
 def _in_id_order(ids: dict[str, int], source: str) -> list[str]:
     size = max(ids.values(), default=-1) + 1
     if not 0 < size <= MAX_VOCABULARY:
-        raise UserError(f"{source} must have 1 to {MAX_VOCABULARY:,} ids, not {size:,}.")
+        raise UserError(
+            f"{source} must have 1 to {MAX_VOCABULARY:,} ids, not {size:,}. Give another tokenizer."
+        )
     tokens = [f"<unused{id}>" for id in range(size)]
     for token, id in ids.items():
         tokens[id] = token

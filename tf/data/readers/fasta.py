@@ -27,21 +27,27 @@ def read(file: TextFile, options: ReadOptions) -> Iterator[Record]:
         if is_header:
             *without_sequence, header = group
             for number, line in without_sequence:
-                yield Record(number, None, {"name": line[1:].strip()})
+                yield _record(number, line, None)
         elif header:
             number, line = header
             header = None
-            yield Record(number, _joined(group), {"name": line[1:].strip()})
+            yield _record(number, line, _joined(group))
         else:
             raise UserError(
                 f"{file} is not FASTA, because it does not start with a header such as `>name`."
                 " To read it as it stands, give --plain_text."
             )
     if header:
-        yield Record(header[0], None, {"name": header[1][1:].strip()})
+        number, line = header
+        yield _record(number, line, None)
+
+
+def _record(number: int, header_line: str, sequence: Iterator[str] | None) -> Record:
+    return Record(number, sequence, {"name": header_line.removeprefix(">").strip()})
 
 
 def _joined(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
     """Yields a sequence in pieces, since a chromosome has hundreds of millions of letters."""
     remaining = (line for _, line in lines)
-    return iter(lambda: "".join(itertools.islice(remaining, _LINES_IN_A_PIECE)), "")
+    for first in remaining:
+        yield first + "".join(itertools.islice(remaining, _LINES_IN_A_PIECE))

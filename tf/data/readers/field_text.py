@@ -11,16 +11,20 @@ from .record import BadCell
 MISSING: Any = object()  # The value of a field that a record lacks. None is JSON's null.
 
 _MAX_DEPTH = 12
+_MAX_LISTED_CHARACTERS = 200
 # The keys under which a turn of a chat has its reasoning, and what it says.
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CONTENT_KEYS = ("content", "value", "text")
 
 
 def listed(names: Iterable[str]) -> str:
-    """Returns up to 30 names, quoted, for a message."""
-    quoted = [f"{name!r:.60}" for name in dict.fromkeys(names)]
-    if len(quoted) > 30:
-        quoted[30:] = ["..."]
+    """Returns the first of `names`, quoted, as a list that is short enough for a message."""
+    quoted: list[str] = []
+    for name in dict.fromkeys(names):
+        if sum(map(len, quoted)) > _MAX_LISTED_CHARACTERS:
+            quoted.append("...")
+            break
+        quoted.append(f"{name!r:.60}")
     return ", ".join(quoted) or "none"
 
 
@@ -95,7 +99,10 @@ def text_of_fields(
         require_whole_characters(text, place)
         texts.append(text)
     if id_count and id_count < sum(map(bool, texts)):
-        raise UserError(f"{place} has both token ids and text in {listed(paths)}. Name one kind.")
+        raise UserError(
+            f"{place} has both token ids and text in {listed(paths)}. Give --text_field only"
+            " columns of one kind."
+        )
     return ("\n".join(filter(None, texts)) if texts else None), id_count > 0
 
 

@@ -20,8 +20,14 @@ class ReadOptions(NamedTuple):
 class Record(NamedTuple):
     """One unit of a file, which is one document unless a flag cuts or joins the records.
 
+    Training shuffles documents, and ends each with the end-of-document token. So a record should be
+    a text that stands alone: all the subtitles of a film, and not each subtitle.
+
     Most readers give `line` and `text`. A table's reader gives `fields` in place of `text`, and
     text_column.py then finds the text among them.
+
+    splits.tsv says which lines of a file are held out. If a reader keeps every line end, it sets
+    `is_verbatim`, and those lines are exact. Otherwise all passages of a record get its `line`.
     """
 
     line: int  # Where it starts in the file, from 1. In a binary format, the number of the row.
@@ -29,7 +35,7 @@ class Record(NamedTuple):
     fields: Mapping[str, Any] | None = None  # Values by the name of their column.
     source: Any = None  # The row as it stands in the file, which `score --output` copies.
     holds_ids: bool = False  # The text is token ids, as `ids_as_text` writes them.
-    is_verbatim: bool = False  # The lines of the text are the lines of the file.
+    is_verbatim: bool = False  # Each line of the text is the next line of the file.
 
 
 class BadCell(NamedTuple):

@@ -31,7 +31,8 @@ class RecordReader:
     """Reads the `files` of one corpus, as the flags in `config` say.
 
     `other_columns` maps further flags to the columns that they name, which every table must have.
-    `limit` is the most characters in a row. `columns_used` gathers the text's columns.
+    `limit` is the most characters in a row. `earlier_columns` are those that a resumed run has read
+    so far. `columns_used` and `has_found_separator` tell the caller which flags have applied.
     """
 
     def __init__(
@@ -41,11 +42,14 @@ class RecordReader:
         *,
         usual_names: Sequence[str] = text_column.USUAL_NAMES,
         other_columns: dict[str, Sequence[str]] | None = None,
+        earlier_columns: Sequence[str] = (),
         limit: int = MAX_RECORD_LENGTH,
     ) -> None:
         self.config = config
         self.columns_used: dict[str, None] = {}
+        self.has_found_separator = False
         self._files = files
+        self._earlier_columns = earlier_columns
         self._usual_names = usual_names
         self._other_columns = {"--group_by": config.group_by or (), **(other_columns or {})}
         other_fields = tuple(itertools.chain(*self._other_columns.values()))
@@ -121,11 +125,15 @@ class RecordReader:
                 # Tables that the user has picked may each have a column of their own.
                 column = self._largest_column_of([file]) if self.config.files else None
         if column is None:
-            raise text_column.missing_column(first_rows, "text", "--text_field", source)
+            raise text_column.unclear_column(first_rows, source)
         return [column]
 
     @functools.cached_property
     def _largest_column(self) -> str | None:
+        # Text that is added to a run's corpus must not change which of its columns is read.
+        earlier = [name for name in self._earlier_columns if name.lower() not in self._usual_names]
+        if len(earlier) == 1:
+            return earlier[0]
         table_bytes = sum(file.size for file in self._tables)
         if table_bytes < _MOSTLY_TABLES * sum(file.size for file in self._files):
             return None
@@ -150,8 +158,8 @@ class RecordReader:
         if is_required and value_at(record.fields, columns[0], place) is MISSING:
             raise UserError(
                 f"{place} has no field {columns[0]!r}; it has {listed(record.fields)}. Name another"
-                f" with --text_field, or give --text_field={columns[0]!r} to take such a record for"
-                " empty."
+                f" field with --text_field, or give --text_field={columns[0]!r} to treat such"
+                " records as empty."
             )
         if text and len(text) > self.options.limit:
             raise too_long(place, self.options.limit)

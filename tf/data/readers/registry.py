@@ -1,7 +1,13 @@
 """The formats that can be read. A file's suffix picks one, and any other file is plain text.
 
-To add a format, write a module with a function `read` (record.py says what that yields, and
-fasta.py is a short example), and add a line to `FORMATS`. Every command then reads it.
+To add a format:
+
+1. Write a module with a function `read`. record.py says what it yields, and notebook.py is a short
+   example.
+2. Add a line to `FORMATS` below, and a row to the table of formats in the manual.
+
+Every command then reads the format. A corpus whose files were read as plain text before is prepared
+again, though a model keeps the ids that it was trained on.
 """
 
 import re

@@ -75,17 +75,30 @@ def require_column(rows: Rows, path: str, flag: str, source: str) -> str:
 
 
 def missing_column(rows: Rows, path: str, flag: str, source: str) -> UserError:
-    """Returns the error that lists a table's columns, and asks the user to name one."""
-    sizes: collections.Counter[str] = collections.Counter()
+    """Returns the error for a column that `flag` names and the table lacks."""
+    columns = listed([*_columns_of(rows), *_letters_by_column(rows)])
+    return UserError(f"{source} has no column {path!r}; it has {columns}. Name one with {flag}.")
+
+
+def unclear_column(rows: Rows, source: str) -> UserError:
+    """Returns the error that asks the user which column of a table holds the text."""
+    letters = _letters_by_column(rows)
+    columns = listed([*_columns_of(rows), *letters])
+    likeliest = max(letters, key=letters.__getitem__, default="NAME")
+    return UserError(
+        f"It is not clear which column of {source} holds the text; it has {columns}. Name the"
+        f" column, as in --text_field={likeliest!r}, and repeat the flag to join several. Or give"
+        " --plain_text to read the file as it stands."
+    )
+
+
+def _letters_by_column(rows: Rows) -> dict[str, int]:
+    """Counts the letters in each column, nested ones included. A column of numbers has none."""
+    letters: dict[str, int] = collections.defaultdict(int)
     for row in rows:
-        for leaf_path, text in leaves(row):
-            sizes[leaf_path] += len(text)
-    advice = f"Name one with {flag}"
-    if flag == "--text_field":
-        advice += "".join(f", such as {flag}={largest!r}" for largest, _ in sizes.most_common(1))
-        advice += ", or repeat the flag to join several. --plain_text reads the file as it stands"
-    columns = listed([*_columns_of(rows), *sizes])
-    return UserError(f"{source} has no column {path!r}; it has {columns}. {advice}.")
+        for path, text in leaves(row):
+            letters[path] += sum(map(str.isalpha, text))
+    return letters
 
 
 def _columns_of(rows: Rows) -> list[str]:
