@@ -160,8 +160,8 @@ def prepare(
             store.set_default(default, store.info_of(ids).with_cutoffs(config.cutoffs))
         else:
             log.info(
-                "The corpus keeps its default ids. To use the new ones, give later commands the"
-                " same flags"
+                "The corpus keeps the tokenization that it was first prepared with. To use this"
+                " one, give later commands the same flags."
             )
         for shape, epochs in epochs_of.items():
             records.write(folders, shape, epochs, processes=wanted.num_procs)

@@ -61,13 +61,13 @@ def test_its_samples_are_from_the_text(report):
 
 
 def test_it_gives_the_size_and_the_overlap_of_each_split(report):
-    assert re.search(r"train +[\d.]+ KB +9\d%\n  valid +[\d.]+ KB .* overlap +0% +drawn", report)
+    assert re.search(r"train +[\d.]+ KB +9\d%\n  valid +[\d.]+ KB .* overlap +0% +held", report)
 
 
 def test_it_names_the_column_and_counts_the_documents(tmp_path):
     report = preview(write_files(tmp_path, {"a.csv": as_csv([("id", "body"), *enumerate(POSTS)])}))
     assert "600 documents" in report
-    assert "their column 'body'" in report
+    assert "the column 'body'" in report
 
 
 def test_a_users_control_characters_are_shown_escaped(tmp_path):

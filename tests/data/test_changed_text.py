@@ -284,7 +284,7 @@ def test_stored_ids_are_used_when_the_text_is_gone(folder, corpus, model):
 
 @pytest.mark.parametrize("flag", [{"tokenizer": "char"}, {"max_vocab": 300}], ids=str)
 def test_a_flag_for_other_tokens_than_the_models_is_refused(folder, model, flag):
-    with pytest.raises(UserError, match="The model fixes the tokens"):
+    with pytest.raises(UserError, match=r"The model has a vocabulary .* which fixes the tokens"):
         open_corpus(folder, **model, **flag)
 
 

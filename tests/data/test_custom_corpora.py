@@ -139,12 +139,12 @@ def test_words_are_cut_and_spaced_as_in_their_corpus(tmp_path, line, flags):
     ids = prepared.vocabulary.lookup(line)
     assert [prepared.vocabulary.tokens[id] for id in ids] == line.split()
     assert decode(prepared.vocabulary, ids) == line
-    assert prepared.vocabulary.public_order == ("as custom" in prepared.log)
+    assert prepared.vocabulary.public_order == ("as the data set" not in prepared.log)
 
 
 def test_wikitext_in_three_files_gets_the_originals_ids(tmp_path):
     prepared = Prepared(write_miniature("wt103", tmp_path))
-    assert "as wt103" in prepared.log and prepared.vocabulary.style == "wikitext"
+    assert "as the data set wt103" in prepared.log and prepared.vocabulary.style == "wikitext"
     assert prepared.tokens("train").count("<eos>") == 400 and prepared.vocabulary.unk_id != 1
 
 
@@ -391,4 +391,4 @@ def test_a_run_logs_three_lines_on_its_corpus(tmp_path, caplog):
         "Corpus: 1 file, .* 300 documents from the column 'body'; 1 file skipped", corpus
     )
     assert re.match(r"Tokens: train [\d,]+, valid [\d,]+ \(0% overlap\), test", tokens)
-    assert sample.removeprefix("Sample: '")[:30] in rows
+    assert sample.removeprefix("A sample of the corpus: '")[:30] in rows

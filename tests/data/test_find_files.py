@@ -203,7 +203,7 @@ def test_answering_the_question_about_a_table_loses_no_plain_text_beside_it(tmp_
 
 def test_text_field_is_refused_if_no_table_has_the_column(tmp_path):
     write_files(tmp_path, {"posts.txt": POSTS, "source.json": '{"site": "a forum"}'})
-    with pytest.raises(UserError, match=r"No table .* has the column 'body'.*--files='\*.txt'"):
+    with pytest.raises(UserError, match=r"No CSV, .* has the column 'body'.*--files='\*.txt'"):
         read(tmp_path, text_field=("body",))
     assert len(documents(tmp_path, text_field=("body",), files=("*.txt",))) == 3000
 

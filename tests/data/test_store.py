@@ -118,7 +118,7 @@ def test_ids_are_written_once_and_never_edited(book):
     again = Prepared(book, tokenizer="word", **TRAIN)
     assert again.folder == folder and "Preparing" not in again.log
     book.write_text(TEXT + "more\n", encoding="utf-8")
-    assert "again, as its text has changed" in Prepared(book).log
+    assert "again, because its text has changed" in Prepared(book).log
     assert not list(book.parent.glob("*/tfrecords/*"))
     assert {path: path.stat().st_ctime_ns for path in before} == before
 

@@ -274,7 +274,7 @@ def test_a_folder_can_become_a_table(score, tmp_path):
 
 def test_a_small_table_in_a_folder_is_left_out(score, tmp_path):
     write_files(tmp_path / "texts", FOLDER | {"index.csv": "id,text\n"})
-    assert "index.csv, which is a table" in score("texts", None).stderr
+    assert "index.csv, which is a CSV" in score("texts", None).stderr
 
 
 @pytest.mark.parametrize("answer", ["--plain_text", "--documents=files"])
@@ -297,7 +297,7 @@ def test_a_scored_table_agrees_with_itself(score, header, flags):
     cells = ["@dog ran", "- the cat\r\n\r\nsat on\rthe mat", "'=a dog", "\r\nHello", "-1.5", "'a"]
     content = as_csv([*header, *enumerate(cells)])
     result = score("a.csv", content, "--per_word", "--output=b.csv", *flags)
-    assert "apostrophe before 4 cells" in result.stderr
+    assert "4 cells for a formula" in result.stderr
     score("b.csv", None, "--per_word", "--output=c.csv", *flags)
     column = "body" if header else "2"
     first = read_csv("b.csv")

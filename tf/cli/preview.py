@@ -126,7 +126,7 @@ def _documents(corpus: CorpusText) -> Iterator[str]:
         line += f", of {readable_size(corpus.decoded.size // count)} on average"
     yield f"{line}."
     if corpus.columns:
-        yield f"The text of tables is read from their column {listed(corpus.columns)}."
+        yield f"The text is read from the column {listed(corpus.columns)}."
     if corpus.holds_ids:
         yield "The documents are token ids, which keep their numbers."
     if corpus.sorted_lists:
@@ -142,7 +142,7 @@ def _splits(splits: TextSplits) -> Iterator[str]:
         size = splits.byte_count(split)
         line = f"  {split:5} {readable_size(size):>10} {percent(size / total):>5}"
         if split != "train":
-            source = some_names(files.parts[split], 3) if split in files.parts else "drawn by hash"
+            source = some_names(files.parts.get(split, ()), 3) or "held out at random, by hash"
             line += f"  overlap {percent(splits.overlap[split]):>4}  {source}"
         yield line
     if "test" not in splits.blocks:

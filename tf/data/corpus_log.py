@@ -29,7 +29,7 @@ def _log_summary(ids: PreparedIds, summary: CorpusSummary) -> None:
             details.append(f"{percent(ids.overlap[split])} overlap")
         sizes.append(f"{split} {info.tokens:,}" + (f" ({', '.join(details)})" if details else ""))
     log.info(f"Tokens: {', '.join(sizes)}.")
-    log.info(f"Sample: {summary.sample!r}")
+    log.info(f"A sample of the corpus: {summary.sample!r}")
     for warning in summary.warnings:
         log.warning(warning)
     if ids.overlap.get("valid", 0) >= MAX_OVERLAP:

@@ -6,7 +6,9 @@ shorter than a shingle is compared whole. The overlap is the fraction of the hel
 in a shingle which the training text has.
 
 Only a sample of the shingles is used in a large text. A shingle's own first bytes decide whether it
-is in the sample, so a shingle that is sampled in one text is also sampled in the other.
+is in the sample, so a shingle that is sampled in one text is also sampled in the other. The sample
+finds any repeated passage of a few sentences, but misses some repeats that are only just as long as
+a shingle. So where a text has many stock phrases, the overlap comes out a few points too low.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

@@ -174,8 +174,8 @@ def _require_flags_applied(reader: RecordReader, path: Path) -> None:
         )
     if config.text_field and not reader.columns_used:
         raise UserError(
-            f"No table in {path} has the column {config.text_field[0]!r}. Check --text_field. If"
-            " the tables have a suffix such as .txt, choose them, as in --files='*.txt'."
+            f"No CSV, JSON or Parquet file in {path} has the column {config.text_field[0]!r}. Check"
+            " --text_field. If such files have another suffix, choose them, as in --files='*.txt'."
         )
 
 

@@ -206,7 +206,7 @@ class RecordStore:
         with contextlib.suppress(UserError):
             found = self._open(folders, shape)
             if found and (self.is_sharded(shape) or found.passes == epochs):
-                log.info(f"Keeping the records {name}, which hold these ids already")
+                log.info(f"The records {name} are up to date.")
                 return False
         raise UserError(
             f"{folders.record_files(name)[0]} was written by another program, and differs from"
@@ -224,7 +224,8 @@ class RecordStore:
         if needed > free:
             raise UserError(
                 f"The {shape.split} records need over {needed / 1e9:.1f} GB, and {disk} has"
-                f" {free / 1e9:.1f} GB free. Make room, or lower --num_passes or --num_shuffle."
+                f" {free / 1e9:.1f} GB free. Free some space, or lower --num_passes or"
+                " --num_shuffle."
             )
 
     def write(

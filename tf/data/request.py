@@ -74,9 +74,10 @@ class CorpusRequest:
         vocabulary = self.model.vocabulary if self.model else named
         conflict = vocabulary and self._flag_that_contradicts(vocabulary, named)
         if vocabulary and conflict:
+            owner = "The model has" if self.model else "--vocabulary names"
             raise UserError(
-                f"{'The model' if self.model else '--vocabulary'} fixes the tokens, of kind"
-                f" {vocabulary.kind}. Leave out --{conflict}."
+                f"{owner} a vocabulary of kind {vocabulary.kind}, which fixes the tokens. Leave"
+                f" --{conflict} out."
             )
         return vocabulary
 

@@ -242,7 +242,7 @@ def _folder(
 ) -> ScoredInput:
     if options.context_field or options.rows_are_words:
         flag = "--context_field" if options.context_field else "--word_rows"
-        raise UserError(f"{flag} needs one table, and {name} has several files. Name one of them.")
+        raise UserError(f"{flag} needs one file, and {name} has several. Name one of them.")
     if not config.defines_documents:
         files = _without_tables(files, name, config)
     if not files:
@@ -264,7 +264,7 @@ def _folder(
 
 def _without_tables(files: Sequence[TextFile], name: str, config: CorpusConfig) -> list[TextFile]:
     """A table may be one text or many, so it is read only if a flag says which."""
-    how = "Name one table, or give --documents=files to score the text of each as a whole."
+    how = "Name one file, or give --documents=files to score the text of each as a whole."
     if config.text_field:
         raise UserError(f"The files of {name} are read whole, so --text_field cannot apply. {how}")
     plain_text = bool(config.plain_text)
@@ -275,9 +275,9 @@ def _without_tables(files: Sequence[TextFile], name: str, config: CorpusConfig) 
         (tables if is_table else texts).append(file)
     if sum(file.size for file in tables) > sum(file.size for file in texts):
         raise UserError(
-            f"{name} is mostly tables, such as {tables[0].name}. {how} With --plain_text, each is"
-            " scored as it stands."
+            f"{name} is mostly CSV, JSON or Parquet files, such as {tables[0].name}. {how} With"
+            " --plain_text, each is scored as it stands."
         )
     for file in tables:
-        log.info(f"Left out {file}, which is a table")
+        log.info(f"Left out {file}, which is a CSV, JSON or Parquet file")
     return texts

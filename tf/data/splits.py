@@ -106,7 +106,7 @@ def _with_drawn_splits(
     size = train["size"].sum()
     too_short = UserError(
         f"{files.describe('train')} has only {size} bytes of text, too few to split. Give a"
-        " longer text."
+        " longer text, or name the splits train.txt and valid.txt."
     )
     if size < _MIN_TEXT_SIZE or len(train) <= len(files.splits_to_draw):
         raise too_short

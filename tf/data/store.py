@@ -178,7 +178,7 @@ class Store:
         self, settings: IdSettings, text: TextDigests, write: Callable[[Path], Tokenized]
     ) -> PreparedIds:
         """Makes ids for a command that only reads. They live on only as open files."""
-        log.info(f"Reading {self.text_path} as {settings.dataset}")
+        log.info(f"Reading {self._description(settings)}")
         folder = Path(tempfile.mkdtemp())
         # Windows cannot delete an open file. There this does it at exit, after the files' own
         # finalizers have closed them, since those are younger.
@@ -191,10 +191,15 @@ class Store:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _description(self, settings: IdSettings) -> str:
+        if settings.is_custom:
+            return str(self.text_path)
+        return f"{self.text_path} as the data set {settings.dataset}"
+
     def _announce(self, settings: IdSettings, target: Path) -> None:
-        message = f"Preparing {self.text_path} as {settings.dataset}"
+        message = f"Preparing {self._description(settings)}"
         if any(ids.settings == settings and ids.folder != target for ids in self.all_ids):
-            message += " again, as its text has changed"
+            message += " again, because its text has changed"
         if self.is_read_only:
             message += f" (it is read-only, so into {self.output.root})"
         log.info(message)

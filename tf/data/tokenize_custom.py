@@ -250,7 +250,7 @@ def _grown(old: Vocabulary, text: TextSplits, settings: IdSettings) -> Vocabular
         what = "characters" if old.kind == "char" else "words"
         if old.holds_ids:
             what = "ids"
-        log.info(f"Adding {len(new)} {what} to the vocabulary's {len(old)}")
+        log.info(f"Adding {len(new)} {what} to the vocabulary, which had {len(old)}.")
     return old.extended(new)
 
 

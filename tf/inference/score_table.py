@@ -102,8 +102,8 @@ def _write_csv(
             writer.writerow([*own, *map(cells.format, new.values())])
     if cells.guarded:
         log.info(
-            f"Put an apostrophe before {counted(cells.guarded, 'cell')} that a spreadsheet would"
-            " calculate. It is taken off when this file is read again"
+            f"A spreadsheet would take {counted(cells.guarded, 'cell')} for a formula, so an"
+            " apostrophe was put in front. It is removed when this file is read again."
         )
 
 

@@ -75,7 +75,7 @@ class RecordReader:
         if flags and not file_format.is_table:
             raise UserError(
                 f"{flags[0]} names no column of {file}, which is {file_format.name}. Leave the flag"
-                " out, or give a table."
+                " out, or give a CSV, JSON or Parquet file."
             )
         return file_format
 

@@ -92,7 +92,7 @@ def format_of(
         return JSON if _STARTS_LIKE_JSON.match(start) else CSV
     if names_text:
         raise UserError(
-            f"{file} starts like a table, but has no table's suffix. Read its column of text, as"
-            " with --text_field=text, or all of it with --plain_text."
+            f"{file} starts like a CSV or JSON file, but has another suffix. Give --text_field=text"
+            " to read its column of text, or --plain_text to read all of it."
         )
     return PLAIN_TEXT
