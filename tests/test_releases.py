@@ -42,7 +42,7 @@ def expected(release, tmp_path, monkeypatch):
 @pytest.mark.parametrize("release", MODELS)
 def test_every_released_flag_is_listed_and_parses(expected):
     for command, names in expected["flags"].items():
-        listed = run_here(*command.split(), "--help").stdout
+        listed = run_here(*command.split(), "--helpfull").stdout
         assert set(names) <= set(re.findall(r"^  --(?:\[no\])?(\w+)", listed, re.M)), command
         # Flags are read in order, so the last is reached only if all the others parse.
         flags = [f"--{name}=1" for name in names]

@@ -47,4 +47,4 @@ def _log_plan(flags: Mapping[str, Any], chosen: Mapping[str, Any], tokens: Token
     log.info(f"Plan for {length}: {', '.join(parts)}, and a vocabulary of {vocabulary}.")
 
     tokens_per_step = flags["train_batch_size"] * flags["tgt_len"]
-    log.info(f"Corpus: about {tokens.count:,} tokens. Batch: {tokens_per_step:,} tokens per step.")
+    log.info(f"Batch: {tokens_per_step:,} tokens per step.")

@@ -182,7 +182,7 @@ class _Planner:
 
         # In evaluation, every token sees as far back as the last token of a segment in training.
         reach = self.flags["tgt_len"] + self.flags["mem_len"]
-        tgt_len = self.chosen.get("eval_tgt_len") or min(self.flags["tgt_len"], 64)
+        tgt_len = self.chosen.get("eval_tgt_len") or min(reach, 64)
         context = ContextConfig(tgt_len, mem_len=reach, same_length=True, clamp_len=reach)
 
         interval = self.choose("eval_interval", math.ceil(steps / VALIDATIONS))
@@ -284,6 +284,8 @@ class _Planner:
 
 def _segment_length(d_model: int) -> int:
     """A narrow model makes no use of a long context, and learns more from many short sequences."""
+    if d_model < 96:
+        return 16
     if d_model < 128:
         return 32
     return 64 if d_model < 384 else 128
