@@ -39,7 +39,7 @@ find_model() {
 }
 
 evaluate() {
-    local flags=("${base[@]}") previous='' word
+    local flags=("${base[@]}" --verbose) previous='' word
     [[ " $*" == *" --input"* ]] || flags+=(--eval_split=test)
     for word in "$@"; do
         if [[ $previous =~ ^--(model_dir|eval_ckpt_path)$ ]]; then

@@ -27,7 +27,7 @@ import difflib
 import importlib
 import itertools
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,8 +35,7 @@ import numpy as np
 from absl import flags as absl_flags
 
 from .cli import evaluate as eval_command
-from .cli import original
-from .cli.help_text import flag_listing
+from .cli import help_text, original
 from .config.command_settings import CommandSettings, EvalSettings, RunSettings
 from .config.fields import FlagValues
 from .config.model_options import ContextConfig
@@ -50,7 +49,7 @@ from .inference.evaluation import evaluate_batches, explaining_out_of_memory
 from .inference.evaluation_log import EvaluationLog, log_evaluation_setup
 from .inference.runner import Runner, RunnerConfig
 from .system import exit_status, startup
-from .system.console import start_logging
+from .system.console import ending_line_on_ctrl_c, start_logging
 from .system.errors import UserError
 from .training import start
 
@@ -65,8 +64,8 @@ if TYPE_CHECKING:
 # 1. The flags
 #
 # Each flag is one field of a dataclass in config/: the model's in model_options.py, and those of
-# training in training_options.py. A new field of `ModelConfig` is all that a new flag of the model
-# needs. It is parsed here, stored in model.json, and reaches model.py as `config.NAME`.
+# training in training_options.py. The docstring of `ModelConfig` lists the steps that add a flag
+# to the model. After any change to a flag, run docs/flag_reference.py.
 
 
 def parse_flags(
@@ -167,7 +166,7 @@ def train(settings: RunSettings) -> int:
 
     With --ranks=N, this process only starts N others, which each call `train_on_this_rank`.
     """
-    start_logging(quiet=placement().rank > 0)
+    start.start_log_of_run(settings)
     status_of_ranks = start.launch_ranks(settings)
     return train_on_this_rank(settings) if status_of_ranks is None else status_of_ranks
 
@@ -232,7 +231,7 @@ def training_loop(
 
     if is_finished():
         return 0
-    with StopSignals(trainer.backend) as signals, monitor:
+    with StopSignals(trainer.backend, monitor.note_stop_signal) as signals, monitor:
         for micro_batches, upcoming in inputs:
             with monitor.timing_step(micro_batches):
                 trainer.train_step(micro_batches, upcoming)
@@ -295,6 +294,7 @@ def evaluate(settings: EvalSettings, *, after_training: bool = False) -> int:
     """Measures a checkpoint's loss, speed and latency, on rank 0. Returns the exit status."""
     if placement().rank > 0:
         return exit_status.SUCCESS
+    start_logging(verbose=settings.report.verbose)
     data = eval_command.data_to_evaluate(settings)  # A split of the corpus, or all of --input.
     model = eval_command.model_to_evaluate(settings, data.corpus)
     context = eval_command.context_to_evaluate(settings, model.description.context)
@@ -340,64 +340,96 @@ class Command(NamedTuple):
         function: Callable[..., int | None] = getattr(module, self.function)
         return function
 
+    def settings_class(self) -> type[CommandSettings] | None:
+        """Returns None for a command that passes its flags on to another program."""
+        return typing.get_type_hints(self.load()).get("settings")
+
 
 COMMANDS = {
-    "prepare": Command("cli.prepare", "prepare", "Turn text into a vocabulary and tfrecords."),
-    "preview": Command("cli.preview", "preview", "Show how a corpus would be read and split."),
     "train": Command("main", "train", "Train a model, or resume the run in --model_dir."),
-    "eval": Command("main", "evaluate", "Measure a checkpoint's perplexity, speed and latency."),
+    "eval": Command("main", "evaluate", "Measure how well a model predicts held-out text."),
+    "generate": Command("cli.generate", "generate", "Write text that continues a prompt."),
     "score": Command("cli.score", "score", "Print the log-probability of each line or record."),
-    "generate": Command("cli.generate", "generate", "Continue a prompt."),
     "info": Command("cli.info", "info", "Describe a model, or compare runs.", "[FOLDER ...]"),
+    "preview": Command("cli.preview", "preview", "Show how a corpus would be read and split."),
+    "prepare": Command("cli.prepare", "prepare", "Turn text into a vocabulary and tfrecords."),
     "share": Command("cli.share", "share", "Write a model folder that can be published."),
-    "export": Command("cli.export", "export", "Write a SavedModel, or a model for ONNX Runtime."),
+    "export": Command("cli.export", "export", "Write a SavedModel, or ONNX files with a web page."),
     "import": Command("cli.import_model", "import_model", "Import a Hugging Face model.", "MODEL"),
     "harness": Command("cli.run_harness", "forward", "Run lm-evaluation-harness on a model."),
-    "average": Command("cli.average", "average", "Average checkpoints.", "[CHECKPOINT ...]"),
+    "average": Command(
+        "cli.average", "average", "Average the weights of checkpoints.", "[CHECKPOINT ...]"
+    ),
 }
-_HELP_FLAGS = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
+_FULL_HELP = "--helpfull"
+_HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", _FULL_HELP}
 
 
-def _run_command_line(argv: Sequence[str]) -> int | None:
+@ending_line_on_ctrl_c()
+def _run_command_line(argv: Sequence[str], is_script: bool) -> int | None:
+    wants_help = bool(_HELP_FLAGS.intersection(argv))
     if not argv or argv[0].startswith("-"):
+        if wants_help:
+            return _print_help(_program_help(is_script=is_script, is_full=_FULL_HELP in argv))
         return _run_nvidias_command_line(argv)
     name, *argv = argv
     if name == start.RANK_COMMAND:
-        start_logging(quiet=placement().rank > 0)
-        return train_on_this_rank(start.settings_of_rank(Path(*argv)))
-    if name not in COMMANDS:
-        similar = difflib.get_close_matches(name, COMMANDS, n=1)
-        advice = f"Did you mean {similar[0]}?" if similar else f"Use {', '.join(COMMANDS)}."
-        raise UserError(f"Unknown command {name!r}. {advice}")
+        settings = start.settings_of_rank(Path(*argv))
+        start.start_log_of_run(settings)
+        return train_on_this_rank(settings)
 
-    command = COMMANDS[name]
-    function = command.load()
-    if name == "harness":  # Its flags are those of another program.
-        return function(argv)
-    settings_class = typing.get_type_hints(function)["settings"]
-    if _HELP_FLAGS.intersection(argv):
-        return _print_help(f"{name} [FLAGS] {command.arguments}", command.summary, settings_class)
+    command = _find_command(name)
+    settings_class = command.settings_class()
+    if wants_help:
+        _print_help(_command_help(name, is_full=_FULL_HELP in argv))
+        # The other program of such a command lists its own flags.
+        return command.load()(["--help"]) if settings_class is None else exit_status.SUCCESS
+    if settings_class is None:
+        return command.load()(argv)
     given, arguments = parse_flags(settings_class, argv)
     if not command.arguments:
         _refuse_arguments(arguments)
-    return function(resolve(settings_class, given, arguments))
+    return command.load()(resolve(settings_class, given, arguments))
 
 
 def _run_nvidias_command_line(argv: Sequence[str]) -> int:
-    if _HELP_FLAGS.intersection(argv):
-        lines = [
-            "Commands (each has its own --help; without one, --do_train and --do_eval decide):"
-        ]
-        lines += [f"  {name:10}{command.summary}" for name, command in COMMANDS.items()]
-        return _print_help("[COMMAND] [FLAGS]", "\n".join(lines), original.OriginalSettings)
     given, arguments = parse_flags(original.OriginalSettings, argv)
     _refuse_arguments(arguments)
     return train_and_evaluate(given)
 
 
-def _print_help(usage: str, summary: str, settings_class: type[CommandSettings]) -> int:
-    print(f"Usage: transformer-xl {usage.rstrip()}\n\n{summary}")
-    print("\n".join(flag_listing(settings_class)))
+def _find_command(name: str) -> Command:
+    if name not in COMMANDS:
+        similar = difflib.get_close_matches(name, COMMANDS, n=1)
+        advice = f"Did you mean {similar[0]}?" if similar else "--help lists the commands."
+        raise UserError(f"Unknown command {name!r}. {advice}")
+    return COMMANDS[name]
+
+
+def _program_help(*, is_script: bool, is_full: bool) -> Iterator[str]:
+    summaries = {name: command.summary for name, command in COMMANDS.items()}
+    if is_script or is_full:
+        yield from help_text.nvidias_help(summaries, original.OriginalSettings)
+    else:
+        yield from help_text.overview(summaries)
+    if is_full:
+        for name in COMMANDS:
+            yield "\n"
+            yield from _command_help(name, is_full=True)
+
+
+def _command_help(name: str, *, is_full: bool) -> Iterator[str]:
+    command = COMMANDS[name]
+    yield from help_text.introduction(name, command.summary, command.arguments)
+    settings_class = command.settings_class()
+    if settings_class and is_full:
+        yield from help_text.all_flags(settings_class)
+    elif settings_class:
+        yield from help_text.common_flags(name, settings_class)
+
+
+def _print_help(paragraphs: Iterable[str]) -> int:
+    print("\n".join(paragraphs))
     return exit_status.SUCCESS
 
 
@@ -409,15 +441,19 @@ def _refuse_arguments(arguments: Sequence[str]) -> None:
         )
 
 
-def run(argv: Sequence[str]) -> int:
-    """Runs one command line, and returns its exit status. Bad input becomes a short message."""
+def run(argv: Sequence[str], *, is_script: bool = False) -> int:
+    """Runs one command line, and returns its exit status. Bad input becomes a short message.
+
+    `is_script` is for `python main.py`, whose --help lists NVIDIA's flags.
+    """
     start_logging()
-    return exit_status.run_command(lambda: _run_command_line(argv))
+    return exit_status.run_command(lambda: _run_command_line(argv, is_script))
 
 
 def main() -> int:
     """The entry point of `transformer-xl` and of `python main.py`."""
-    return exit_status.run_program(lambda: run(sys.argv[1:]))
+    is_script = Path(sys.argv[0]).name == "main.py"
+    return exit_status.run_program(lambda: run(sys.argv[1:], is_script=is_script))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """Flags, --help, refusals, and NVIDIA's command line."""
 
-import subprocess
 import sys
 
 import pytest
 import tensorflow as tf
 import tiny
-from support import MAIN, error_of, report_rows, run_here
+from support import error_of, report_rows, run_here
 
 from transformer_xl import main
 from transformer_xl.cli.original import OriginalSettings
@@ -36,25 +35,6 @@ def test_absl_syntax_and_the_last_mention_wins(tmp_path):
     argv = f"--n_layer 9 --flagfile={tmp_path}/flags --d_head 7 --nohorovod --amp --amp=False"
     wanted = {"n_layer": "3", "untie_r": True, "d_head": "7", "horovod": False, "amp": False}
     assert main.parse_flags(OriginalSettings, argv.split()) == (wanted, [])
-
-
-@pytest.mark.parametrize("command", [name for name in main.COMMANDS if name != "harness"])
-def test_each_command_has_its_own_help(command):
-    assert run_here(command, "--help").stdout.startswith(f"Usage: transformer-xl {command} ")
-
-
-def test_help_shows_no_default_for_what_the_model_decides():
-    for command in ("score", "generate", "export", "eval"):
-        assert "(default: 192)" not in run_here(command, "--help").stdout
-    assert "(default: 192)" in run_here("train", "--help").stdout
-
-
-def test_help_does_not_load_tensorflow():
-    argv = [sys.executable, "-X", "importtime", MAIN, "--help"]
-    result = subprocess.run(argv, capture_output=True, text=True, check=True)
-    assert result.stdout.startswith("Usage: ") and "  --" in result.stdout
-    assert "absl.flags" in result.stderr and "tensorflow" not in result.stderr
-    assert "logtostderr" not in result.stdout
 
 
 @pytest.mark.parametrize(

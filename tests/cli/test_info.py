@@ -256,7 +256,7 @@ def test_a_plot_in_nats_replaces_an_earlier_plot(plot, tiny_run):
     ("command", "message"),
     [
         ("info a missing", "no checkpoint at missing"),
-        ("info a --model_dir=a", "not in both ways"),
+        ("info a --model_dir=a", "both as arguments and by a flag"),
         ("info a --plot=book.txt", "must name a PNG file"),
         ("info a --plot=photo.png", "no earlier plot"),
         ("info a --plot=new.png", "Run: pip install matplotlib"),

@@ -93,6 +93,11 @@ def test_eval_looks_in_tf_only_for_a_model_that_is_not_here(flag, passed_on, tmp
     assert arguments[-1] == passed_on.format(tf=tmp_path / "tf")
 
 
+def test_the_scripts_eval_asks_for_nvidias_lines_even_on_a_terminal(tmp_path):
+    python = write_program(tmp_path / "python", '#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    assert "--verbose" in bash(ROOT, "run_wt103_base.sh", "eval", PYTHON=str(python)).splitlines()
+
+
 @pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tiny_corpus, tiny_run, tmp_path):
     checkout = copy_of_checkout(tmp_path)

@@ -64,7 +64,7 @@ def project(trained, tmp_path, monkeypatch):
 def test_the_folder_records_every_flag_of_the_run(trained):
     recorded = read_description(trained / "m")
     unrecorded = RunSettings.flags().keys() - {*recorded["training"], *recorded["model"]}
-    of_one_command = {"restart", "profile", "final_validation"}
+    of_one_command = {"restart", "verbose", "profile", "final_validation"}
     assert unrecorded == {"model_dir", "eval_ckpt_path", "token_losses", *of_one_command}
 
 
@@ -274,7 +274,7 @@ def test_a_warm_start_inherits_the_architecture_and_the_contexts_and_nothing_els
 
 
 def test_a_warm_start_refuses_flags_for_new_weights(project):
-    with pytest.raises(UserError, match="--init_std has no effect on a warm start"):
+    with pytest.raises(UserError, match="--init_std has no effect with --warm_start_path"):
         training(data_dir="text", warm_start_path="m", model_dir="tuned", init_std=0.5)
 
 

@@ -72,7 +72,7 @@ def test_documents_that_fail_half_way_leave_nothing(tmp_path):
         ([[1, -2]], {}, "-2 among its token ids"),
         ("no such text", {}, "does not exist"),
         ("a" * 5000, {}, "too long"),
-        ("a\0b", {}, "a name that a file can have"),
+        ("a\0b", {}, "a valid path"),
         ("text", {"n_layers": 2}, "Did you mean --n_layer"),
         ("text", {"n_layer": 2.5}, "whole number"),
         ("text", {"amp": "perhaps"}, "amp"),

@@ -240,7 +240,7 @@ def test_the_verdict_compares_the_model_with_xz(run):
 
 
 def test_the_run_ends_with_a_sample(run):
-    assert re.search(r"A sample:\n.*\| \S", run.log)
+    assert re.search(r"A sample of the model's text:\n.*\| \S", run.log)
 
 
 def suggested_commands(log):

@@ -129,7 +129,7 @@ def test_a_run_trains_and_resumes_without_symbolic_links(
 def test_a_finished_run_says_so_and_changes_nothing(train, folder):
     before = file_contents(folder)
     log = train()
-    assert "is finished, at step 12. Raise --train_steps to extend it. --restart" in log
+    assert "is finished, at step 12. Raise --train_steps to extend it. Or give --restart" in log
     assert file_contents(folder) == before
 
 

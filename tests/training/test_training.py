@@ -3,17 +3,14 @@
 import json
 import math
 import os
-import pty
 import re
-import subprocess
-import sys
-import termios
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tiny
-from support import MAIN, error_of, read_weights, report_rows, reported, run_here
+from support import error_of, read_weights, report_rows, reported, run_here
+from terminal import Terminal
 
 STEP_LINE = (
     r"INFO:tensorflow:step \d+ \| lr \d\.\d{9} \| loss \d+\.\d\d \| pplx [ \d]{4,}\.\d\d,"
@@ -59,34 +56,32 @@ def test_the_report_has_nvidias_figures_and_ends_with_a_summary(tiny_run):
 
 @pytest.fixture(scope="module")
 def on_a_terminal(tiny_corpus, tmp_path_factory):
-    """Trains with --profile on a terminal. Returns the folder, and the lines that were drawn."""
+    """Trains with --profile on a terminal. Returns the folder and the terminal."""
     folder = tmp_path_factory.mktemp("terminal") / "m"
-    our_end, childs_end = pty.openpty()
-    if hasattr(termios, "tcsetwinsize"):
-        termios.tcsetwinsize(childs_end, (24, 120))
     flags = tiny.train_flags(tiny_corpus, folder, log_interval=4, profile=True)
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
-    screen = b""
-    with subprocess.Popen([sys.executable, MAIN, *flags], stderr=childs_end, env=environment):
-        os.close(childs_end)
-        with pytest.raises(OSError), os.fdopen(our_end, "rb", 0) as terminal:  # The child has left.
-            while True:
-                screen += terminal.read(4096)
-    return folder, [line for line in re.split(r"[\r\n]", screen.decode()) if line.strip()]
+    with Terminal(columns=120) as terminal:
+        assert terminal.start(*flags, env=environment).wait() == 0
+    return folder, terminal
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_a_progress_bar_between_whole_lines(on_a_terminal):
-    _, lines = on_a_terminal
-    assert sum(bool(re.fullmatch(STEP_LINE, line)) for line in lines) == 3
-    assert any(re.match(r"Training.*\d+/12 \[.*<\d\d:\d\d", line) for line in lines)
-    assert any(re.match(r"\S+ of \S+ epochs", line) for line in lines)
+def test_a_run_without_auto_keeps_nvidias_lines_on_a_terminal(on_a_terminal):
+    _, terminal = on_a_terminal
+    assert sum(bool(re.fullmatch(STEP_LINE, line)) for line in terminal.lines) == 3
+    assert any(re.match(r"\S+ of \S+ passes", line) for line in terminal.lines)
+
+
+@pytest.mark.slow
+def test_a_run_without_auto_has_a_progress_bar_too(on_a_terminal):
+    _, terminal = on_a_terminal
+    assert re.search(r"Training.*\d+/12 \[.*<\d\d:\d\d", terminal.output)
 
 
 @pytest.mark.slow
 def test_tensorflows_own_messages_are_hidden(on_a_terminal):
-    _, lines = on_a_terminal
-    assert not re.search(r"^[EWIF]\d{4} |^WARNING|\.cc:", "\n".join(lines), re.M)
+    _, terminal = on_a_terminal
+    assert not re.search(r"^[EWIF]\d{4} |^WARNING|\.cc:", "\n".join(terminal.lines), re.M)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from transformer_xl.system.errors import UserError
 from transformer_xl.training import monitor, pacing, saver
 from transformer_xl.training.hooks import Hooks
 from transformer_xl.training.pacing import Pacer, TimeBudget
-from transformer_xl.training.reporter import RedirectedReporter, Reporter
+from transformer_xl.training.reporter import Reporter
 from transformer_xl.training.step import Metrics, Progress
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -87,7 +87,7 @@ class MockTrainer:
     def loss_with_current_weights(self):
         return self._losses_at_save.get(self.progress.step, 2.0)
 
-    def train(self, valid_losses=(), budget=None, reporter=RedirectedReporter):
+    def train(self, valid_losses=(), budget=None):
         """Runs the real loop, and returns the signal that stopped it."""
         start_logging()
         clock = SimpleNamespace(time=self._time, monotonic=self._time, perf_counter=self._time)
@@ -96,7 +96,7 @@ class MockTrainer:
                 patch.setattr(module, "time", clock)
             self.monitor = monitor.Monitor(
                 self,
-                reporter(),
+                Reporter(),
                 self._record,
                 micro_batches_per_epoch=5,
                 length_is_fixed=not budget,
@@ -161,12 +161,9 @@ def test_patience_finishes_a_run_with_a_log_line_and_a_save(capsys):
 # What it says.
 
 
-@pytest.mark.parametrize(
-    ("reporter", "word"), [(RedirectedReporter, "passes"), (Reporter, "epochs")]
-)
-def test_it_tells_the_epochs_and_the_time_left(reporter, word, capsys):
-    MockTrainer(train_steps=10, log_interval=5, seconds=lambda step: 240).train(reporter=reporter)
-    assert f"\n1.00 of 2.00 {word}, 20:00 left\n" in capsys.readouterr().err
+def test_it_tells_the_epochs_and_the_time_left(capsys):
+    MockTrainer(train_steps=10, log_interval=5, seconds=lambda step: 240).train()
+    assert "\n1.00 of 2.00 passes, 20:00 left\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("log_interval", [1, 2, 100])
@@ -253,9 +250,9 @@ def test_intervals_that_the_user_gave_never_change():
 @pytest.mark.parametrize(
     ("trouble", "cause"),
     [
-        ({"metrics": {3: {"loss_sum": 99.0}}}, "far worse than a guess"),
+        ({"metrics": {3: {"loss_sum": 99.0}}}, "far worse than random guessing"),
         ({"metrics": {3: {"skipped_in_a_row": 25}}}, "last 25 steps were not finite"),
-        ({"losses_at_save": {4: 99.0}}, "far worse than a guess"),
+        ({"losses_at_save": {4: 99.0}}, "far worse than random guessing"),
         ({"losses_at_save": {4: math.nan, 6: math.nan}}, "not finite"),
     ],
 )

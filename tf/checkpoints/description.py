@@ -148,10 +148,10 @@ class Description:
         has_other_tokens = vocabulary is not None and vocabulary.fingerprint != self.vocabulary
         if has_other_tokens or corpus.info.vocab_size != self.model.vocab_size:
             raise UserError(
-                f"{where} has a vocabulary of {self.model.vocab_size} tokens, and this corpus"
-                f" another vocabulary, of {corpus.info.vocab_size}. Name the model's own corpus"
-                " with --data_dir, and leave out flags for tokens. To train a new model, choose"
-                " another --model_dir."
+                f"{where} has a vocabulary of {self.model.vocab_size} tokens, but this corpus has"
+                f" another vocabulary, of {corpus.info.vocab_size} tokens. Name the model's own"
+                " corpus with --data_dir, and leave out flags such as --tokenizer. To train a new"
+                " model, choose another --model_dir."
             )
         architecture = ModelConfig.among(given)
         if "cutoffs" in given:

@@ -66,7 +66,7 @@ def _require_no_foreign_files(folder: ModelFolder) -> None:
     if foreign:
         raise UserError(
             f"A model in {folder.path} would replace {', '.join(foreign)}, which no {DESCRIPTION}"
-            " there describes. Move that away, or name another folder with --model_dir."
+            " there describes. Move those files away, or name another folder with --model_dir."
         )
 
 

@@ -115,8 +115,8 @@ def open_checkpoint(path: Path, use: Callable[[SavedCheckpoint], T], which: str 
         best = _use_first_undamaged(prefixes, _best_checkpoint)
         if best is None:
             raise UserError(
-                f"{path} has no best checkpoint, as it has not been validated: see --eval_interval."
-                " Leave --eval_ckpt_path out to use the newest."
+                f"{path} has no best checkpoint, because it was trained without --eval_interval or"
+                " has had no validation yet. Leave --eval_ckpt_path out to use the newest."
             )
         prefixes = [best]
     elif not which and _prefers_best(path):

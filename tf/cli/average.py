@@ -18,7 +18,9 @@ class AverageConfig(Settings):
     model_dir: str = setting(
         "LM-TFM", "Average this folder's checkpoints, if no CHECKPOINT is named.", path=True
     )
-    last: int | None = setting(None, "Take only this many of its newest checkpoints.", minimum=1)
+    last: int | None = setting(
+        None, "Average only this many of the folder's newest checkpoints.", minimum=1
+    )
     output: str | None = setting(
         None, "The new model folder. By default it is MODEL_DIR/average.", path=True
     )

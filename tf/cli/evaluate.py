@@ -36,7 +36,9 @@ def check_files(settings: EvalSettings, model_folders: list[Path]) -> None:
     """Refuses a missing input, and outputs that cannot be written or would overwrite something."""
     token_losses = settings.evaluation.token_losses
     if token_losses and not Path(token_losses).parent.is_dir():
-        raise UserError(f"--token_losses={token_losses} is in no existing folder.")
+        raise UserError(
+            f"--token_losses={token_losses} is in no existing folder. Create that first."
+        )
     path = settings.file.input
     if path is not None and not (path and Path(path).exists()):
         raise UserError(f"--input={path} does not exist. Name a file or a folder of text.")

@@ -16,9 +16,9 @@ from .open_model import fit_cache, open_on_cpu
 
 
 class ExportConfig(Settings):
-    """Export."""
+    """Exporting."""
 
-    export_dir: str = setting("", "The new folder.", path=True)
+    export_dir: str = setting("", "The new folder for the export.", path=True)
     format: str = setting(
         "saved_model",
         "saved_model is for TensorFlow. onnx is for ONNX Runtime, and comes with a script and a web"
@@ -45,11 +45,14 @@ def export(settings: ExportSettings) -> None:
 
 def _check_flags(config: ExportConfig, *, hide_empty: bool) -> None:
     if not config.export_dir:
-        raise UserError("Name a new folder with --export_dir.")
+        raise UserError("--export_dir is missing. Name a new folder for the export.")
     if config.format == "onnx":
         onnx_folder.require("onnx", "onnxruntime")
         if hide_empty:
-            raise UserError("An ONNX export takes --hide_empty when it is used. Leave it out here.")
+            raise UserError(
+                "An ONNX export does not store --hide_empty, but takes the flag when it is used."
+                " Leave it out here."
+            )
     elif config.int8:
         raise UserError("A SavedModel has no 8-bit form. Add --format=onnx, or leave --int8 out.")
     elif sys.platform == "win32" and not str(Path(config.export_dir).resolve()).isascii():

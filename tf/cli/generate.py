@@ -59,7 +59,10 @@ def _prompts(config: PromptConfig, reading: InputConfig) -> Iterable[str]:
     if config.prompt_file:
         return [_prompt_in_file(config.prompt_file, reading)]
     if reading != InputConfig():
-        raise UserError("--encoding and the flags for tables need --prompt_file.")
+        raise UserError(
+            "--encoding, --text_field and --plain_text say how to read a file. Give"
+            " --prompt_file, or leave them out."
+        )
     return [config.prompt]
 
 

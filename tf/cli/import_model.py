@@ -12,7 +12,7 @@ from ..system.files import new_folder
 
 
 class ImportConfig(Settings):
-    """Import."""
+    """Importing."""
 
     model_dir: str = setting("", "The new model folder.", path=True)
     revision: str | None = setting(None, "The branch or commit on the hub. By default it is main.")
@@ -27,8 +27,8 @@ def import_model(settings: ImportSettings) -> None:
     config = settings.source
     if len(settings.arguments) != 1 or not config.model_dir:
         raise UserError(
-            "Name one Hugging Face model, by its id or its folder, and a new folder:"
-            " import transfo-xl/transfo-xl-wt103 --model_dir=wt103."
+            "import needs one Hugging Face model, by its id or its folder, and a new --model_dir."
+            " For example: transformer-xl import transfo-xl/transfo-xl-wt103 --model_dir=wt103"
         )
     with new_folder(Path(config.model_dir), "--model_dir") as draft:
         description, vocabulary, weights = read_model(settings.arguments[0], config.revision)

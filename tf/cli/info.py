@@ -6,7 +6,7 @@ scores unfit for comparison.
 
 import json
 import shlex
-import textwrap
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,11 +20,10 @@ from ..config.model_options import ModelConfig
 from ..config.presets import BUDGET_FLAGS
 from ..config.training_options import FINAL_VALIDATION_BYTES
 from ..data.corpus_log import overlap_sentence
-from ..system.console import log
+from ..system.console import log, text_width, wrap
 from ..system.errors import UserError, printable
 from .help_text import as_typed
 
-_LINE_WIDTH = 100
 _LABEL_WIDTH = 17
 # Each line of the description is made of those of its phrases whose values are known.
 _PHRASES = {
@@ -72,10 +71,10 @@ _CHANGES_IN_WORDS = {
 
 
 class InfoConfig(Settings):
-    """Output. Several folders give a table of their scores and of the settings that differ."""
+    """Output of info."""
 
     json: bool = setting(False, "Print one line of JSON for each model.")
-    plot: str | None = setting(None, "Draw the loss over time into this PNG file.", path=True)
+    plot: str | None = setting(None, "Draw the loss curves into this PNG file.", path=True)
 
 
 class InfoSettings(CommandSettings):
@@ -110,18 +109,12 @@ def _named_models(settings: InfoSettings) -> list[ModelPaths]:
         return [paths]
     names_a_checkpoint = paths.eval_ckpt_path and not paths.which
     if "model_dir" in settings.given or names_a_checkpoint:
-        raise UserError("Name the models either by themselves or with a flag, not in both ways.")
+        raise UserError("The models are named both as arguments and by a flag. Leave the flag out.")
     return [ModelPaths(name, paths.which) for name in settings.arguments]
 
 
 def _wrapped(text: str, indent: int = 0) -> str:
-    return textwrap.fill(
-        printable(text),
-        _LINE_WIDTH,
-        subsequent_indent=" " * indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return wrap(printable(text), text_width(sys.stdout), indent=" " * indent)
 
 
 # One model.

@@ -16,10 +16,10 @@ from .evaluate import check_files
 
 
 class WorkConfig(Settings):
-    """Run."""
+    """What to do."""
 
-    do_train: bool = setting(True, "Train.")
-    do_eval: bool = setting(False, "Evaluate. With --do_train, that comes after training.")
+    do_train: bool = setting(True, "Train the model.")
+    do_eval: bool = setting(False, "Evaluate the model, after training it if --do_train is on.")
 
 
 class OriginalSettings(CommandSettings):
@@ -41,10 +41,10 @@ class Work(NamedTuple):
 def divide_flags(given: FlagValues) -> Work:
     """Returns the settings for training and the flags for evaluation."""
     wanted = WorkConfig.of(given)
-    flags = without(given, WorkConfig.flags())
+    flags = {"verbose": True} | without(given, WorkConfig.flags())  # NVIDIA's lines, always.
     if not wanted.do_train:
         if not wanted.do_eval:
-            raise UserError("There is nothing to do. Set --do_train or --do_eval.")
+            raise UserError("There is nothing to do. Give --do_train or --do_eval.")
         return Work(None, flags)
 
     eval_only = {*EVAL_ONLY_FLAGS, *(EvalSettings.flags().keys() - RunSettings.flags().keys())}
@@ -76,7 +76,7 @@ def _check_evaluation(training: RunSettings, flags: FlagValues) -> None:
     """Refuses now what the evaluation would refuse after hours of training."""
     paths = ModelPaths(training.paths.model_dir, as_path(flags.get("eval_ckpt_path", "")))
     if paths.which == "best" and not training.train.eval_interval:
-        raise UserError("--eval_ckpt_path=best needs an --eval_interval.")
+        raise UserError("--eval_ckpt_path=best needs validations. Give --eval_interval.")
     is_made_by_training = paths.source.resolve().is_relative_to(training.model_dir.resolve())
     if not is_made_by_training and paths.eval_ckpt_path != "random":
         candidates(paths.source)  # This refuses a path without a checkpoint.

@@ -12,12 +12,12 @@ from ..config.presets import AUTO, PresetConfig
 
 
 class IgnoredFlags(Settings):
-    """Accepted because NVIDIA's release accepts them, without effect."""
+    """Unused flags. They are accepted because NVIDIA's release accepts them."""
 
-    num_core_per_host: int = setting(8, "Unused.")
-    max_batch: int = setting(-1, "Unused.")
-    debug: bool = setting(False, "Unused.")
-    use_tpu: bool = setting(False, "Unused.")
+    num_core_per_host: int = setting(8, "Has no effect.")
+    max_batch: int = setting(-1, "Has no effect.")
+    debug: bool = setting(False, "Has no effect.")
+    use_tpu: bool = setting(False, "Has no effect.")
 
 
 class PrepareSettings(CommandSettings):

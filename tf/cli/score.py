@@ -44,7 +44,9 @@ def score(settings: ScoreSettings) -> None:
 
 def _require_compatible(given: Mapping[str, Any]) -> None:
     if given.get("cache") and not given.get("document"):
-        raise UserError("--cache remembers the lines before, so it needs --document.")
+        raise UserError(
+            "--cache remembers the lines before, so it needs --document. Add that flag."
+        )
     if given.get("word_rows") and given.get("documents") not in (None, "files"):
         raise UserError(
             f"--documents={given['documents']} does not go with --word_rows. Divide the rows into"

@@ -33,7 +33,7 @@ def share(settings: ShareSettings) -> None:
     """Runs the command."""
     config = settings.share
     if not config.output:
-        raise UserError("Name a new folder with --output.")
+        raise UserError("--output is missing. Name a new folder for the shared model.")
     with new_folder(Path(config.output), "--output") as draft:
         saved = open_on_cpu(settings.paths.source, settings.paths.which)
         # These modules import TensorFlow, which `open_on_cpu` must start first.

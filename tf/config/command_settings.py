@@ -30,8 +30,9 @@ class ModelPaths(Settings):
     )
     eval_ckpt_path: str | None = setting(
         None,
-        "A checkpoint to use instead of the default one of --model_dir. `newest` and `best` (at"
-        " validation) choose within that folder, and `random` evaluates untrained weights.",
+        "The path of a checkpoint to use instead of the default checkpoint of --model_dir. `newest`"
+        " and `best` (by validation loss) choose within --model_dir. `random` makes eval use"
+        " untrained weights.",
         path=True,
     )
 
@@ -51,28 +52,46 @@ class ModelPaths(Settings):
 class ReportConfig(Settings):
     """Reports."""
 
-    raport_file: str = setting("summary.json", "The report, in dllogger's format.", path=True)
+    raport_file: str = setting(
+        "summary.json",
+        "Write the losses and speeds to this file, in the format of NVIDIA's dllogger.",
+        path=True,
+    )
     target_perplexity: float | None = setting(
-        None, "Exit with status 3 if the last perplexity is above this.", above=0
+        None, "Exit with status 3 if the final perplexity is above this.", above=0
     )
     target_throughput: float | None = setting(
-        None, "Exit with status 3 if the mean of the tokens per second is below this.", above=0
+        None, "Exit with status 3 if the mean speed, in tokens per second, is below this.", above=0
+    )
+    verbose: bool = setting(
+        False,
+        "Show the full log, with NVIDIA's lines, on a terminal too. Without this, eval and a run"
+        " of auto show only a progress bar and their result there.",
+        kept="never",
     )
     profile: bool = setting(
-        False, "Trace a few steps into MODEL_DIR/plugins for TensorBoard.", kept="never"
+        False,
+        "Profile a few steps, and save the trace in MODEL_DIR/plugins for TensorBoard.",
+        kept="never",
     )
 
 
 class EvaluationContext(Settings):
-    """Context of validation and of the trained model, where it differs from training's."""
+    """Context of evaluation. Validation and later commands use these instead of training's."""
 
     KEPT = "model"
 
-    eval_tgt_len: int | None = setting(None, "--tgt_len in evaluation.", minimum=1, maximum=2**20)
-    eval_mem_len: int | None = setting(None, "--mem_len in evaluation.", minimum=0, maximum=2**24)
-    eval_same_length: bool | None = setting(None, "--same_length in evaluation.")
+    eval_tgt_len: int | None = setting(
+        None, "Tokens in a segment, in place of --tgt_len.", minimum=1, maximum=2**20
+    )
+    eval_mem_len: int | None = setting(
+        None, "Length of the memory, in place of --mem_len.", minimum=0, maximum=2**24
+    )
+    eval_same_length: bool | None = setting(
+        None, "Give all tokens the same attention length, in place of --same_length."
+    )
     eval_clamp_len: int | None = setting(
-        None, "--clamp_len in evaluation.", minimum=-1, maximum=2**24
+        None, "The largest relative position, in place of --clamp_len.", minimum=-1, maximum=2**24
     )
 
 

@@ -63,7 +63,9 @@ class DataPaths(Settings):
 
     KEPT = "eval"
 
-    data_dir: str = setting("", "A corpus folder, its tfrecords folder, or one file.", path=True)
+    data_dir: str = setting(
+        "", "The corpus: a file, a folder of files, or a folder of NVIDIA's tfrecords.", path=True
+    )
     record_info_dir: str = setting(
         "", "The folder of record_info-*.json, if that is not the tfrecords folder.", path=True
     )
@@ -73,7 +75,7 @@ class DataPaths(Settings):
 
 
 class CorpusConfig(Settings):
-    """Corpus (a flag that is left out has the value that `prepare` was given)."""
+    """Corpus. If `prepare` has been run, a flag that is left out keeps the value it had there."""
 
     KEPT = "start"
 
@@ -93,46 +95,52 @@ class CorpusConfig(Settings):
     test_files: tuple[str, ...] | None = setting(
         None, "The files that match this pattern are the test split.", repeated=True
     )
-    encoding: str | None = setting(None, "The encoding of text that is not UTF-8 or UTF-16.")
+    encoding: str | None = setting(
+        None, "The encoding of text that is not UTF-8 or UTF-16, such as latin-1."
+    )
     text_field: tuple[str, ...] | None = setting(
         None,
-        "A table's column of text, as in body or post.body. Repeat the flag to join several.",
+        "The column with the text in CSV, JSON or Parquet files: a name, a path such as post.body,"
+        " or a number. Several columns are joined.",
         repeated=True,
     )
     plain_text: bool | None = setting(
-        None, "Read CSV, JSON, FASTA and notebooks as they stand, like any other text."
+        None, "Read every file as plain text, even if its suffix names a format such as CSV."
     )
 
     # What one document is.
     documents: str | None = setting(
         None,
-        "What one document is. By default it is a plain file, a row of a table, or a line of a"
-        " sorted list.",
+        "What one document is. By default it is a text file, a row of a CSV, JSON or Parquet file,"
+        " or a line of a sorted list.",
         choices=("files", "lines", "paragraphs"),
     )
     group_by: tuple[str, ...] | None = setting(
         None, "Rows with the same value in this column are one document.", repeated=True
     )
     document_separator: str | None = setting(
-        None, f"The text between two documents. By default it is {DEFAULT_SEPARATOR}; '' is none."
+        None,
+        f"The text that separates documents. By default it is {DEFAULT_SEPARATOR}, and '' turns"
+        " this off.",
     )
 
     # How the text becomes ids.
     tokenizer: str | None = setting(
         None,
-        "The tokens of a custom corpus. auto chooses them, and any other run gets words.",
+        "How your own text is split into tokens; bpe means subwords. A run without auto gets"
+        " words by default.",
         choices=("word", "char", "byte", "bpe"),
     )
     vocabulary: str | None = setting(
-        None, "Use the ids of this model folder, word list or tokenizer.json.", path=True
+        None, "Use the vocabulary of this model folder, word list or tokenizer.json.", path=True
     )
     min_count: int | None = setting(
-        None, "Words that occur less often than this in train become <unk>.", minimum=1
+        None, "Words that occur less often than this in the train split become <unk>.", minimum=1
     )
     max_vocab: int | None = setting(
         None,
-        "The most tokens in a vocabulary of words or of bpe (by default 8192). For token ids, the"
-        " size of your tokenizer's vocabulary.",
+        "The largest size of a vocabulary of words or subwords. For subwords it is 8192 by default."
+        " For a corpus of token ids, give the size of your tokenizer's vocabulary.",
         minimum=3,
         maximum=MAX_VOCABULARY,
     )
@@ -141,14 +149,17 @@ class CorpusConfig(Settings):
     )
     cutoffs: tuple[int, ...] | None = setting(
         None,
-        "The ids at which the softmax's clusters start, as in 2000,10000; 0 is none.",
+        "The token ids at which the adaptive softmax's clusters start, as in 2000,10000. With 0,"
+        " the model has a plain softmax.",
         minimum=0,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.plain_text and self.text_field:
-            raise UserError("Give only one of --text_field and --plain_text.")
+            raise UserError(
+                "--plain_text reads no columns, so --text_field cannot apply. Give only one."
+            )
         if self.group_by and (self.documents or self.document_separator):
             other = "documents" if self.documents else "document_separator"
             raise UserError(f"--group_by and --{other} both say what a document is. Give only one.")
@@ -161,32 +172,37 @@ class CorpusConfig(Settings):
 
 
 class RecordConfig(Settings):
-    """Records (`train` and `eval` also work without them)."""
+    """NVIDIA's tfrecords. `train` and `eval` also work without them."""
 
     train_batch_size: int = setting(
-        256, "The batch size of training; 0 skips the train split.", minimum=0
+        256, "The batch size that training will use; 0 skips the train split.", minimum=0
     )
-    batch_chunk: int = setting(1, "The micro-batches that training cuts a batch into.", minimum=1)
+    batch_chunk: int = setting(
+        1, "The number of micro-batches that training will split a batch into.", minimum=1
+    )
     valid_batch_size: int = setting(
         256, "The batch size of the valid split; 0 skips the split.", minimum=0
     )
     eval_batch_size: int = setting(
         16,
-        "Above 0, write only the test split, with this batch size. With 0, write the others.",
+        "If above 0, write only the test split, with this batch size. With 0, write the train and"
+        " valid splits.",
         minimum=0,
     )
-    tgt_len: int = setting(70, "The tokens in a segment.", minimum=1, maximum=2**26)
+    tgt_len: int = setting(70, "Tokens in a segment.", minimum=1, maximum=2**26)
     num_passes: int = setting(
         10,
-        "The epochs to write, each a rotated copy of the train split.",
+        "Epochs to write. Each is a copy of the train split that starts at another position.",
         minimum=1,
         maximum=10_000,
     )
-    num_shuffle: int = setting(4, "The shuffled copies of each lm1b shard.", minimum=1, maximum=100)
-    num_procs: int = setting(
-        1, "The processes that work on lm1b's shards.", minimum=1, maximum=1024
+    num_shuffle: int = setting(
+        4, "Shuffled copies to write of each shard of lm1b.", minimum=1, maximum=100
     )
-    seed: int = setting(0, "Fixes the rotations and the shuffles.", minimum=0)
+    num_procs: int = setting(
+        1, "Processes that work on the shards of lm1b.", minimum=1, maximum=1024
+    )
+    seed: int = setting(0, "Seed of the epochs' starting positions and of the shuffles.", minimum=0)
 
     def batch_sizes(self) -> dict[str, int]:
         """Returns the batch size of each split that is to be written."""
@@ -196,7 +212,7 @@ class RecordConfig(Settings):
         if remainder:
             raise UserError(
                 f"--batch_chunk={self.batch_chunk} does not divide"
-                f" --train_batch_size={self.train_batch_size}."
+                f" --train_batch_size={self.train_batch_size}. Change one of them."
             )
         sizes = {"train": micro_batch_size, "valid": self.valid_batch_size}
         return {split: size for split, size in sizes.items() if size}

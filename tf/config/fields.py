@@ -115,7 +115,7 @@ class Flag:
         if self.kind is float and not abs(value) <= sys.float_info.max:
             return "a finite number"
         if self.path and not is_path(value):
-            return "a name that a file can have"
+            return "a valid path"
         return None
 
     def _unmet_limit(self, value: Any) -> str | None:
@@ -142,7 +142,11 @@ class Frozen:
 
 
 class Settings(Frozen):
-    """A group of settings. The first line of a subclass's docstring is its heading in --help."""
+    """A group of settings.
+
+    The first line of a subclass's docstring is shown by --helpfull. It has the group's title, which
+    no other group may have, and then perhaps a sentence on all of the group's flags.
+    """
 
     KEPT: ClassVar[Kept] = "run"  # For the group's settings that give no `kept` of their own.
 

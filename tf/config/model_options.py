@@ -30,43 +30,53 @@ class ModelConfig(Settings):
     n_layer: int = setting(16, "Number of layers.", minimum=1, maximum=1024)
     d_model: int = setting(512, "Width of the hidden state.", minimum=2, maximum=2**16)
     d_embed: int = setting(
-        512, "Width of the embeddings of the most frequent tokens.", minimum=1, maximum=2**16
+        512,
+        "Width of the token embeddings. With --div_val, rare tokens get narrower embeddings.",
+        minimum=1,
+        maximum=2**16,
     )
     n_head: int = setting(8, "Attention heads in each layer.", minimum=1, maximum=1024)
     d_head: int = setting(64, "Width of each attention head.", minimum=1, maximum=2**16)
-    d_inner: int = setting(2048, "Width of the feed-forward block.", minimum=1, maximum=2**20)
+    d_inner: int = setting(2048, "Inner width of the feed-forward block.", minimum=1, maximum=2**20)
     untie_r: bool = setting(False, "Give each layer its own attention biases u and v.")
     tie_weight: bool = setting(True, "Use the embedding matrix as the softmax's weights too.")
     div_val: int = setting(
         1,
-        "Make each cluster's embeddings this many times narrower than the previous cluster's.",
+        "Adaptive embeddings: divide the embeddings' width by this from each cluster to the next.",
         minimum=1,
         maximum=1024,
     )
     proj_share_all_but_first: bool = setting(
-        False, "Use the embedding's projections in the softmax's tail clusters too."
+        False,
+        "Tie the projections of the adaptive softmax to the embedding's, in all clusters but"
+        " the first.",
     )
     proj_same_dim: bool = setting(
-        True, "With --div_val above 1, also project a cluster that is already --d_model wide."
+        True, "With --div_val above 1, also project embeddings that are already --d_model wide."
     )
     pre_lnorm: bool = setting(
-        False, "Apply LayerNorm to each block's input, instead of to the residual sum after it."
+        False, "Pre-norm: apply LayerNorm to each block's input, instead of to the residual sum."
     )
     activation: str = setting(
         "relu", "Activation function of the feed-forward block.", choices=("relu", "gelu")
     )
     ngram_rows: int = setting(
         0,
-        "Rows of hashed n-gram embeddings, for each length of n-gram; 0 turns them off.",
+        "Number of hashed n-gram embeddings for each length of n-gram; 0 turns them off.",
         minimum=0,
         maximum=2**22,
     )
     ngram_order: int = setting(
-        3, "The longest n-gram that has an embedding.", minimum=2, maximum=5, needs="ngram_rows"
+        3,
+        "Length of the longest n-grams that get embeddings.",
+        minimum=2,
+        maximum=5,
+        needs="ngram_rows",
     )
     match_window: int = setting(
         0,
-        "Let the model copy from this many earlier tokens, far beyond its memory; 0 turns it off.",
+        "Let the model copy from this many earlier tokens, which may lie beyond its memory; 0 turns"
+        " copying off.",
         minimum=0,
         maximum=2**15,
     )
@@ -87,7 +97,8 @@ class ModelConfig(Settings):
             )
         if self.ids_before and self.vocab_size >= _MAX_IDS_IN_FLOAT32:
             raise UserError(
-                "--ngram_rows and --match_window allow up to 16 million tokens. Lower --max_vocab."
+                "--ngram_rows and --match_window need a vocabulary of under 16 million tokens."
+                " Lower --max_vocab."
             )
 
     @property
@@ -146,8 +157,8 @@ class ModelConfig(Settings):
             )
         if self.cluster_widths[-1] < 1:
             raise UserError(
-                f"--div_val={self.div_val} leaves the last of {len(edges) - 1} clusters no width"
-                f" at --d_embed={self.d_embed}. Lower --div_val or raise --d_embed."
+                f"--div_val={self.div_val} makes the embeddings of the last of {len(edges) - 1}"
+                f" clusters 0 wide at --d_embed={self.d_embed}. Lower --div_val or raise --d_embed."
             )
 
 
@@ -161,13 +172,28 @@ class ContextConfig(Settings):
 
     KEPT = "model"
 
-    tgt_len: int = setting(192, "Tokens in a segment.", minimum=1, maximum=2**20)
-    mem_len: int = setting(
-        192, "Tokens before the segment that each layer remembers.", minimum=0, maximum=2**24
+    tgt_len: int = setting(
+        192,
+        "Tokens in a segment, which the model reads in one forward pass.",
+        minimum=1,
+        maximum=2**20,
     )
-    same_length: bool = setting(False, "Let every token see exactly --mem_len tokens before it.")
+    mem_len: int = setting(
+        192,
+        "Length of the memory: the tokens before the segment that each layer attends to.",
+        minimum=0,
+        maximum=2**24,
+    )
+    same_length: bool = setting(
+        False,
+        "Let every token attend to exactly --mem_len tokens before it, wherever it is in its"
+        " segment.",
+    )
     clamp_len: int = setting(
-        -1, "If above 0, encode all greater distances as this one.", minimum=-1, maximum=2**24
+        -1,
+        "If above 0, the largest relative position. Greater distances get its encoding.",
+        minimum=-1,
+        maximum=2**24,
     )
 
 
@@ -179,17 +205,20 @@ class DropoutConfig(Settings):
     )
     dropatt: float = setting(0.0, "Dropout rate of the attention weights.", minimum=0, below=1)
     dropin: float | None = setting(
-        None, "Dropout rate of the embeddings, if not --dropout.", minimum=0, below=1
+        None, "Dropout rate of the embeddings. By default it is --dropout.", minimum=0, below=1
     )
     dropfinal: float | None = setting(
-        None, "Dropout rate of the last layer's output, if not --dropout.", minimum=0, below=1
+        None,
+        "Dropout rate of the last layer's output. By default it is --dropout.",
+        minimum=0,
+        below=1,
     )
     ngram_dropout: float = setting(
         0.0, "Dropout rate of whole n-gram embeddings.", minimum=0, below=1, needs="ngram_rows"
     )
     match_dropout: float = setting(
         0.125,
-        "Fraction of sequences whose --match_window is cut short, as at the start of a text.",
+        "Fraction of training sequences with a shorter --match_window, as at the start of a text.",
         minimum=0,
         maximum=1,
         needs="match_window",
@@ -209,13 +238,25 @@ class InitConfig(Settings):
         kept="start",
     )
     init_std: float = setting(
-        0.02, "Standard deviation under --init=normal.", minimum=0, maximum=100, kept="start"
+        0.02,
+        "Standard deviation of the initial weights, with --init=normal.",
+        minimum=0,
+        maximum=100,
+        kept="start",
     )
     proj_init_std: float = setting(
-        0.01, "Standard deviation of the projections.", minimum=0, maximum=100, kept="start"
+        0.01,
+        "Standard deviation of the embedding's and the softmax's initial projections.",
+        minimum=0,
+        maximum=100,
+        kept="start",
     )
     init_range: float = setting(
-        0.1, "Largest magnitude under --init=uniform.", minimum=0, maximum=100, kept="start"
+        0.1,
+        "Largest magnitude of the initial weights, with --init=uniform.",
+        minimum=0,
+        maximum=100,
+        kept="start",
     )
 
 
@@ -225,14 +266,15 @@ class DeviceConfig(Settings):
     amp: bool = setting(False, "Mixed precision: multiply in 16 bits, and keep float32 weights.")
     amp_dtype: str | None = setting(
         None,
-        "The 16-bit type. By default it is float16 on a GPU, and the fastest type on a CPU.",
+        "The 16-bit type of mixed precision. By default it is float16 on a GPU, and the fastest"
+        " type on a CPU.",
         choices=("float16", "bfloat16"),
         needs="amp",
     )
-    tf32: bool = setting(True, "Let GPUs since Ampere multiply float32 on tensor cores.")
+    tf32: bool = setting(True, "Multiply float32 matrices in TF32, on Ampere and later GPUs.")
     execution: str = setting(
         "auto",
-        "xla compiles whole layers, and graph only the work between matrix products. auto picks the"
-        " faster one for the device.",
+        "What XLA compiles: `xla` is whole layers, and `graph` is only the work between matrix"
+        " products. `auto` picks the faster of the two for the device.",
         choices=("auto", "xla", "graph"),
     )

@@ -53,7 +53,9 @@ def inherit_for_training(given: FlagValues) -> Inherited:
         preset = _choose_preset(given, resumes=resumes)
         inherited = _flags_of_preset(preset, inherited | given, weights_folder) | inherited
     if BUDGET_FLAGS & given.keys() and inherited.get("preset") != AUTO:
-        raise UserError("--minutes and --max_passes are for runs of auto. Set --train_steps.")
+        raise UserError(
+            "--minutes and --max_passes are for runs of auto. Give --train_steps instead."
+        )
     return Inherited(_with_whole_segments_visible(inherited, given), weights_folder)
 
 
@@ -116,7 +118,7 @@ def _flags_of_own_run(
             before = f"no --{name}" if recorded[name] is None else f"--{name}={recorded[name]}"
             raise UserError(
                 f"The run in {folder} began with {before}, so --{name}={given[name]} cannot"
-                " apply. Leave it out to go on, or add --restart to start afresh."
+                " apply. Leave it out to resume the run, or add --restart to start a new one."
             )
     if not Path(recorded.get("raport_file", "")).parent.is_dir():  # The run may have been moved.
         recorded = without(recorded, ["raport_file"])
@@ -175,7 +177,7 @@ def _flags_of_weights(folder: ModelFolder, given: FlagValues) -> FlagValues:
 def _refuse_initial_values(given: FlagValues) -> None:
     for name in InitConfig.among(given):
         if name != "seed":
-            raise UserError(f"--{name} has no effect on a warm start. Leave it out.")
+            raise UserError(f"--{name} has no effect with --warm_start_path. Leave it out.")
 
 
 # The preset.

@@ -15,7 +15,11 @@ class OptimizerConfig(Settings):
     """Optimizer."""
 
     # Each choice is a key of ALGORITHMS in lamb.py, which says how to add one.
-    optimizer: str = setting("lamb", "The optimizer.", choices=("lamb", "adam"))
+    optimizer: str = setting(
+        "lamb",
+        "The optimizer of all weights but the n-gram embeddings, which always use Adagrad.",
+        choices=("lamb", "adam"),
+    )
     learning_rate: float = setting(
         0.01, "The peak learning rate, at the end of the warm-up.", minimum=0, maximum=MAX_FACTOR
     )
@@ -23,12 +27,12 @@ class OptimizerConfig(Settings):
         1000, "Steps over which the learning rate rises from 0.", minimum=0, maximum=MAX_STEPS
     )
     min_lr_ratio: float = setting(
-        0.1, "The last learning rate, as a fraction of the peak.", minimum=0, maximum=1000
+        0.1, "The final learning rate, as a fraction of --learning_rate.", minimum=0, maximum=1000
     )
     cooldown: float = setting(
         0.0,
-        "Keep the peak learning rate, and lower it linearly over this last fraction of the run."
-        " With 0, it falls along a cosine.",
+        "If above 0, hold the peak learning rate, and lower it linearly over this last fraction of"
+        " the run. With 0, the learning rate follows a cosine.",
         minimum=0,
         maximum=1,
     )
@@ -44,13 +48,13 @@ class OptimizerConfig(Settings):
     decay_vectors: bool = setting(True, "Apply weight decay to biases and LayerNorm's gains too.")
     table_lr_ratio: float = setting(
         1.0,
-        "Multiplies the learning rate of the embedding matrix and of the softmax's weights.",
+        "Factor on the learning rate of the embedding matrix and of the softmax's weights.",
         minimum=0,
         maximum=1000,
     )
     ngram_lr_ratio: float = setting(
         40.0,
-        "Multiplies the learning rate of the n-gram embeddings.",
+        "Factor on the learning rate of the n-gram embeddings.",
         minimum=0,
         maximum=10**6,
         needs="ngram_rows",
@@ -69,23 +73,33 @@ class TrainConfig(Settings):
     """Training."""
 
     train_batch_size: int = setting(
-        256, "Segments in one step, over all ranks and micro-batches.", minimum=1, maximum=MAX_BATCH
+        256,
+        "Batch size: the segments in one step, over all ranks and micro-batches.",
+        minimum=1,
+        maximum=MAX_BATCH,
     )
     batch_chunk: int = setting(
-        1, "Accumulate each step's gradients over this many micro-batches.", minimum=1
+        1,
+        "Split each batch into this many micro-batches and accumulate their gradients, to save"
+        " memory.",
+        minimum=1,
     )
     train_steps: int = setting(40000, "Steps in the whole run.", minimum=1, maximum=MAX_STEPS)
     rotate: bool = setting(False, "Start each epoch at a new random position in the text.")
     log_interval: int = setting(100, "Steps between log lines.", minimum=1)
     save_steps: int = setting(
-        5000, "Steps between checkpoints. With 0, save only at the end.", minimum=0
+        5000,
+        "Steps between checkpoints; 0 turns these saves off. A run always saves at its end.",
+        minimum=0,
     )
     save_minutes: float = setting(
-        15.0, "Also save after this many minutes without a checkpoint; 0 is never.", minimum=0
+        15.0, "Also save after this many minutes without a checkpoint; 0 turns this off.", minimum=0
     )
     keep_checkpoints: int = setting(3, "How many of the newest checkpoints to keep.", minimum=1)
     eval_interval: int = setting(
-        0, "Steps between validations; 0 is never. The best checkpoint is kept.", minimum=0
+        0,
+        "Steps between validations; 0 turns them off. The best checkpoint is always kept.",
+        minimum=0,
     )
     use_best: bool = setting(
         False,
@@ -94,18 +108,18 @@ class TrainConfig(Settings):
     )
     patience: int = setting(
         0,
-        "Stop early after this many validations in a row without an improvement; 0 is never.",
+        "If above 0, stop after this many validations in a row without an improvement.",
         needs="eval_interval",
         minimum=0,
     )
     final_validation: bool = setting(
         True,
         f"End by scoring the whole valid split, up to its first {FINAL_VALIDATION_BYTES:,} bytes."
-        " NVIDIA's command line, which names no command, skips this unless the run validates.",
+        " NVIDIA's command line, which names no command, skips this without --eval_interval.",
         kept="never",
     )
     warm_start_path: str | None = setting(
-        None, "Fine-tune: take the first weights from this checkpoint or model folder.", path=True
+        None, "Fine-tune the model in this folder or checkpoint.", path=True
     )
     restart: bool = setting(
         False, "Move the run in --model_dir to a subfolder, and start a new one.", kept="never"
@@ -157,19 +171,23 @@ class ClusterConfig(Settings):
 
     ranks: int = setting(
         1,
-        "Processes to start on this machine, one for each GPU. 0 means every visible GPU.",
+        "Train in this many processes on this machine, one for each GPU; 0 uses all visible GPUs.",
         minimum=0,
         maximum=256,
         kept="machine",
     )
-    horovod: bool = setting(True, "Use Horovod if it is installed, and otherwise tf.distribute.")
+    horovod: bool = setting(
+        True, "Connect the ranks with Horovod if it is installed, instead of with tf.distribute."
+    )
     fp16_allreduce: bool = setting(False, "Send gradients between ranks as float16.")
     open_ports: bool = setting(
         False,
-        "Let tf.distribute train on one host even if other machines can reach its ports.",
+        "Let tf.distribute train on one machine even if other machines can reach its ports.",
         kept="machine",
     )
-    num_core_per_host: int = setting(8, "Has no effect: --ranks or the launcher sets the ranks.")
+    num_core_per_host: int = setting(
+        8, "Has no effect, and is accepted for NVIDIA's command lines. Use --ranks."
+    )
 
 
 def divisors(number: int) -> list[int]:

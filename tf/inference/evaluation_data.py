@@ -15,7 +15,8 @@ import numpy as np
 from ..config.command_settings import EvalSettings
 from ..config.corpus_options import CorpusConfig, DataPaths
 from ..config.inference_options import EvalConfig
-from ..data.corpus_log import overlap_sentence
+from ..data.corpus_log import overlap_sentence, recorded_overlap
+from ..data.overlap import MAX_OVERLAP
 from ..data_utils import Batch, Corpus, file_ids, unsplit_text
 from ..nn.padding import PADDING
 from ..system.console import log
@@ -41,6 +42,7 @@ class EvaluationBatches(NamedTuple):
     token_bytes: np.ndarray | None  # [V]: the bytes that each token stands for, if that is exact.
     text_bytes: int | None  # The bytes of all of the batches' text, if known.
     overlap: str  # See `Split.overlap`.
+    overlap_is_high: bool
 
 
 class Split(NamedTuple):
@@ -57,6 +59,13 @@ class Split(NamedTuple):
     def overlap(self) -> str:
         """A sentence on how much of the split is also in the training text, or "" if unknown."""
         return overlap_sentence(self.corpus.settings(), self.split)
+
+    @property
+    def overlap_is_high(self) -> bool:
+        """Whether the overlap makes the split's score better than that of new text."""
+        record = self.corpus.settings()
+        by_split = [recorded_overlap(record, key) for key in ("overlap", "parent_overlap")]
+        return any(overlap.get(self.split, 0) >= MAX_OVERLAP for overlap in by_split)
 
     def batches(self, batch_size: int, tgt_len: int) -> tuple[Iterator[Batch], int]:
         """Returns the batches and their number."""
@@ -115,8 +124,14 @@ class EvaluationData:
             text_bytes = None
         token_bytes = self.vocabulary.token_bytes() if self.vocabulary else None
         batches = itertools.islice(batches, count)
-        overlap = self.text.overlap if isinstance(self.text, Split) else ""
-        return EvaluationBatches(batches, count, batch_size, token_bytes, text_bytes, overlap)
+        overlap = ""
+        overlap_is_high = False
+        if isinstance(self.text, Split):
+            overlap = self.text.overlap
+            overlap_is_high = self.text.overlap_is_high
+        return EvaluationBatches(
+            batches, count, batch_size, token_bytes, text_bytes, overlap, overlap_is_high
+        )
 
     def _batch_size(self, settings: EvalSettings) -> int:
         wanted = settings.given.get("eval_batch_size")
@@ -133,7 +148,9 @@ def find_evaluation_data(settings: EvalSettings, vocabulary: Vocabulary | None) 
     if settings.file.input:
         return whole_text_data(settings, Path(settings.file.input), vocabulary, data_dir)
     if vocabulary and settings.data == DataPaths():
-        raise UserError("Give --input a text to evaluate, or --data_dir the model's corpus.")
+        raise UserError(
+            "The model records no corpus. Name a text with --input, or its corpus with --data_dir."
+        )
     if vocabulary and data_dir:
         other_text = _other_text_without_splits(settings, vocabulary, data_dir)
         if other_text:
@@ -161,7 +178,9 @@ def whole_text_data(
     if settings.dynamic.dynamic_eval and not corpus:
         raise UserError("--dynamic_eval needs the model's training text. Name it with --data_dir.")
     if vocabulary is None:
-        raise UserError("The model has no vocabulary. Give --data_dir its corpus, with the text.")
+        raise UserError(
+            "The model has no vocabulary. Give --data_dir its corpus, with the text files."
+        )
     text = _read_whole_text(path, name or str(path), vocabulary, settings.corpus)
     return EvaluationData(text, corpus, vocabulary)
 
@@ -188,7 +207,7 @@ def _other_text_without_splits(
             f"{data_dir} is not known as the model's corpus, so its splits are unknown."
             " Restore that corpus, or score all of a text with --input."
         )
-    log.info(f"{data_dir} is not known as the model's corpus, so all of it is scored")
+    log.info(f"{data_dir} is not known as the model's corpus, so all of it is scored.")
     return path
 
 
@@ -206,7 +225,7 @@ def _read_whole_text(
         tokens += len(ids)
         unknown += int(np.count_nonzero(ids == UNKNOWN))
         if tokens > max_tokens:
-            raise UserError(f"Evaluate {name} in parts: it has more tokens than fit in memory.")
+            raise UserError(f"{name} has more tokens than fit in memory. Evaluate it in parts.")
 
     ids = _without_end_of_only_document(np.concatenate(pieces), vocabulary)
     _check_unknown_tokens(unknown, tokens, name, vocabulary, is_empty=len(ids) == 1)
@@ -225,13 +244,13 @@ def _check_unknown_tokens(
     if is_empty or unknown > tokens / 2:
         raise UserError(
             f"The model knows only {tokens - unknown} of the {tokens} tokens of {name}, so a score"
-            " would mean nothing. Check the text and its --encoding, or use a model of its kind."
+            " would mean nothing. Check the text and its --encoding, or use another model."
         )
     if unknown:
         treatment = "left out" if vocabulary.unk_id is None else "scored as <unk>"
         log.warning(
             f"{unknown} of {tokens} tokens ({unknown / tokens:.2%}) are unknown and {treatment},"
-            " so the score is better than it should be"
+            " so the score is better than it should be."
         )
 
 

@@ -13,7 +13,8 @@ from ..config.model_options import ContextConfig
 from ..exp_utils import Profiler, Report, SpeedMeter, exit_status, loss_columns
 from ..nn.padding import PADDING
 from ..nn.weight_specs import count_parameters
-from ..system.console import log, nvidia_log, progress_bar
+from ..system.console import log, log_is_brief, nvidia_log, progress_bar
+from ..training.score_words import score_in_words
 from .batch_scoring import ScoredBatches
 from .evaluation import Evaluation, LossTotals
 from .evaluation_data import EvaluationBatches
@@ -21,6 +22,7 @@ from .loading import OpenedModel
 
 _WARM_UP_BATCHES = 2  # The speeds leave these out.
 _PROGRESS_LINES = 10
+_BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"
 
 
 def log_evaluation_setup(
@@ -35,9 +37,11 @@ def log_evaluation_setup(
     nvidia_log.info("#params: %d", count_parameters(backend.config))
     nvidia_log.info("Evaluating with: bs %d, math %s", batches.batch_size, precision)
     context_flags = ", ".join(f"{name} {value}" for name, value in vars(context).items())
-    log.info("Context: %s; %s", context_flags, backend.description)
-    if batches.overlap:
-        log.info("%s", batches.overlap)
+    log.debug("Context: %s; %s", context_flags, backend.description)
+    if batches.overlap_is_high:
+        log.warning("%s", batches.overlap)
+    elif batches.overlap:
+        log.debug("%s", batches.overlap)
 
 
 class EvaluationLog(contextlib.ExitStack):
@@ -60,7 +64,9 @@ class EvaluationLog(contextlib.ExitStack):
         self._report = Report(Path(settings.report.raport_file))
         if not (keep_report and self._report.path.exists()):
             self._report.begin()
-        self._bar = self.enter_context(progress_bar("Evaluating", batch_count, unit="batch"))
+        self._bar = self.enter_context(
+            progress_bar("Evaluating", batch_count, bar_format=_BAR_FORMAT)
+        )
         trace_folder = Path(settings.paths.model_dir) if settings.report.profile else None
         self._profiler = self.enter_context(Profiler(trace_folder))
 
@@ -94,13 +100,13 @@ class EvaluationLog(contextlib.ExitStack):
             "eval_avg_throughput": throughput,
             "eval_avg_latency": float(latencies.mean()),
         }
-        log.info("Mean over %d tokens of %s", result.tokens, text_name)
+        log.debug("Mean over %d tokens of %s", result.tokens, text_name)
         columns = loss_columns(result.loss)
         nvidia_log.info("| %s, tok/s %6.1f, ms/batch %.2f", columns, throughput, latencies.mean())
 
         if result.bits_per_byte is not None:
             summary["eval_bits_per_byte"] = result.bits_per_byte
-            log.info(
+            log.debug(
                 f"Bits per byte: {result.bits_per_byte:.4f}, over {totals.text_bytes} bytes;"
                 " bpc above is bits per token"
             )
@@ -108,6 +114,10 @@ class EvaluationLog(contextlib.ExitStack):
             latency = float(np.percentile(latencies, percentile))
             summary[f"eval_{percentile:g}%_latency"] = latency
             nvidia_log.info("Latency %g%%: %.2f ms", percentile, latency)
+
+        if log_is_brief():
+            figure = score_in_words(result.loss, result.bits_per_byte)
+            log.info(f"Score on {text_name} ({result.tokens:,} tokens): {figure}.")
 
         self._report.log(None, summary)
         if self._settings.file.json:

@@ -76,7 +76,7 @@ def choose_cache_config(
             source = "From the model folder"
 
     config = CacheConfig.of({**values, **settings.chosen})
-    log.info(
+    log.debug(
         f"{source}: --cache_theta={config.cache_theta:g} --cache_lambda={config.cache_lambda:g}"
     )
     return config

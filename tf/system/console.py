@@ -1,11 +1,17 @@
-"""The standard streams. Log lines and progress bars both go to standard error."""
+"""The standard streams. Log lines and progress bars both go to standard error.
+
+A file or a pipe gets the full log. A terminal gets a brief one, which leaves out `nvidia_log` and
+the details that are logged with `log.debug`.
+"""
 
 import contextlib
 import io
 import logging
 import os
 import sys
-from typing import Any, NoReturn
+import textwrap
+from collections.abc import Iterator
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
@@ -15,26 +21,100 @@ log = logging.getLogger("transformer_xl")
 nvidia_log = log.getChild("nvidia")  # The lines of NVIDIA's release, which users' programs parse.
 
 _STDERR_DESCRIPTOR = 2
+_USUAL_TERMINAL_SIZE = os.terminal_size((80, 24))
+_WIDEST_TEXT = 100  # Longer lines of prose are hard to read.
 
 
-def start_logging(*, quiet: bool = False) -> None:
-    """Shows `log` on standard error. `quiet` shows only errors, as on ranks other than 0."""
-    log.handlers = [_StderrHandler()]
+def start_logging(*, quiet: bool = False, verbose: bool = False) -> None:
+    """Shows `log` on standard error.
+
+    `verbose` gives a terminal the full log too. `quiet` shows only errors, as on ranks above 0.
+    """
+    is_brief = sys.stderr.isatty() and not verbose
+    log.handlers = [_StderrHandler(wraps_lines=is_brief)]
     log.propagate = False
-    log.setLevel(logging.ERROR if quiet else logging.INFO)
+    nvidia_log.disabled = is_brief
+    if quiet:
+        log.setLevel(logging.ERROR)
+    else:
+        log.setLevel(logging.INFO if is_brief else logging.DEBUG)
+
+
+def log_is_brief() -> bool:
+    """Returns whether a person at a terminal reads the log, and has not asked for all of it."""
+    return nvidia_log.disabled
+
+
+def text_width(stream: TextIO) -> int:
+    """Returns the number of characters at which to wrap the text that is written to `stream`."""
+    if not stream.isatty():
+        return _WIDEST_TEXT
+    size = _terminal_size(stream) or _USUAL_TERMINAL_SIZE
+    return min(size.columns, _WIDEST_TEXT)
+
+
+def _terminal_size(stream: TextIO) -> os.terminal_size | None:
+    """Returns None for a terminal that does not know its size, as some in containers do not."""
+    try:
+        size = os.get_terminal_size(stream.fileno())
+    except OSError:
+        return None
+    return size if size.columns and size.lines else None
+
+
+def wrap(text: str, width: int, *, first: str = "", indent: str = "") -> str:
+    """Breaks `text` into lines, but never within a flag or a path.
+
+    The first line starts with `first`, and all others with `indent`.
+    """
+    return textwrap.fill(
+        text,
+        width,
+        initial_indent=first,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def progress_bar(description: str, total: int | None, **options: Any) -> "tqdm[Any]":
     """Returns a bar that shows the time left on a terminal, and nothing in a file or a pipe."""
     is_shown = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-    return tqdm(
+    return _ProgressBar(
         desc=description,
         total=total,
         disable=not is_shown,
         leave=False,
-        dynamic_ncols=True,
+        dynamic_ncols=_terminal_size(sys.stderr) is not None,  # It follows a resized window.
+        ncols=_USUAL_TERMINAL_SIZE.columns - 1,
+        nrows=_USUAL_TERMINAL_SIZE.lines,
         **options,
     )
+
+
+class _ProgressBar(tqdm):
+    """A bar that leaves the cursor at the start of its line.
+
+    A terminal echoes Ctrl-C as "^C". At the end of the bar, that would spill into a second line,
+    and the bar could then no longer be erased.
+    """
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        super().display(msg, pos)
+        self.fp.write("\r")
+        self.fp.flush()
+
+
+@contextlib.contextmanager
+def ending_line_on_ctrl_c() -> Iterator[None]:
+    """Moves past the "^C" that a terminal echoes, so that the shell's prompt starts a new line."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if sys.stderr.isatty():
+            with contextlib.suppress(OSError):
+                print(file=sys.stderr)
+        raise
 
 
 def counted(number: float, noun: str) -> str:
@@ -87,16 +167,25 @@ def _replace_closed_streams() -> None:
 class _StderrHandler(logging.Handler):
     """Writes log lines above the progress bar, if there is one."""
 
+    def __init__(self, *, wraps_lines: bool) -> None:
+        super().__init__()
+        self._wraps_lines = wraps_lines
+
     def emit(self, record: logging.LogRecord) -> None:
+        """Writes one record, with its prefix and with its control characters escaped."""
         if record.name == nvidia_log.name:
             prefix = "INFO:tensorflow:"  # As TensorFlow 1 wrote it.
         elif record.levelno == logging.WARNING:
             prefix = "Warning: "
         else:
             prefix = ""
+        text = prefix + printable(record.getMessage())
+        # An indented line is a command or a quotation, which must stay whole to be pasted.
+        if self._wraps_lines and not text.startswith(" "):
+            text = wrap(text, text_width(sys.stderr), indent="  ")
         # The log's reader may have gone, as `tee` does on Ctrl-C. The run must still be saved.
         with contextlib.suppress(OSError, RuntimeError):
-            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+            tqdm.write(text, file=sys.stderr)
 
 
 class _ClosedStream(io.TextIOBase):

@@ -11,7 +11,7 @@ Before the loop:
 One step:
     step.py            the whole step, on any number of ranks: start here
     gradients.py       the forward and backward pass, with compiled_gradient.py and
-                       softmax_gradient.py
+                       output_gradient.py
     schedule.py, loss_scale.py, ngram_optimizer.py
 
 Between steps:
@@ -24,7 +24,8 @@ Between steps:
     validation.py      the text that validations read
 
 Output:
-    reporter.py        everything that a run tells its user
+    reporter.py        everything that a run tells its user, as log lines
+    terminal_reporter.py   the same as a progress bar, for a run of auto on a terminal
     curves.py          the report, history.json and TensorBoard
     verdict.py         what the score of a run of auto means, and what would improve it
 """

@@ -15,7 +15,7 @@ def require_not_diverged(trainer: Trainer, metrics: Metrics, loss: float) -> Non
         raise divergence_error(trainer, cause)
     uniform_loss = math.log(trainer.model.config.vocab_size + 1)
     if loss > max(3 * uniform_loss, 2 * metrics.first_loss):
-        raise divergence_error(trainer, f"the loss is {loss:.4g}, far worse than a guess")
+        raise divergence_error(trainer, f"the loss is {loss:.4g}, far worse than random guessing")
 
 
 def divergence_error(trainer: Trainer, cause: str) -> UserError:

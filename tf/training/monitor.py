@@ -10,7 +10,7 @@ from ..data_utils import Batch
 from ..exp_utils import Profiler, SpeedMeter, exit_status, perplexity
 from ..system.exit_status import SUCCESS
 from .divergence import require_not_diverged
-from .reporter import LogInterval, Reporter
+from .reporter import LogInterval, Reporter, RunStatus
 from .step import Trainer
 
 _WARM_UP_INTERVALS = 3  # As in NVIDIA's release, the mean throughput leaves these out.
@@ -85,7 +85,25 @@ class Monitor(contextlib.ExitStack):
         self._interval_tokens += own_tokens * self._trainer.backend.size
         self._interval_seconds += time.perf_counter() - started
         self._profiler.step()
-        self._reporter.step_done(self._progress)
+        self._reporter.step_done(self._progress, self._read_status)
+
+    def _read_status(self) -> RunStatus:
+        """Returns the run's figures without asking the other ranks, so one rank may call it."""
+        started = time.perf_counter()
+        metrics = self._trainer.metrics
+        loss_sum = float(metrics.loss_sum)  # This waits for the device.
+        loss_count = float(metrics.loss_count)
+        self._interval_seconds += time.perf_counter() - started
+
+        loss = loss_sum / loss_count if loss_count else math.nan
+        throughput = None
+        if self._progress.step > self._compiling_step:
+            throughput = self._interval_tokens / self._interval_seconds
+        return RunStatus(self.epochs, loss, throughput, self._seconds_left())
+
+    def note_stop_signal(self) -> None:
+        """Reports that the run will stop after this step."""
+        self._reporter.stopping()
 
     def note_length_is_fixed(self) -> None:
         """Reports the run's length, once the clock will no longer change it."""
@@ -145,7 +163,7 @@ class Monitor(contextlib.ExitStack):
     def note_finished(self) -> None:
         """Reports the mean throughput."""
         self.throughput = self._speed.throughput
-        self._reporter.training_done(self._progress, self.throughput)
+        self._reporter.training_done(self._progress, self.epochs, self.throughput)
 
     def status_for_targets(self, targets: ReportConfig) -> int:
         """Returns the exit status of a finished run, by --target_perplexity and the like."""

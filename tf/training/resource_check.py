@@ -24,6 +24,9 @@ from .step import Progress
 _PROCESS_BYTES = 0.3 * GB  # Graphs and compiled kernels, beyond what importing TensorFlow took.
 _ADVISED_FRACTION = 0.8  # Advice leaves some memory to spare, because the estimate is rough.
 _FLOAT32_BYTES = 4
+_OPTIMIZER_MOMENTS = (
+    2  # As LAMB and Adam have. For an optimizer with fewer, the estimates are high.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +74,7 @@ class MemoryNeed:
         return self._model_bytes() + peak
 
     def _model_bytes(self) -> float:
-        copies = 3.0  # The weights, and the optimizer's two moments.
+        copies = 1.0 + _OPTIMIZER_MOMENTS
         copies += max(1, self.cpu_workers)  # The gradients, which each CPU worker has of its own.
         if self.ranks > 1:
             copies += 1  # The result of the all-reduce.
@@ -120,7 +123,7 @@ def require_memory(need: MemoryNeed) -> None:
     """
     on_gpu = startup.has_gpu()
     needed = need.tensor_bytes() + (0 if on_gpu else _PROCESS_BYTES)
-    log.info("Estimated memory: %.1f GB for each rank", needed / GB)
+    log.debug("Estimated memory: %.1f GB for each rank", needed / GB)
     if need.train.memory_check and not on_gpu:
         free = available_host_memory() / placement().local_size
         job = "Each rank" if need.ranks > 1 else "This run"
@@ -148,9 +151,10 @@ def require_disk(need: MemoryNeed, folder: ModelFolder, progress: Progress) -> N
     train = need.train
     if not train.memory_check:
         return
-    # A checkpoint holds the weights, the optimizer's two moments, and each layer's memory.
+    # A checkpoint holds the weights, the optimizer's moments, and each layer's memory.
     memory_size = model.n_layer * train.micro_batch_size * need.context.mem_len * model.d_model
-    size = int(memory_estimate.weight_bytes(model, copies=3)) + _FLOAT32_BYTES * memory_size
+    size = int(memory_estimate.weight_bytes(model, copies=1 + _OPTIMIZER_MOMENTS))
+    size += _FLOAT32_BYTES * memory_size
 
     steps_left = progress.train_steps - progress.step
     saves_left = math.ceil(steps_left / (train.save_steps or progress.train_steps))
@@ -163,5 +167,6 @@ def require_disk(need: MemoryNeed, folder: ModelFolder, progress: Progress) -> N
         keep_fewer = f"use --keep_checkpoints={free // size - 1}, " if free >= 2 * size else ""
         raise UserError(
             f"No space in {folder.path} for {count} checkpoints of {size / 1e6:,.1f} MB:"
-            f" {free / 1e6:,.1f} MB are free. Free some, {keep_fewer}or choose another --model_dir."
+            f" {free / 1e6:,.1f} MB are free. Free some space, {keep_fewer}or choose another"
+            " --model_dir."
         )

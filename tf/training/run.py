@@ -24,14 +24,15 @@ from ..distributed.connect import join_ranks
 from ..exp_utils import Report
 from ..nn.execution import choose_execution
 from ..system import startup
-from ..system.console import log
+from ..system.console import log, log_is_brief
 from . import resource_check, state, validation
 from .curves import Curves
 from .describe import describe_run, log_changes
-from .reporter import choose_reporter
+from .reporter import Reporter
 from .resume import StartingPoint, find_starting_point, has_steps_left
 from .same_settings import require_same_settings
 from .step import Trainer
+from .terminal_reporter import TerminalReporter
 
 T = TypeVar("T")
 Validate = Callable[[Sequence[Batch]], float]  # Returns the model's mean loss on these batches.
@@ -95,7 +96,7 @@ def _say_it_is_finished(folder: ModelFolder, start: StartingPoint, is_auto: bool
         way = "Raise --train_steps"
     log.info(
         f"The run in {folder.path} is finished, at step {progress.step}. {way} to extend it."
-        " --restart sets it aside to start afresh."
+        " Or give --restart to move it to a subfolder and start a new run."
     )
 
 
@@ -115,7 +116,6 @@ class Run:
         self.backend = backend
         self.description = description
         self.folder = ModelFolder(settings.model_dir)
-        self.reporter = choose_reporter()
         self._start = start
 
         cpu_workers = description.training["shares"]
@@ -141,6 +141,7 @@ class Run:
         report = Report(Path(settings.report.raport_file))
         factors = validation.bits_per_byte_of_a_nat(corpus, self.valid_batches)
         self._curves = Curves(self.folder, report, factors)
+        self.reporter = TerminalReporter(factors) if log_is_brief() else Reporter()
 
     # Starting.
 
@@ -230,7 +231,9 @@ class Run:
             best = bundle.Checkpoint(self.folder.checkpoint(progress.best_step))
             trainer.model.weights.assign(best.source())
         except bundle.DamagedCheckpoint:
-            log.warning("The best checkpoint is damaged or gone, so the search starts over")
+            log.warning(
+                "The best checkpoint is damaged or gone, so the next validation replaces it."
+            )
             progress.best_step = 0
             progress.best_loss = math.inf
             return False

@@ -45,7 +45,9 @@ class Saver:
         else:
             # One batch may overflow in float16, so the run goes on. But the best step must be one
             # that has a checkpoint.
-            log.warning("Not saving step %d, whose loss is not finite", progress.step)
+            log.warning(
+                "Not saving step %d, whose loss is not finite. Training goes on.", progress.step
+            )
             progress.best_step = self._saved_progress.best_step
             progress.best_loss = self._saved_progress.best_loss
         self._saved_at = time.monotonic()

@@ -8,12 +8,20 @@ from ..checkpoints.model_folder import ModelFolder
 from ..config.command_settings import RunSettings
 from ..config.fields import lists_to_tuples
 from ..data_utils import Corpus
+from ..distributed.cluster import placement
 from ..distributed.launch import launch_if_asked
+from ..system.console import start_logging
 
 # Each rank that --ranks starts runs `main.py _rank FILE`. FILE has the settings, so that all ranks
 # get the same ones without planning again.
 RANK_COMMAND = "_rank"
 _FIELDS_FOR_RANKS = ("given", "chosen", "weights_folder", "corpus_record", "started")
+
+
+def start_log_of_run(settings: RunSettings) -> None:
+    """Starts the log. Only a run of auto gets the brief one: NVIDIA's runs keep their lines."""
+    verbose = settings.report.verbose or not settings.is_auto
+    start_logging(quiet=placement().rank > 0, verbose=verbose)
 
 
 def launch_ranks(settings: RunSettings) -> int | None:

@@ -92,7 +92,9 @@ def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
     optimizer = trainer.optimizer
     if not all(checkpoint.has_slot(f"/{slot}") for slot in optimizer.moments):
         name = optimizer.config.optimizer
-        log.info(f"The checkpoint has no state for --optimizer={name}, so that starts from zeros")
+        log.info(
+            f"The checkpoint has no state for --optimizer={name}, so the moments start at zero."
+        )
         return
     for slot, moment in optimizer.moments.items():
         moment.assign(checkpoint.source(f"/{slot}"))
@@ -107,7 +109,10 @@ def _position_in_data(trainer: Trainer, checkpoint: Checkpoint) -> int:
     batch_size = trainer.train_config.micro_batch_size
     tgt_len = trainer.context.tgt_len
     if not checkpoint.has_run_state:
-        log.info("The checkpoint has no memory or position in the data, so its step decides that")
+        log.info(
+            "The checkpoint has no memory or position in the data. Training starts with an empty"
+            " memory, at the position that the checkpoint's step implies."
+        )
         return checkpoint.step * trainer.train_config.batch_chunk
 
     position = round(checkpoint.tokens_read / (batch_size * tgt_len))
@@ -117,8 +122,8 @@ def _position_in_data(trainer: Trainer, checkpoint: Checkpoint) -> int:
         memory = "" if old_batch_size == batch_size else ", with an empty memory"
         log.info(
             f"A micro-batch had {old_batch_size} sequences of {old_tgt_len} tokens, and now has"
-            f" {batch_size} of {tgt_len}. Going on after the same number of tokens, at micro-batch"
-            f" {position}{memory}"
+            f" {batch_size} of {tgt_len}. Training continues after the same number of tokens, at"
+            f" micro-batch {position}{memory}."
         )
     return position
 

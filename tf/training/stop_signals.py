@@ -3,12 +3,12 @@
 import contextlib
 import signal
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..distributed.backend import DistributedBackend
-from ..system.console import log
 from ..system.signals import on_stop_signal
 
 
@@ -20,11 +20,15 @@ class Requests(NamedTuple):
 
 
 class StopSignals(contextlib.ExitStack):
-    """Catches the signals during a `with` block. After the first, Ctrl-C ends the run at once."""
+    """Catches the signals during a `with` block, and calls `on_signal` for each.
 
-    def __init__(self, backend: DistributedBackend) -> None:
+    After the first signal, Ctrl-C ends the run at once.
+    """
+
+    def __init__(self, backend: DistributedBackend, on_signal: Callable[[], None]) -> None:
         super().__init__()
         self._backend = backend
+        self._on_signal = on_signal
         self._first_signal = 0
 
     def __enter__(self) -> "StopSignals":
@@ -37,7 +41,7 @@ class StopSignals(contextlib.ExitStack):
         is_interactive = hasattr(sys, "ps1")
         at_once = signal.default_int_handler if is_interactive else signal.SIG_DFL
         signal.signal(signal.SIGINT, at_once)
-        log.info("Stopping after this step and a save. Ctrl-C again stops at once")
+        self._on_signal()
 
     def exchange(self, *, wants_to_save: bool) -> Requests:
         """Returns the same requests on every rank, which must all call this after each step.

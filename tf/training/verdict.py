@@ -11,6 +11,7 @@ from ..checkpoints.description import ValidationScore
 from ..checkpoints.history import curve
 from ..config.training_options import FINAL_VALIDATION_BYTES
 from ..exp_utils import Row
+from .score_words import score_in_words
 from .step import Progress
 
 XZ_TRAINING_BYTES = 1_200_000  # xz reads this twice, which takes about two seconds.
@@ -42,14 +43,11 @@ def xz_bits_per_byte(training_text: bytes, held_out_text: bytes) -> float:
 
 def score_sentence(score: ValidationScore) -> str:
     """Returns a sentence on the score of a final validation."""
-    per_token = f"loss {score.loss:.4f} and perplexity {score.perplexity:.2f} per token"
-    figures = per_token
-    if score.bits_per_byte is not None:
-        figures = f"{score.bits_per_byte:.3f} bits per byte ({per_token})"
     text = "the whole valid split"
     if not score.is_whole_split:
         text = f"the first {FINAL_VALIDATION_BYTES / 1e6:g} MB of the valid split"
-    return f"Score at step {score.step:,}, on {text}: {figures}. Lower is better."
+    figure = score_in_words(score.loss, score.bits_per_byte)
+    return f"Score at step {score.step:,}, on {text}: {figure}."
 
 
 def yardstick_sentence(model_bits_per_byte: float, xz: Yardstick) -> str:
