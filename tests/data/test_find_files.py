@@ -46,6 +46,8 @@ def skipped(folder, **flags):
         (".notes.txt", "x", "hidden"),
         (".git/config", "x", "hidden"),
         ("__MACOSX/book.txt", "x", "hidden"),
+        ("empty.txt", "", "without text"),
+        ("blank.csv", "id,text,body\n1,,Hello\n2,,there\n", "without text"),
         ("cover.png", PNG, "binary format"),
         ("cover", PNG, "binary format"),
         ("song.mp3", bytes(99_999), "binary format"),

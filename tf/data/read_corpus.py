@@ -134,7 +134,10 @@ class _Reading:
         file_format = self.reader.format_of(file)
         is_sorted = is_list is None and is_sorted_list(self.reader, file, file_format)
         pieces = read_documents(self.reader, file, file_format, is_list=bool(is_list) or is_sorted)
+        size_before = self.decoded.size
         documents = self.decoded.add(self._checked(pieces, file), file)
+        if self.decoded.size == size_before:
+            self.skipped.append(SkippedFile(file, "without text"))
         if is_sorted:
             self.sorted_lists.append(file)
         return documents
