@@ -30,7 +30,7 @@ def test_the_package_exports_its_public_names():
 
 def test_a_model_has_only_the_documented_methods():
     public = {name for name in dir(transformer_xl.Model) if not name.startswith("_")}
-    manual = (ROOT / "docs" / "using.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "reference" / "api.md").read_text(encoding="utf-8")
     assert public == set(re.findall(r"^\| `Model\.(\w+)", manual, re.M))
 
 
@@ -130,7 +130,7 @@ def test_the_manuals_savedmodel_example_writes_the_greedy_text(tmp_path, monkeyp
     run_here("export", "--model_dir=MODEL", "--export_dir=served/1")
     model = transformer_xl.load("MODEL")
     names = {}
-    text = (ROOT / "docs" / "import-export.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs" / "reference" / "import-export.md").read_text(encoding="utf-8")
     capsys.readouterr()
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
     greedy = model.generate("the cat", max_tokens=20, temperature=0)

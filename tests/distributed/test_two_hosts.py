@@ -1,4 +1,4 @@
-"""The commands of docs/distributed.md, between two network namespaces."""
+"""The commands of docs/guides/many-gpus.md, between two network namespaces."""
 
 import contextlib
 import os
@@ -67,7 +67,7 @@ def environment(tmp_path):
 
 def manual_command(start, flags, *, host=0, per_host=1):
     """Returns the manual's command that begins with `start`, with `per_host` ranks for its 8."""
-    manual = (ROOT / "docs" / "distributed.md").read_text()
+    manual = (ROOT / "docs" / "guides" / "many-gpus.md").read_text("utf-8")
     (script,) = re.findall(rf"```bash\n({start}.*?)\n```", manual, re.DOTALL)
     script = re.sub(r"\b(8|16)\b", lambda n: str(int(n[1]) // 8 * per_host), script)
     script = script.replace("node1", ADDRESSES[0]).replace("node2", ADDRESSES[1])

@@ -98,7 +98,7 @@ def _horovod_is_usable(*, needs_nccl: bool) -> bool:
     if not missing:
         return True
     fault = "does not work" if answer.returncode else f"was built without {' and '.join(missing)}"
-    log.info(f"Horovod {fault}, so this run uses tf.distribute. See docs/distributed.md.")
+    log.info(f"Horovod {fault}, so this run uses tf.distribute. See docs/guides/many-gpus.md.")
     return False
 
 
