@@ -107,6 +107,10 @@ class Checks:
         _, log = command("train", "--data_dir=book.txt", "--model_dir=auto", "--minutes=0.1")
         assert "bits per byte" in log, log
 
+    def check_preview(self):
+        output, _ = command("preview", *WORD_CORPUS)
+        assert "café naïve 三国" in output, ascii(output)
+
     def check_prepare_with_workers(self):
         python("-c", IMPORT_PACKAGE + "import miniatures as m; m.write_miniature('lm1b', 'lm1b')")
         flags = ["--train_batch_size=4", "--valid_batch_size=2", "--eval_batch_size=0"]
