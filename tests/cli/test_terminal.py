@@ -13,6 +13,9 @@ from support import as_flags, read_description, run_here
 from terminal import Terminal, screen_of
 
 from transformer_xl.system.console import ending_line_on_ctrl_c, log, progress_bar
+from transformer_xl.training.reporter import RunStatus
+from transformer_xl.training.step import Progress
+from transformer_xl.training.terminal_reporter import TerminalReporter
 
 FULL_BAR = (
     r"\d+%\|.+\| epoch [\d.]+, loss [\d.]+, best valid ([\d.]+), [\d.]+k? tok/s, \d\d:\d\d left"
@@ -63,6 +66,17 @@ def test_auto_ends_with_the_verdict_and_a_sample_and_no_bar(auto_run):
     verdict = screen.index(f"{bits_per_byte:.3f} bits per byte")
     assert screen.index("Trained for 8 steps") < verdict < screen.index("of the model's text:")
     assert "%|" not in screen
+
+
+def test_tokens_without_exact_bytes_are_shown_in_bits_per_token():
+    one_bit = math.log(2)
+    progress = Progress(train_steps=10, step=5, best_loss=3 * one_bit)
+    status = RunStatus(epochs=1.5, loss=2 * one_bit, throughput=4000, seconds_left=75)
+    reporter = TerminalReporter(bits_per_byte_of_a_nat={})
+    with Terminal() as terminal, terminal.attached(), reporter.training(progress, None):
+        reporter.step_done(progress, lambda: status)
+    assert "Losses are in bits per token" in terminal.output
+    assert "epoch 1.50, loss 2.000, best valid 3.000, 4.00k tok/s, 01:15 left" in terminal.output
 
 
 @pytest.mark.slow
