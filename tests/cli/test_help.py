@@ -69,10 +69,6 @@ def test_helpfull_lists_the_flags_of_every_command():
         assert main.COMMANDS[command].settings_class().flags().keys() <= listed
 
 
-def test_train_lists_no_flag_that_it_refuses():
-    assert "eval_ckpt_path" not in listed_flags(run_here("train", "--helpfull").stdout)
-
-
 @pytest.mark.parametrize("command", ["score", "generate", "export", "eval"])
 def test_help_shows_no_default_for_what_the_model_decides(command):
     assert entry_of("mem_len", command).endswith("Default: the model's.")

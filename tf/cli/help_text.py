@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..config.command_settings import CommandSettings, RunSettings
-from ..config.fields import Flag, without
-from ..config.resolve_training import EVAL_ONLY_FLAGS
+from ..config.fields import Flag
 from ..system.console import text_width, wrap
 from .help_pages import CHOSEN_BY_AUTO, FIRST_EXAMPLES, PAGES
 
@@ -55,7 +54,7 @@ def introduction(name: str, summary: str, arguments: str = "") -> Iterator[str]:
 
 def common_flags(name: str, settings_class: type[CommandSettings]) -> Iterator[str]:
     """Yields the rest of a command's --help."""
-    flags = _usable_flags(settings_class)
+    flags = settings_class.flags()
     common = PAGES[name].common_flags
     yield "\nCommon flags:"
     for common_name in common:
@@ -78,7 +77,7 @@ def all_flags(settings_class: type[CommandSettings]) -> Iterator[str]:
 
 def flag_groups(settings_class: type[CommandSettings]) -> Iterator[FlagGroup]:
     """Yields a command's flags in their groups."""
-    unlisted = _usable_flags(settings_class)  # Two groups may have a flag in common.
+    unlisted = settings_class.flags()  # Two groups may have a flag in common.
     for group in settings_class.groups().values():
         flags = [unlisted.pop(name) for name in group.flags() if name in unlisted]
         heading = (inspect.getdoc(group) or "").splitlines()[0]
@@ -112,11 +111,6 @@ def as_typed(value: Any) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return str(value)
-
-
-def _usable_flags(settings_class: type[CommandSettings]) -> dict[str, Flag]:
-    flags = settings_class.flags()
-    return without(flags, EVAL_ONLY_FLAGS) if settings_class is RunSettings else flags
 
 
 def _command_list(summaries: Mapping[str, str]) -> Iterator[str]:

@@ -32,7 +32,7 @@ class ModelPaths(Settings):
         None,
         "The path of a checkpoint to use instead of the default checkpoint of --model_dir. `newest`"
         " and `best` (by validation loss) choose within --model_dir. `random` makes eval use"
-        " untrained weights.",
+        " untrained weights. train refuses this flag.",
         path=True,
     )
 

@@ -50,7 +50,7 @@ class EvalConfig(Settings):
     )
     token_losses: str | None = setting(
         None,
-        "Save each token's loss in this .npy file, as an array [sequence, position].",
+        "Make eval save each token's loss in this .npy file, as an array [sequence, position].",
         path=True,
         kept="never",
     )
