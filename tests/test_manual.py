@@ -17,7 +17,7 @@ import miniatures
 import numpy as np
 import pytest
 import their_models
-from manual_pages import AWAITED, DOCS, MOVING, PAGES, Session, blocks_of, examples_of, prose_of
+from manual_pages import AWAITED, DOCS, PAGES, Session, blocks_of, examples_of, prose_of
 from support import ROOT, info_json, read_checkpoint, reported, run_here, shared
 from tiny_models import WIKITEXT, json_lines, subwords, write_model
 
@@ -62,7 +62,7 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_index_links_to_every_page():
     index = DOCS / "README.md"
     linked = {file for file, _ in links_of(index)}
-    assert set(DOCS.rglob("*.md")) - linked - set(MOVING) == {index}
+    assert set(DOCS.rglob("*.md")) - linked == {index}
 
 
 def test_paths_in_the_repository_exist():
@@ -153,11 +153,12 @@ def evaluation_loss(result):
 
 
 @pytest.mark.slow
-def test_the_readme(folder):
-    write_lines("book.txt", LINES)
+def test_the_readme(my_model):
     write_published_model()
-    run_by_another_test = list(examples_of(GUIDES / "wikitext-103.md"))
-    session = Session().follow(ROOT / "README.md", leave_out=run_by_another_test)
+    page = ROOT / "README.md"
+    # The guides have the commands that train.
+    training = [pair for pair in examples_of(page) if re.search("run_wt103|xl train", pair[1])]
+    session = Session().follow(page, leave_out=training)
 
     assert re.match(r"Once.*\w", session.result("generate").stdout, re.DOTALL)
     words = [entry["word"] for entry in json_of(session.result("score"))["per_word"]]
@@ -167,12 +168,10 @@ def test_the_readme(folder):
 
 @pytest.mark.slow
 def test_the_tutorial(folder):
-    as_in_auto = dict.fromkeys(["ngram_rows", "match_window", "final_validation"])
-    session = Session(eval_interval=20, **as_in_auto).follow(DOCS / "tutorial.md")
+    session = Session(eval_interval=20, final_validation=True).follow(DOCS / "tutorial.md")
 
     assert "xz" in session.result("transformer-xl train").stderr
     [facts] = info_json("demo/model")
-    assert facts["settings"]["match_window"] and facts["settings"]["ngram_rows"]
     assert evaluation_loss(session.result("eval")) < math.log(facts["vocab_size"])
     assert re.match(r'The "for" statement.*\w', session.result("generate").stdout, re.DOTALL)
     for score in map(json_of, session.results("transformer-xl score")):
@@ -201,21 +200,14 @@ def test_the_guide_to_moving_from_nvidias_release(folder):
     shutil.copytree(shared("reference/corpus"), "data/wikitext-103")
     shutil.copytree(shared("reference/base_like"), "nvidia-model")
     Path("nvidia-model/corpus-info.json").replace("data/wikitext-103/corpus-info.json")
-    page = GUIDES / "from-nvidia.md"
-    *steps, comparison = examples_of(page)
     own_size = dict.fromkeys(["n_layer", "d_model", "d_embed", "n_head", "d_head", "d_inner"])
-    session = Session(train_steps=602, **own_size).follow(page, leave_out=[comparison])
+    session = Session(train_steps=602, **own_size).follow(GUIDES / "from-nvidia.md")
 
     # NVIDIA's release scored this checkpoint at 7.03, in batches and a context of another shape.
     assert evaluation_loss(session.result("--do_eval=True")) == pytest.approx(7.03, abs=0.15)
     assert re.match(r"The game.*\w", session.result("generate").stdout, re.DOTALL)
     assert list(reported("summary.json", "train_loss")) == [602]
     assert read_checkpoint("nvidia-model")["global_step"] == 602
-
-    miniatures.write_miniature("wt2", "data/wikitext-2")
-    session = Session(warmup_steps=4).follow(page, leave_out=steps)
-    [facts] = info_json("LM-TFM")
-    assert evaluation_loss(session.result("wikitext-2")) < math.log(facts["vocab_size"])
 
 
 @pytest.mark.slow

@@ -19,18 +19,16 @@ import transformer_xl
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
-# Until the tests and links of the earlier pages have moved, and the generated files are there:
-MOVING = [DOCS / f"{name}.md" for name in ("using", "import-export", "distributed")]
-PAGES = [
-    page for page in PAGES if page not in MOVING and page.stem not in ("performance", "recipes")
-]
-AWAITED = {"docs/quality.png", "docs/reference/flags.md", "docs/flag_reference.py"}
+# Until the figures of this release are there:
+MOVING = [DOCS / "performance.md", DOCS / "recipes.md"]
+PAGES = [page for page in PAGES if page not in MOVING]
+AWAITED = {"docs/quality.png"}
 
 # Every run gets these flags, and a run that starts from random weights also gets `TINY_MODEL`.
 SHORT_RUN = {"train_steps": 40, "train_batch_size": 8, "ranks": 1}
 # Each of these would compile a further program.
 SHORT_RUN |= {"jit_optimizer": False, "eval_interval": 0, "final_validation": False}
-# The two parts that auto adds would double the time to compile, so only the tutorial has them.
+# The two parts that auto adds would double the time to compile. tests/training has them.
 TINY_MODEL = tiny.ARCHITECTURE | {"tgt_len": 16, "mem_len": 16, "ngram_rows": 0, "match_window": 0}
 
 # A block that starts like this needs other hosts. tests/distributed/test_two_hosts.py runs those.
@@ -50,7 +48,7 @@ _NVIDIAS_SCRIPTS = (
 )
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
-_COMMAND = re.compile(r"cat > .*?\nEND$|\S[^\n]*", re.MULTILINE | re.DOTALL)
+_COMMAND = re.compile(r"[^\n]*<<'END'\n.*?\nEND$|\S[^\n]*", re.MULTILINE | re.DOTALL)
 _OUR_PROGRAM = re.compile(r"(?:echo (.*?) \| )?(?:transformer-xl|python tf/main\.py) (.*)")
 
 
