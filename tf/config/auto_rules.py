@@ -167,8 +167,12 @@ class _Planner:
             return
         is_large = self.tokens.vocab_size > _MAX_UNTIED_VOCABULARY
         self.choose("tie_weight", self._is_scarce or is_large)
-        self.choose("ngram_lr_ratio", 10.0 if self.fine_tuning else 40.0)
-        self.choose("ngram_dropout", round(_clamp(0.17 * math.log2(self._epochs), 0.0, 0.7), 2))
+
+        # From the second epoch on, the rows know the training text better than any new text. The
+        # network would learn to trust them too much, and the match model too little.
+        lr_ratio = _two_digits(_clamp(40 / math.sqrt(self._epochs), 20, 40))
+        self.choose("ngram_lr_ratio", 10.0 if self.fine_tuning else lr_ratio)
+        self.choose("ngram_dropout", round(_clamp(0.27 * math.log2(self._epochs), 0.0, 0.7), 2))
 
         # A row must forget a place in the text before the next epoch comes back to that place.
         lifetime = 0.6 * self._steps_per_epoch

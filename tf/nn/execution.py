@@ -85,7 +85,7 @@ def _choose_dtype(config: DeviceConfig) -> str:
         return config.amp_dtype
     dtype = fastest_type()
     if not has_gpu():
-        log.info(
+        log.debug(
             f"--amp uses {dtype}, the fastest type on this processor; --amp_dtype overrides it"
         )
     return dtype
