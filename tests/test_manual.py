@@ -301,7 +301,8 @@ def test_the_guide_to_fine_tuning(my_model):
     parent, tuned = map(json_of, session.results("eval"))
     assert tuned["tokens"] == parent["tokens"]
     assert tuned["bits_per_byte"] < parent["bits_per_byte"]
-    own_split = json_of(run_here("eval", "--model_dir=tuned", "--eval_split=test", "--json"))
+    whole_split = ["--eval_split=test", "--eval_batch_size=1", "--json"]
+    own_split = json_of(run_here("eval", "--model_dir=tuned", *whole_split))
     assert own_split["tokens"] == pytest.approx(tuned["tokens"], abs=2)
     assert re.match(r"Dear.*\w", session.result("generate").stdout, re.DOTALL)
 
