@@ -174,7 +174,7 @@ def _checked_flags(training: Mapping[str, Any]) -> FlagValues:
     known = RunSettings.flags()
     checked = {}
     for name, value in lists_to_tuples(training).items():
-        if name in known and known[name].kept != "never":
+        if name in known and known[name].recorded != "never":
             known[name].check(value)
             checked[name] = value
     return checked

@@ -148,9 +148,9 @@ def _default_sentence(flag: Flag, settings_class: type[CommandSettings]) -> str:
     default = as_typed(flag.default)
     if flag.kind is bool:
         default = "on" if flag.default else ""  # A switch is off unless its help says otherwise.
-    if loads_a_model and flag.kept == "model":
+    if loads_a_model and flag.recorded == "for_every_command":
         return "Default: the model's."
-    if loads_a_model and flag.kept == "eval" and default:
+    if loads_a_model and flag.recorded == "for_resume_and_eval" and default:
         return f"Default: the training run's, or else {default}."
     if trains and flag.name in CHOSEN_BY_AUTO:
         return f"Chosen by auto; otherwise {default}." if default else "Chosen by auto."

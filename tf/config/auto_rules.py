@@ -22,8 +22,11 @@ _MAX_EPOCHS = 40  # A text has no more to teach after these, whatever the regula
 _MAX_FINE_TUNING_EPOCHS = 8  # After these, a model has forgotten much of what it knew.
 
 # The size of the model. A pair is layers and width, with about 1.5 times the weights of the last.
-_SHAPES = [(2, 64), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192), (4, 192), (4, 256), (6, 256)]
-_SHAPES += [(6, 320), (6, 384), (8, 384), (8, 512), (12, 512), (12, 640), (12, 768), (16, 1024)]
+_SHAPES = (
+    *((1, 64), (2, 64), (2, 96), (2, 128), (3, 128), (3, 160), (3, 192), (4, 192), (4, 256)),
+    *((6, 256), (6, 320), (6, 384), (8, 384), (8, 512), (12, 512), (12, 640), (12, 768)),
+    (16, 1024),
+)
 _MIN_TRAINING_TOKENS_PER_WEIGHT = 14  # If time allows fewer, a smaller model ends up better.
 _MAX_WEIGHTS_PER_TEXT_TOKEN = 12  # More would only learn the text by heart.
 
@@ -35,6 +38,7 @@ _MAX_UNTIED_VOCABULARY = 2**14  # A second matrix for a larger vocabulary costs 
 # What auto adds to the paper's model.
 _MAX_WEIGHTS_PER_NGRAM_ORDER = 2**23  # The bigrams and trigrams then take 64 MB.
 _MATCH_WINDOW = 2048  # A token's cost grows in proportion to this.
+_MATCH_MODEL_FLOPS = 250 * _MATCH_WINDOW  # It takes a CPU as long as this many, for each token.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,8 @@ class Machine:
         # far less in training than in a square product. A narrow model has much other work.
         in_products = 0.7 if self.amp and not self.gpu else 1
         between_products = (2000 if self.gpu else 160) / shape["d_model"]
-        return float(self.flops / (in_products + between_products) / flops_per_token)
+        cost = flops_per_token * (in_products + between_products) + _MATCH_MODEL_FLOPS
+        return float(self.flops / cost)
 
 
 @dataclasses.dataclass(frozen=True)

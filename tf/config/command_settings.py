@@ -23,7 +23,7 @@ from .training_options import ClusterConfig, OptimizerConfig, TrainConfig
 class ModelPaths(Settings):
     """Model files."""
 
-    KEPT = "never"
+    RECORDED = "never"
 
     model_dir: str = setting(
         "LM-TFM", "The model folder, with its checkpoints, settings and vocabulary.", path=True
@@ -67,19 +67,19 @@ class ReportConfig(Settings):
         False,
         "Show the full log, with NVIDIA's lines, on a terminal too. Without this, eval and a run"
         " of auto show only a progress bar and their result there.",
-        kept="never",
+        recorded="never",
     )
     profile: bool = setting(
         False,
         "Profile a few steps, and save the trace in MODEL_DIR/plugins for TensorBoard.",
-        kept="never",
+        recorded="never",
     )
 
 
 class EvaluationContext(Settings):
     """Context of evaluation. Validation and later commands use these instead of training's."""
 
-    KEPT = "model"
+    RECORDED = "for_every_command"
 
     eval_tgt_len: int | None = setting(
         None, "Tokens in a segment, in place of --tgt_len.", minimum=1, maximum=2**20
@@ -208,7 +208,7 @@ class RunSettings(CommandSettings):
         values = {}
         for field, group in self.groups().items():
             for name, flag in group.flags().items():
-                if flag.kept != "never" and group is not ModelConfig:
+                if flag.recorded != "never" and group is not ModelConfig:
                     values[name] = getattr(getattr(self, field), name)
         return values
 

@@ -61,7 +61,7 @@ DATASETS_OF_WORDS = ("wt103", "wt2", "ptb")  # Any tokenizer can read their file
 class DataPaths(Settings):
     """Data."""
 
-    KEPT = "eval"
+    RECORDED = "for_resume_and_eval"
 
     data_dir: str = setting(
         "", "The corpus: a file, a folder of files, or a folder of NVIDIA's tfrecords.", path=True
@@ -77,7 +77,7 @@ class DataPaths(Settings):
 class CorpusConfig(Settings):
     """Corpus. If `prepare` has been run, a flag that is left out keeps the value it had there."""
 
-    KEPT = "start"
+    RECORDED = "for_information"
 
     dataset: str | None = setting(
         None,

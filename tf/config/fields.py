@@ -28,13 +28,13 @@ T = TypeVar("T")
 FlagValues = dict[str, Any]  # The values of some flags, by the flags' names.
 
 # A run records its flags in its model folder. This says which later commands inherit a flag.
-Kept = Literal[
-    "model",  # Every command that uses the weights, including fine-tuning.
-    "eval",  # A resume, and `eval`.
-    "run",  # A resume.
-    "machine",  # A resume. But the flag describes the machine, and not the run.
-    "start",  # None: the flag has done its work by the first checkpoint, and is only on record.
-    "never",  # None: the flag is not recorded.
+Recorded = Literal[
+    "for_every_command",  # All that use the weights, including fine-tuning.
+    "for_resume_and_eval",
+    "for_resume",
+    "for_resume_but_not_portable",  # The flag describes the machine, and not the run.
+    "for_information",  # No command inherits the flag: its work is done by the first checkpoint.
+    "never",
 ]
 _KIND_NAMES = {int: "a whole number", float: "a number", str: "text"}
 
@@ -53,7 +53,7 @@ class Flag:
     is_list: bool  # Whether its value is a tuple of that kind, typed with commas between the items.
     default: Any
     help: str
-    kept: Kept
+    recorded: Recorded
     minimum: float | None = None
     maximum: float | None = None
     above: float | None = None
@@ -66,7 +66,7 @@ class Flag:
     @property
     def is_portable(self) -> bool:
         """Whether its value means the same on another machine."""
-        return not self.path and self.kept != "machine"
+        return not self.path and self.recorded != "for_resume_but_not_portable"
 
     def read(self, value: Any) -> Any:
         """Converts and checks a value that was typed on the command line or passed from Python."""
@@ -148,7 +148,7 @@ class Settings(Frozen):
     no other group may have, and then perhaps a sentence on all of the group's flags.
     """
 
-    KEPT: ClassVar[Kept] = "run"  # For the group's settings that give no `kept` of their own.
+    RECORDED: ClassVar[Recorded] = "for_resume"  # Unless a setting says otherwise.
 
     def __post_init__(self) -> None:
         for name, flag in self.flags().items():
@@ -163,7 +163,7 @@ class Settings(Frozen):
         for field in dataclasses.fields(cls):
             if field.metadata:
                 kind, is_list = _kind_of(annotations[field.name])
-                rules = {"kept": cls.KEPT, **field.metadata}
+                rules = {"recorded": cls.RECORDED, **field.metadata}
                 flags[field.name] = Flag(field.name, kind, is_list, field.default, **rules)
         return flags
 

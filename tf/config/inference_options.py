@@ -33,10 +33,13 @@ class EvalConfig(Settings):
         "Batch size: the text is split into this many sequences, each with its own memory.",
         minimum=1,
         maximum=MAX_BATCH,
-        kept="eval",
+        recorded="for_resume_and_eval",
     )
     eval_split: str = setting(
-        "valid", "The split to evaluate.", choices=("train", "valid", "test"), kept="eval"
+        "valid",
+        "The split to evaluate.",
+        choices=("train", "valid", "test"),
+        recorded="for_resume_and_eval",
     )
     max_eval_batch: int = setting(
         -1, "If above 0, evaluate or validate on only this many batches.", minimum=-1
@@ -46,13 +49,13 @@ class EvalConfig(Settings):
         "Percentiles of a batch's latency, for the full log and the report.",
         minimum=0,
         maximum=100,
-        kept="eval",
+        recorded="for_resume_and_eval",
     )
     token_losses: str | None = setting(
         None,
         "Make eval save each token's loss in this .npy file, as an array [sequence, position].",
         path=True,
-        kept="never",
+        recorded="never",
     )
 
 

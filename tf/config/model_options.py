@@ -25,7 +25,7 @@ class ModelConfig(Settings):
     4. Use it in tests/helpers/numpy_model.py, and add a case to tests/model/test_variants.py.
     """
 
-    KEPT = "model"
+    RECORDED = "for_every_command"
 
     n_layer: int = setting(16, "Number of layers.", minimum=1, maximum=1024)
     d_model: int = setting(512, "Width of the hidden state.", minimum=2, maximum=2**16)
@@ -170,7 +170,7 @@ def _is_id(value: object) -> bool:
 class ContextConfig(Settings):
     """Context. These may differ between training and evaluation."""
 
-    KEPT = "model"
+    RECORDED = "for_every_command"
 
     tgt_len: int = setting(
         192,
@@ -235,28 +235,28 @@ class InitConfig(Settings):
         "normal",
         "Distribution of the initial weights.",
         choices=("normal", "uniform"),
-        kept="start",
+        recorded="for_information",
     )
     init_std: float = setting(
         0.02,
         "Standard deviation of the initial weights, with --init=normal.",
         minimum=0,
         maximum=100,
-        kept="start",
+        recorded="for_information",
     )
     proj_init_std: float = setting(
         0.01,
         "Standard deviation of the embedding's and the softmax's initial projections.",
         minimum=0,
         maximum=100,
-        kept="start",
+        recorded="for_information",
     )
     init_range: float = setting(
         0.1,
         "Largest magnitude of the initial weights, with --init=uniform.",
         minimum=0,
         maximum=100,
-        kept="start",
+        recorded="for_information",
     )
 
 

@@ -102,12 +102,12 @@ class PlanConfig(Settings):
         None,
         "Take every flag that is left out from the run in this model folder.",
         path=True,
-        kept="start",
+        recorded="for_information",
     )
     minutes: float | None = setting(
         None,
-        f"The time from the command to its end; {DEFAULT_MINUTES} for a new run. A finished run"
-        " trains for this much longer.",
+        f"Train for this many minutes, start-up included; {DEFAULT_MINUTES} by default. On a"
+        " finished run, train this much longer.",
         above=0,
         maximum=10**6,
     )

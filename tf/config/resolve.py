@@ -113,7 +113,7 @@ def _flags_of_model(
     return {
         name: value
         for name, value in recorded.items()
-        if name in flags and flags[name].kept in ("model", "eval")
+        if name in flags and flags[name].recorded in ("for_every_command", "for_resume_and_eval")
     }
 
 

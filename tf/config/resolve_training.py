@@ -108,7 +108,9 @@ def _flags_of_own_run(
         # The folder's vocabulary and its record of the corpus replace the flags that made them.
         recorded = without(recorded, CorpusConfig.flags())
         recorded.setdefault("like", None)
-        fixed += [name for name, flag in RunSettings.flags().items() if flag.kept == "start"]
+        fixed += [
+            name for name, flag in RunSettings.flags().items() if flag.recorded == "for_information"
+        ]
         sets_a_new_budget = "minutes" in given and "train_steps" not in given
         if not sets_a_new_budget:
             fixed += sorted(BUDGET_FLAGS)
@@ -169,7 +171,7 @@ def _flags_of_weights(folder: ModelFolder, given: FlagValues) -> FlagValues:
     require_agreement(description.model, ModelConfig.among(given), folder.path)
     known = RunSettings.flags()
     recorded = description.flags(folder.path).items()
-    flags = {name: value for name, value in recorded if known[name].kept == "model"}
+    flags = {name: value for name, value in recorded if known[name].recorded == "for_every_command"}
     # None keeps a preset's evaluation context away from a model that has only one context.
     return dict.fromkeys(EvaluationContext.flags()) | flags
 

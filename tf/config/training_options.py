@@ -116,13 +116,13 @@ class TrainConfig(Settings):
         True,
         f"End by scoring the whole valid split, up to its first {FINAL_VALIDATION_BYTES:,} bytes."
         " NVIDIA's command line, which names no command, skips this without --eval_interval.",
-        kept="never",
+        recorded="never",
     )
     warm_start_path: str | None = setting(
         None, "Fine-tune the model in this folder or checkpoint.", path=True
     )
     restart: bool = setting(
-        False, "Move the run in --model_dir to a subfolder, and start a new one.", kept="never"
+        False, "Move the run in --model_dir to a subfolder, and start a new one.", recorded="never"
     )
     shares: int | None = setting(
         None,
@@ -174,7 +174,7 @@ class ClusterConfig(Settings):
         "Train in this many processes on this machine, one for each GPU; 0 uses all visible GPUs.",
         minimum=0,
         maximum=256,
-        kept="machine",
+        recorded="for_resume_but_not_portable",
     )
     horovod: bool = setting(
         True, "Connect the ranks with Horovod if it is installed, instead of with tf.distribute."
@@ -183,7 +183,7 @@ class ClusterConfig(Settings):
     open_ports: bool = setting(
         False,
         "Let tf.distribute train on one machine even if other machines can reach its ports.",
-        kept="machine",
+        recorded="for_resume_but_not_portable",
     )
     num_core_per_host: int = setting(
         8, "Has no effect, and is accepted for NVIDIA's command lines. Use --ranks."

@@ -77,4 +77,4 @@ def _is_public(flag_name: str) -> bool:
     """Allows a flag of training if it cannot hold free text, and does not describe the machine."""
     flag = RunSettings.flags()[flag_name]
     has_no_free_text = flag.kind in (bool, int, float) or bool(flag.choices)
-    return has_no_free_text and flag.kept != "machine"
+    return has_no_free_text and flag.recorded != "for_resume_but_not_portable"

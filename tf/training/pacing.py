@@ -19,7 +19,7 @@ _FIRST_CHECK = 2  # The first step compiles, so timing starts after the second.
 _FEWEST_TIMED_STEPS = 4
 _CHECK_INTERVAL_GROWTH = 1.3
 _LEAST_TRAINING_FRACTION = 1 / 3  # Of the minutes, however long the rest takes.
-_FEWEST_SECONDS_BETWEEN_VALIDATIONS = 5  # If time is short. A validation and a save take about 0.4.
+_FEWEST_SECONDS_BETWEEN_VALIDATIONS = 15  # If time is short. A validation and a save take about 1.
 
 
 class TimeBudget(NamedTuple):
