@@ -52,26 +52,42 @@ def as_git_url(sources):
     return f"git+{sources.as_uri()}"
 
 
-@pytest.mark.parametrize(("package", "name"), [(as_wheel, "subwords"), (as_git_url, "wikitext")])
-def test_an_installed_package_exports_a_folder_that_runs(
-    package, name, onnx_export, browser, tmp_path
-):
-    site = tmp_path / "site"
-    pip(
-        "install",
-        "--no-compile",
-        f"--target={site}",
-        package(copy_of_the_sources(tmp_path / "src")),
-    )
-    shutil.rmtree(tmp_path / "src")
+def install(package, folder):
+    """Installs the sources in the form that `package` gives them, and returns the site's folder."""
+    sources = copy_of_the_sources(folder / "sources")
+    pip("install", "--no-compile", f"--target={folder / 'site'}", package(sources))
+    shutil.rmtree(sources)
+    return folder / "site"
+
+
+def installed_files(site):
+    """Returns the content of the command and of each of the package's files, by path."""
+    files = [site / "bin" / "transformer-xl", *(site / "transformer_xl").rglob("*")]
+    return {
+        file.relative_to(site): file.read_bytes()
+        for file in files
+        if file.is_file() and file.suffix != ".pyc"
+    }
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return install(as_wheel, tmp_path_factory.mktemp("wheel"))
+
+
+def test_a_git_url_installs_the_same_files_as_a_wheel(site, tmp_path):
+    assert installed_files(install(as_git_url, tmp_path)) == installed_files(site)
+
+
+def test_an_installed_wheel_exports_a_folder_that_runs(site, onnx_export, browser, tmp_path):
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     where = "import transformer_xl; print(transformer_xl.__file__)"
     assert run(sys.executable, "-c", where, **installed).startswith(str(site))
 
-    flags = [f"--model_dir={onnx_export(name).model}", "--format=onnx", "--export_dir=onnx"]
+    flags = [f"--model_dir={onnx_export('subwords').model}", "--format=onnx", "--export_dir=onnx"]
     run(sys.executable, site / "bin" / "transformer-xl", "export", *flags, **installed)
 
-    expected = onnx_export(name).greedy[PROMPT]
+    expected = onnx_export("subwords").greedy[PROMPT]
     flags = [f"--prompt={PROMPT}", "--temperature=0", f"--max_tokens={GREEDY_TOKENS}"]
     assert run(sys.executable, tmp_path / "onnx" / "generate.py", *flags) == expected
     with static_host(tmp_path / "onnx") as address, ModelPage(browser) as page:
