@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import types
@@ -52,6 +53,14 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"Skipped, but TXL_FORBID_SKIPS is set: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """TensorFlow keeps most of what it has traced. Later collections need not search all that."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,11 @@ def lamb_update(w, m, v, step):
     return update * (min(weight_norm, 10) / np.linalg.norm(update) if weight_norm else 1)
 
 
+def test_no_two_algorithms_store_their_moments_under_one_name():
+    names = [name for algorithm in ALGORITHMS.values() for name in algorithm.slot_names]
+    assert len(names) == len(set(names))
+
+
 def test_the_flag_offers_exactly_the_algorithms_that_exist():
     assert set(OptimizerConfig.flags()["optimizer"].choices) == set(ALGORITHMS)
 

@@ -12,8 +12,11 @@ Adam corrects m and v for their start at zero, and has no trust ratio ‖w‖ / 
 
 To add an optimizer, subclass `Algorithm`, and name it in `ALGORITHMS` below and among the choices
 of --optimizer in config/training_options.py. Checkpoints, resuming and ranks need no change.
---preset=auto chooses a learning rate only for Adam, so give --learning_rate, or add a rule to
-`choose_optimizer` in config/auto_rules.py.
+Two other places know about optimizers:
+
+- --preset=auto chooses the learning rate, the weight decay, --decay_vectors and --table_lr_ratio
+  only for Adam. Give those flags, or add a rule to `choose_optimizer` in config/auto_rules.py.
+- The estimates of memory in training/resource_check.py count two moments.
 """
 
 import abc
@@ -33,7 +36,8 @@ MAX_WEIGHT_NORM = 10.0
 class Algorithm(abc.ABC):
     """The maths of an optimizer, for one tensor of weights. `Optimizer` applies it to a model."""
 
-    # One name for each moment that it keeps. A checkpoint stores a moment as WEIGHT/SLOT_NAME.
+    # One name for each moment that it keeps. A checkpoint stores a moment as WEIGHT/SLOT_NAME, so
+    # no two algorithms may share a name.
     slot_names: tuple[str, ...]
     default_weight_decay = 0.0
     uses_trust_ratio = False
@@ -48,6 +52,7 @@ class Algorithm(abc.ABC):
 
         The `moments` already include this step's gradient, which is no longer available. If the
         update needs anything else of the gradient, let `update_moments` keep that in a slot.
+        The update must be finite for moments of zero, because a skipped step multiplies it by 0.
         """
 
 

@@ -23,6 +23,7 @@ class ModelConfig(Settings):
     3. In compat/model_formats.py, raise the versions of `MODEL_FORMAT` and `CHECKPOINT_FORMAT`, so
        that an earlier release refuses a model that it cannot run.
     4. Use it in tests/helpers/numpy_model.py, and add a case to tests/model/test_variants.py.
+    5. Run docs/flag_reference.py, which rewrites the manual's list of flags.
     """
 
     RECORDED = "for_every_command"
@@ -103,7 +104,10 @@ class ModelConfig(Settings):
 
     @property
     def attention_scale(self) -> float:
-        """The factor on attention's scores before their softmax."""
+        """The factor on attention's scores, in TensorFlow and in ONNX.
+
+        It is not stored, so changing it would change the results of every saved model.
+        """
         return float(self.d_head**-0.5)
 
     @property
@@ -263,7 +267,11 @@ class InitConfig(Settings):
 class DeviceConfig(Settings):
     """Precision and compilation."""
 
-    amp: bool = setting(False, "Mixed precision: multiply in 16 bits, and keep float32 weights.")
+    amp: bool = setting(
+        False,
+        "Mixed precision: multiply in 16 bits, and keep float32 weights. A CPU stays in float32"
+        " where that is faster.",
+    )
     amp_dtype: str | None = setting(
         None,
         "The 16-bit type of mixed precision. By default it is float16 on a GPU, and the fastest"

@@ -1,4 +1,4 @@
-"""Draws valid and test from the training text.
+"""Draws valid and test from the training text, unless the corpus has files that are named so.
 
 1. The text is cut into blocks (blocks.py). Each block gets a sort key from the hash of its text.
 2. Valid takes blocks from the lowest key up and test from the highest down, about 2% each.
@@ -9,9 +9,12 @@
 So the sample is spread over the whole text, and every tokenizer gets the same splits. splits.py may
 then leave a copy out of all splits, if it repeats both held-out text and training text.
 
-To see why a given line is held out, run `transformer-xl preview --data_dir=... --output=FOLDER` and
-find the line in FOLDER/splits.tsv. Its reason is `hash` for rules 2 and 4, and `repeats ...` for
-rule 3. Those are the splits of a new run. A run whose corpus has changed since it started keeps the
+To see why a given line is held out, run `transformer-xl preview --output=FOLDER` with the run's
+corpus flags. FOLDER/splits.tsv has a range of lines for each held-out passage, and its reason:
+`hash` for rules 2 and 4, `repeats ...` for rule 3, or `named split`. For a format other than plain
+text it has only the first line of each record, so search the splits' text files instead.
+
+Those are the splits of a new run. A run whose corpus has changed since it started keeps the
 held-out text that it had (changed_text.py).
 """
 
@@ -22,7 +25,7 @@ import numpy as np
 
 from .copies import BlockText, CopyFinder, Passage
 
-HELD_OUT_FRACTION = 0.02  # For each split. It gets at most twice that.
+HELD_OUT_FRACTION = 0.02  # For each split. `_size_bounds` gives a small text more.
 # These sizes leave out white space. The minimum fills NVIDIA's batch of 256 with words.
 _MIN_SIZE = 3072
 _MAX_FRACTION_OF_SMALL_TEXT = 0.05

@@ -3,8 +3,8 @@
 A `Runner` owns the KV cache: every layer's keys and values for the last `mem_len` tokens (see
 kv_cache.py). With it, no token goes through the model twice. Generation has two phases:
 
-1. Prefill. The runner reads all of the prompt but its last token, which fills the cache. A prompt
-   that has been read before is not read again: its snapshot is copied into the cache.
+1. Prefill. The runner reads all of the prompt but its last token, which fills the cache. If all
+   rows share a prompt that is long or that a `Reader` holds, a snapshot of it is copied instead.
 2. Decode. The runner reads one token, starting with the prompt's last. It attends to the cache,
    adds its own keys and values in place of the oldest, and gives the next token's distribution. A
    token is drawn from that (sampling.py), and is the input of the next step.

@@ -4,7 +4,7 @@ Each layer's keys and values lie in a circular buffer of K = mem_len + tgt_len s
 in slot t mod K. A segment overwrites the oldest slots in place, so nothing is ever shifted or
 copied. Attention does not depend on the order of its keys, as long as the positions and the mask
 are in the same order. Decoding is the case of a segment of one token. There, `tgt_len` is only the
-length of the segments in which the prompt is read: see `TextModel.decoding_context`.
+length of the segments in which the prompt is read: see `_context_for_decoding` in text_model.py.
 
 The projected positional encoding is cached too. The letters for shapes are those of model.py.
 """

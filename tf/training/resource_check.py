@@ -24,9 +24,7 @@ from .step import Progress
 _PROCESS_BYTES = 0.3 * GB  # Graphs and compiled kernels, beyond what importing TensorFlow took.
 _ADVISED_FRACTION = 0.8  # Advice leaves some memory to spare, because the estimate is rough.
 _FLOAT32_BYTES = 4
-_OPTIMIZER_MOMENTS = (
-    2  # As LAMB and Adam have. For an optimizer with fewer, the estimates are high.
-)
+_OPTIMIZER_MOMENTS = 2  # As LAMB and Adam have.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """One training step.
 
 1. Each rank runs its micro-batches forwards and backwards, and adds up their gradients. Under --amp
-   it multiplies with a 16-bit copy of the weights, and in float16 it scales the loss.
+   it multiplies with a 16-bit copy of the weights, and in float16 it scales the loss. On a CPU
+   without bfloat16 instructions, --amp stays in float32: see `choose_execution`.
 2. One all-reduce sums the gradients over the ranks, in float32 unless --fp16_allreduce is given.
    The n-gram embeddings' gradients are sparse, so an all-gather exchanges only the touched rows.
 3. The optimizer unscales and clips the sums, moves the float32 weights, and refreshes the 16-bit
    copy. All ranks have the same sums, so all take the same step, or all skip it after an overflow.
+   The n-gram embeddings have an optimizer of their own, and take no part in the clipping.
 4. The loss scale and the metrics are updated.
 
 Nothing here waits for the device. The metrics add up on it until `read_metrics` fetches them. A
