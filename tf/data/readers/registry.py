@@ -4,7 +4,8 @@ To add a format:
 
 1. Write a module with a function `read`. record.py says what it yields, and notebook.py is a short
    example.
-2. Add a line to `FORMATS` below, and a row to the table of formats in docs/reference/input-formats.md.
+2. Add a line to `FORMATS` below, and a row to the table of formats in
+   docs/reference/input-formats.md.
 
 Every command then reads the format. A corpus whose files were read as plain text before is prepared
 again, though a model keeps the ids that it was trained on. Editing a reader does not prepare a
