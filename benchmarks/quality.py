@@ -110,7 +110,7 @@ class AutoRun:
 
     def _repeats(self) -> dict[str, float]:
         """Returns how often runs of tokens repeat in samples, and in as much held-out text."""
-        flags = [f"--num_samples={_SAMPLES}", f"--max_tokens={_SAMPLE_TOKENS}", "--json"]
+        flags = [f"--samples={_SAMPLES}", f"--max_tokens={_SAMPLE_TOKENS}", "--json"]
         samples = self._json_rows("generate", *flags, "--top_p=0.9", "--seed=1")
         texts = [*(sample["text"] for sample in samples), self.text.held_out]
         path = self._write("texts.jsonl", "".join(json.dumps({"text": t}) + "\n" for t in texts))

@@ -241,8 +241,8 @@ class _Planner:
         ranks = self.machine.ranks
         if self.machine.gpu:
             fewest_tokens: float = 4096 * ranks
-        else:  # Larger batches are faster on a CPU too, but a run needs about 1,000 steps.
-            fewest_tokens = _clamp(self._tokens_to_read / 1000, 512, 2048)
+        else:  # Larger batches are faster on a CPU too, but a run needs about 1,300 steps.
+            fewest_tokens = _clamp(self._tokens_to_read / 1300, 512, 2048)
         tokens = max(0.4 * math.sqrt(self._tokens_to_read), fewest_tokens)
         tokens = min(tokens, self.tokens.count / 16, 16_384 * ranks)
 
