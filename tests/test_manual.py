@@ -156,11 +156,10 @@ def evaluation_loss(result):
 def test_the_readme(my_model):
     write_published_model()
     page = ROOT / "README.md"
-    # The guides have the commands that train.
-    training = [pair for pair in examples_of(page) if re.search("run_wt103|xl train", pair[1])]
-    session = Session().follow(page, leave_out=training)
+    in_a_guide = re.compile("run_wt103_base.sh|transformer-xl (train|generate)")
+    leave_out = [example for example in examples_of(page) if in_a_guide.search(example[1])]
+    session = Session().follow(page, leave_out)
 
-    assert re.match(r"Once.*\w", session.result("generate").stdout, re.DOTALL)
     words = [entry["word"] for entry in json_of(session.result("score"))["per_word"]]
     assert " ".join(words).strip() == "The horse raced past the barn fell."
     assert 1 < float(session.printed.splitlines()[0]) < math.inf
@@ -301,9 +300,8 @@ def test_the_guide_to_fine_tuning(my_model):
     parent, tuned = map(json_of, session.results("eval"))
     assert tuned["tokens"] == parent["tokens"]
     assert tuned["bits_per_byte"] < parent["bits_per_byte"]
-    whole_split = ["--eval_split=test", "--eval_batch_size=1", "--json"]
-    own_split = json_of(run_here("eval", "--model_dir=tuned", *whole_split))
-    assert own_split["tokens"] == pytest.approx(tuned["tokens"], abs=2)
+    [tokens_held_out] = re.findall(r", test (\d+) ", session.result("xl train").stderr)
+    assert tuned["tokens"] == pytest.approx(int(tokens_held_out), abs=2)
     assert re.match(r"Dear.*\w", session.result("generate").stdout, re.DOTALL)
 
 
