@@ -79,7 +79,10 @@ PAGES = {
             "score --model_dir=model --input=sentences.txt",
             "score --model_dir=model --input=items.csv --output=scores.csv",
         ],
-        ["model_dir", "input", "output", "text_field", "per_word", "word_table", "context"],
+        [
+            *("model_dir", "input", "output", "text_field", "per_word", "word_table", "word_rows"),
+            *("group_by", "context"),
+        ],
         _CONTEXT_IS_THE_MODELS,
     ),
     "generate": HelpPage(

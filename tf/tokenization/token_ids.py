@@ -69,7 +69,8 @@ def require_known_ids(text: str, known: Container[str], place: str) -> None:
         if word not in known:
             raise UserError(
                 f"{place} has {word!r:.40}, which is not one of the model's token ids. Give ids"
-                " with spaces between them, none larger than those of the model's corpus."
+                " with spaces between them, from 0 to below the size of the vocabulary. `info`"
+                " shows that size."
             )
 
 
