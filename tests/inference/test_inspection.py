@@ -43,14 +43,16 @@ class RecordingModel(NumpyModel):
 
     def _weights(self, layer, inputs):
         """The last of `inputs` is the query's."""
-        heads = (self.c.n_head, self.c.d_head)
-        projected = inputs @ self.w[f"layer_{layer}/rel_attn/qkv/kernel"]
+        heads = (self.config.n_head, self.config.d_head)
+        projected = inputs @ self.weights[f"layer_{layer}/rel_attn/qkv/kernel"]
         queries, keys, _ = projected.reshape(-1, 3, *heads).swapaxes(0, 1)
         encoding = np.array([self.position(distance) for distance in range(len(inputs))[::-1]])
-        positions = (encoding @ self.w[f"layer_{layer}/rel_attn/r/kernel"]).reshape(-1, *heads)
-        content = (queries[-1] + self.w["r_w_bias"][layer]) * keys
-        position = (queries[-1] + self.w["r_r_bias"][layer]) * positions
-        scores = (content + position).sum(axis=2).T / np.sqrt(self.c.d_head)
+        positions = (encoding @ self.weights[f"layer_{layer}/rel_attn/r/kernel"]).reshape(
+            -1, *heads
+        )
+        content = (queries[-1] + self.weights["r_w_bias"][layer]) * keys
+        position = (queries[-1] + self.weights["r_r_bias"][layer]) * positions
+        scores = (content + position).sum(axis=2).T / np.sqrt(self.config.d_head)
         return np.exp([log_softmax(head) for head in scores])
 
 

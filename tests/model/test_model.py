@@ -67,7 +67,7 @@ def assert_losses_and_gradients_match_numpy(config, context):
     def loss_after_moving(name, change):
         moved_models = copy.deepcopy(before_last_segment)
         for moved in moved_models:
-            moved.w[name] += change
+            moved.weights[name] += change
         return numpy_losses(moved_models, segment).mean()
 
     for name, gradient in training.gradients().items():

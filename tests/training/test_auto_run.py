@@ -57,7 +57,7 @@ def run(tmp_path_factory):
     flags = [f"--data_dir={project}/my book.txt", "--minutes=1", "--n_layer=1", "--d_model=32"]
     # Without these, the run would depend on this machine's speed.
     flags += ["--eval_interval=10", "--warmup_steps=20", "--log_interval=5", "--noamp"]
-    flags += ["--keep_checkpoints=99"]
+    flags += ["--save_steps=10", "--keep_checkpoints=99"]
     folder = project / "my model"
     log = train_on_a_mock_clock(*flags, f"--model_dir={folder}", f"--raport_file={project}/r.json")
     steps = int(read_checkpoint(folder)["global_step"])
