@@ -27,7 +27,7 @@ test: .venv/.installed-test
 
 test-all: .venv/.installed-all
 	$(MAKE) -j 2 horovod $(NODE)
-	$(PYTEST) -m 'slow and not soak'
+	$(PYTEST) -m 'slow and not soak' $(TESTS)
 
 test-gpu: .venv/.installed-test
 	$(BIN)/python -m pytest --gpu -m 'not peer' tests/test_reference.py

@@ -17,7 +17,7 @@ import miniatures
 import numpy as np
 import pytest
 import their_models
-from manual_pages import AWAITED, DOCS, PAGES, Session, blocks_of, examples_of, prose_of
+from manual_pages import DOCS, PAGES, Session, blocks_of, examples_of, prose_of
 from support import ROOT, info_json, read_checkpoint, reported, run_here, shared
 from tiny_models import WIKITEXT, json_lines, subwords, write_model
 
@@ -55,7 +55,7 @@ def links_of(page):
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in links_of(page):
-        assert file.exists() or name_of(file) in AWAITED
+        assert file.exists()
         assert not anchor or anchor in anchors_of(file), file
 
 
@@ -70,9 +70,7 @@ def test_paths_in_the_repository_exist():
     pattern = r"(?<![\w/])(?:tf|tests|benchmarks|examples|docs)/[\w/]+\.(?:py|sh|txt|md)\b"
     paths = {path for page in pages for path in re.findall(pattern, page.read_text("utf-8"))}
     missing = {path for path in paths if not (ROOT / path).exists()}
-    assert missing - AWAITED == {
-        "tf/data/readers/subtitles.py"
-    }  # The reader of extending.md writes it.
+    assert missing == {"tf/data/readers/subtitles.py"}  # The reader of extending.md writes it.
 
 
 OTHER_FLAGS = {
@@ -88,7 +86,7 @@ def test_flags_exist(folder):
         importlib.import_module(f"{cli.__name__}.{module.name}")
     flags = {name for group in Settings.__subclasses__() for name in group.flags()}
     known = flags | {f"no{name}" for name in flags} | OTHER_FLAGS
-    for page in set(folder.glob("*.md")).intersection(PAGES):
+    for page in set(folder.glob("*.md")) - {DOCS / "performance.md", DOCS / "recipes.md"}:
         assert set(re.findall(r"(?<![\w-])--([a-z]\w+)", prose_of(page))) - known == set(), page
 
 

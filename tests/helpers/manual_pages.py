@@ -19,10 +19,6 @@ import transformer_xl
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
-# Until the figures of this release are there:
-MOVING = [DOCS / "performance.md", DOCS / "recipes.md"]
-PAGES = [page for page in PAGES if page not in MOVING]
-AWAITED = {"docs/quality.png"}
 
 # Every run gets these flags, and a run that starts from random weights also gets `TINY_MODEL`.
 SHORT_RUN = {"train_steps": 40, "train_batch_size": 8, "ranks": 1}
