@@ -26,7 +26,7 @@ from .config.corpus_options import CorpusConfig, DataPaths, RecordConfig
 from .data import changed_text, corpus_log
 from .data.batches import Batch, BatchShape, Records, batches_of_ids
 from .data.changed_text import IdsToMake
-from .data.corpus_files import UNSPLIT, CorpusFiles, MissingText, find_corpus_files
+from .data.corpus_files import UNSPLIT, CorpusFiles, MissingText
 from .data.corpus_info import CorpusInfo
 from .data.corpus_paths import absolute, is_records_folder
 from .data.model_text import ModelText, corpus_record
@@ -59,14 +59,12 @@ def _write_ids(request: CorpusRequest, plan: IdsToMake, folder: Path, processes:
         return tokenize_standard(plan.files, plan.settings, vocabulary, folder, processes)
 
     # Read: decode every file into documents.
-    columns = request.model.text_columns if request.model and request.resumes else ()
-    corpus = read_corpus(plan.files, plan.settings, scratch=folder.parent, earlier_columns=columns)
+    read_before = request.earlier_reading if request.resumes else None
+    corpus = read_corpus(plan.files, plan.settings, scratch=folder.parent, earlier=read_before)
 
     # Split: hold out the valid and test text, and measure its overlap with the training text.
     if plan.earlier and request.model:
-        earlier = changed_text.held_out_of(
-            plan.earlier, plan.files, request.model, corpus.holds_ids
-        )
+        earlier = changed_text.held_out_of(plan.earlier, request.model, corpus)
         splits = split_for_resume(corpus, earlier)
     elif corpus_splits.is_remade_here(plan.settings.held_out):
         splits = split_as_released(corpus)
@@ -87,7 +85,7 @@ def _token_ids(request: CorpusRequest, processes: int = 1) -> PreparedIds | None
     if model and changed_text.reads_as_model_did(request) and model.has_files_as_released():
         return model.ids
     try:
-        files = find_corpus_files(store.text_path, request.settings)
+        files = request.find_files()
     except MissingText as missing:
         return changed_text.ids_without_text(request, missing)
 
@@ -319,7 +317,7 @@ def custom_files(request: CorpusRequest) -> CorpusFiles | None:
     """Returns the files of a user's own text, or None for a standard data set or bare records."""
     if request.settings.is_custom:
         with contextlib.suppress(MissingText):
-            return find_corpus_files(request.store.text_path, request.settings)
+            return request.find_files()
     return None
 
 

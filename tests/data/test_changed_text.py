@@ -237,6 +237,55 @@ def test_a_resume_takes_a_new_test_file_if_its_named_training_file_is_unchanged(
     assert text_of(open_corpus(tmp_path, **model), "test") == "new\n"
 
 
+DAMAGED_GZIP = b"\x1f\x8b\x08\x00" + b"\xff" * 10**6
+NAMED = {"train.txt": TEXT, "valid.txt": MORE[:2000], "test.txt": MORE[2000:4000]}
+ADDED_TO_NAMED = {
+    "an unnamed file": {"more.txt": NEW},
+    "a second training file": {"train2.txt": NEW},
+    "a second valid file": {"train2.txt": NEW, "valid2.txt": MORE[4000:]},
+    "a longer valid file": {"train2.txt": NEW, "valid.txt": MORE},
+    "another valid file and test file": {"more.txt": NEW, "valid.txt": "a\n", "test.txt": "b\n"},
+    "a copy of the valid file": {"more.txt": NAMED["valid.txt"] + "\n" + NEW},
+    "files that cannot be read": {"more.txt": NEW, "all.txt.gz": DAMAGED_GZIP},
+}
+
+
+@pytest.mark.parametrize("added", ADDED_TO_NAMED)
+def test_text_added_to_named_splits_is_learnt_and_changes_nothing_held_out(tmp_path, added):
+    corpus = open_corpus(write_files(tmp_path, NAMED), tokenizer="byte")
+    resumed = open_corpus(write_files(tmp_path, ADDED_TO_NAMED[added]), **as_model(corpus))
+    assert held_out_ids(resumed) == held_out_ids(corpus)
+    assert lines_of(resumed, "train") >= {*TEXT.splitlines(), *NEW.splitlines()[1:]}
+    assert not lines_of(resumed, "train") & set(MORE.splitlines()[:20])
+
+    scored = open_corpus(tmp_path, **as_model(resumed), read_only=True)
+    assert scored.prepared.folder == resumed.prepared.folder
+
+
+def test_a_file_that_the_run_has_always_skipped_stays_skipped(tmp_path):
+    corpus = open_corpus(write_files(tmp_path, NAMED | {"notes.txt": "to do\n"}), tokenizer="byte")
+    assert open_corpus(tmp_path, **as_model(corpus)).prepared.folder == corpus.prepared.folder
+    resumed = open_corpus(write_files(tmp_path, {"more.txt": NEW}), **as_model(corpus))
+    assert lines_of(resumed, "train") == set((TEXT + NEW).splitlines())
+
+
+@pytest.mark.parametrize(
+    "added",
+    [{"train.txt": NEW, "valid.txt": "a\n"}, {"new-train.txt": NEW * 20, "old-test.txt": "a\n"}],
+    ids=["named splits", "doubtful names"],
+)
+def test_the_names_of_added_files_never_stop_a_resume(folder, corpus, model, added):
+    resumed = open_corpus(write_files(folder, added), **model)
+    assert held_out_ids(resumed) == held_out_ids(corpus)
+    assert lines_of(resumed, "train") >= lines_of(corpus, "train") | set(NEW.splitlines())
+
+
+def test_a_resume_stops_if_text_that_it_had_can_no_longer_be_read(folder, model):
+    (write_files(folder, {"b.txt.gz": DAMAGED_GZIP}) / "b.txt").unlink()
+    with pytest.raises(UserError, match=r"would be lost, in b\.txt\.gz"):
+        open_corpus(folder, **model)
+
+
 def test_a_resume_follows_a_corpus_that_has_moved_and_grown(tmp_path, corpus, model):
     moved = write_files(tmp_path / "moved", {"all.txt": TEXT + NEW + MORE})
     assert held_out_ids(open_corpus(moved, **model)) == held_out_ids(corpus)

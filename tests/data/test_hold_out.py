@@ -15,7 +15,7 @@ from miniatures import joined, long_prose, prose
 from table_files import as_json_lines
 
 from transformer_xl.config.corpus_options import SPLITS
-from transformer_xl.data import hold_out
+from transformer_xl.data import hold_out, shingles
 from transformer_xl.system.errors import UserError
 
 BOOK = prose(6000)
@@ -232,6 +232,18 @@ def test_short_records_stay_whole_and_share_next_to_no_line_with_train(tmp_path,
     held = {line for record in splits.documents(*HELD_OUT) for line in lines_of[record]}
     assert len(splits.documents("train")) > 0.9 * len(lines_of)
     assert len(held & train) < 0.05 * len(held)
+
+
+def test_short_repeats_that_the_search_for_copies_misses_do_not_stay_held_out(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shingles, "_SHINGLES_IN_A_SMALL_TEXT", 1)  # It samples as in a large text.
+    draw = random.Random(0)
+    idioms = ["".join(draw.choices("abcdefgh", k=50)) for _ in range(300)]
+    records = [f"{line} {draw.choice(idioms) * (n % 2)}" for n, line in enumerate(LONG_LINES)]
+    splits = Splits(tmp_path, {"a.txt": joined(records)}, documents="lines")
+    assert max(splits.overlap.values()) < 0.1
+    assert len(splits.lines("train")) > 0.9 * len(records)
 
 
 def test_a_licence_in_every_file_stays_in_train(tmp_path):

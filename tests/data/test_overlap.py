@@ -1,5 +1,7 @@
 """The measure of overlap between held-out text and training text."""
 
+import random
+
 import pytest
 from corpora import Prepared, Splits, as_model, open_corpus, write_files, write_splits
 from hypothesis import given, settings
@@ -7,15 +9,17 @@ from hypothesis import strategies as st
 from miniatures import joined, long_prose, prose, write_miniature
 
 from transformer_xl.data.corpus_log import overlap_sentence
-from transformer_xl.data.overlap import SHINGLE_BYTES, measure_overlap
+from transformer_xl.data.overlap import measure_overlap, measure_overlap_of_units
+from transformer_xl.data.shingles import SHINGLE_BYTES
 from transformer_xl.tokenization.special_tokens import DOCUMENT_END_CHAR
 
 BOOK = long_prose(1500)
 NEW = long_prose(200, seed=1)
 
 
-def overlap(held_out, train, stride=1):
-    return measure_overlap({"valid": [held_out]}, [train], stride)["valid"]
+def overlap(held_out, train, held_out_bytes=0):
+    """A large `held_out_bytes` gets the sample that so much text would get."""
+    return measure_overlap({"valid": [held_out]}, held_out_bytes, [train])["valid"]
 
 
 def slow_overlap(held_out, train):
@@ -38,10 +42,24 @@ def test_without_sampling_the_measure_is_exactly_its_definition(held_out, train)
     assert overlap(held_out, train) == pytest.approx(slow_overlap(held_out, train), abs=1e-4)
 
 
-@pytest.mark.parametrize("stride", [1, 8, 64])
-def test_a_sample_of_the_shingles_gives_about_the_same_overlap(stride):
-    held_out = joined(BOOK[500:600] + NEW)
-    assert overlap(held_out, joined(BOOK), stride) == pytest.approx(1 / 3, abs=0.04)
+@pytest.mark.parametrize("held_out_bytes", [10**6, 4 * 10**6])
+@pytest.mark.parametrize("repeat_length", [SHINGLE_BYTES, 300])
+def test_a_sample_finds_short_repeats_as_well_as_long_ones(held_out_bytes, repeat_length):
+    train = "".join(joined(BOOK).split())
+    draw = random.Random(0)
+    starts = range(0, len(train) - repeat_length, repeat_length)
+    held_out = "".join(
+        train[start : start + repeat_length] + "".join(draw.choices("0123", k=2 * repeat_length))
+        for start in starts
+    )
+    assert overlap(held_out, train, held_out_bytes) == pytest.approx(1 / 3, abs=0.04)
+
+
+def test_each_unit_has_its_own_overlap():
+    units = [BOOK[0], NEW[0], "", BOOK[1] + NEW[1]]
+    expected = [1, 0, 0, slow_overlap(units[3], joined(BOOK[:9]))]
+    measured = measure_overlap_of_units([DOCUMENT_END_CHAR.join(units)], 4, 0, [joined(BOOK[:9])])
+    assert measured == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("first_letter", ["a", "а"], ids=["Latin", "Cyrillic"])

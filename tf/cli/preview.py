@@ -9,7 +9,7 @@ from pathlib import Path
 from ..config.command_settings import CommandSettings
 from ..config.corpus_options import SPLITS, CorpusConfig, DataPaths
 from ..config.fields import Settings, setting
-from ..data.corpus_files import CorpusFiles, find_corpus_files
+from ..data.corpus_files import CorpusFiles
 from ..data.find_files import SkippedFile
 from ..data.overlap import MAX_OVERLAP
 from ..data.read_corpus import CorpusText, read_corpus, some_names
@@ -47,7 +47,7 @@ class PreviewSettings(CommandSettings):
 def preview(settings: PreviewSettings) -> None:
     """Prints the files, documents and splits of a corpus. It writes nothing but --output."""
     request = CorpusRequest(Store(settings.data), settings.corpus)
-    files = find_corpus_files(request.store.text_path, request.settings)
+    files = request.find_files()
     output = settings.preview.output
     if not request.settings.is_custom:
         if output:
@@ -149,7 +149,7 @@ def _splits(splits: TextSplits) -> Iterator[str]:
         yield "There is no test split, so valid is used in its place."
     if splits.left_out_bytes:
         left_out = readable_size(splits.left_out_bytes)
-        yield f"Left out of all splits: {left_out} of passages that repeat held-out text."
+        yield f"Left out of all splits: {left_out} of passages that would raise the overlap."
     yield "Overlap is the fraction of a split that also occurs in the training text."
     if max(splits.overlap.values()) >= MAX_OVERLAP:
         yield "With this much overlap, a model scores better on these splits than on new text."

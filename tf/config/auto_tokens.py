@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..data.corpus_files import MissingText, find_corpus_files
+from ..data.corpus_files import MissingText
 from ..data.request import CorpusRequest
 from ..data.store import Store
 from ..data.whole_text import TextSample, sample_corpus
@@ -48,7 +48,7 @@ def choose_tokens(
     if not vocabulary and _has_fixed_tokens(request):
         return {}, _stored_tokens(paths, config)
     try:
-        files = find_corpus_files(request.store.text_path, request.settings)
+        files = request.find_files()
     except MissingText:
         return {}, _stored_tokens(paths, config)
     sample = sample_corpus(files, request.settings, _SAMPLE_CHARACTERS)

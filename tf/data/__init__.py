@@ -2,7 +2,7 @@
 
 Find      corpus_paths, find_files, split_names, corpus_files
 Read      readers/, documents, read_corpus, decoded_text
-Split     splits, blocks, hold_out (why a line is held out), copies, overlap
+Split     splits, blocks, hold_out (why a line is held out), copies, overlap, shingles
 Tokenize  tokenize_standard, tokenize_custom, draft_ids, corpus_info
 Store     store, prepared_ids, id_settings, record_files, tfrecord
 Batch     id_files, batches

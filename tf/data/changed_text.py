@@ -21,6 +21,7 @@ from .id_settings import IdSettings
 from .model_text import ModelText
 from .overlap import MAX_OVERLAP
 from .prepared_ids import PreparedIds, Speller
+from .read_corpus import CorpusText
 from .request import CorpusRequest, Purpose
 from .splits import EarlierHeldOut, another_corpus
 
@@ -112,8 +113,15 @@ def _on_a_moved_corpus(model: ModelText, fresh: IdsToMake) -> IdsToMake:
 def _with_same_held_out(
     earlier: PreparedIds, fresh: IdsToMake, digests: TextDigests | None
 ) -> IdsToMake:
-    """A split is read from its files only if the run has always done so, or cannot know them."""
+    """The run keeps its held-out splits. It gains one only if it cannot have learnt that text."""
     files = fresh.files
+    for split in _held_out_splits(earlier):
+        digest = earlier.text.parts.get(split)
+        if digests and digest and digest != digests.parts.get(split):
+            log.info(
+                f"The {split} files have changed, but this run keeps the {split} split that it"
+                " started with. `eval --input` scores any other text."
+            )
     if not (digests and _has_same_named_train(earlier, files, digests)):
         new_splits = [s for s in ("valid", "test") if s in files.parts and s not in earlier.parts]
         for split in new_splits:
@@ -124,15 +132,13 @@ def _with_same_held_out(
         parts = {part: found for part, found in files.parts.items() if part not in new_splits}
         files = dataclasses.replace(files, parts=parts)
     plan = _growing(fresh._replace(files=files))
-    if not kept_splits(earlier, files):
-        return plan
     return plan._replace(
         settings=dataclasses.replace(plan.settings, held_out=earlier.key), earlier=earlier
     )
 
 
-def kept_splits(earlier: PreparedIds, files: CorpusFiles) -> list[str]:
-    return [split for split in earlier.splits if split != "train" and split not in files.parts]
+def _held_out_splits(ids: PreparedIds) -> list[str]:
+    return [split for split in ids.splits if split != "train"]
 
 
 def _has_same_named_train(ids: PreparedIds, files: CorpusFiles, digests: TextDigests) -> bool:
@@ -187,17 +193,21 @@ def require_models_own(ids: PreparedIds, request: CorpusRequest) -> None:
         )
 
 
-def held_out_of(
-    earlier: PreparedIds, files: CorpusFiles, model: ModelText, text_is_ids: bool
-) -> EarlierHeldOut:
-    """Returns what splitting needs to know of a run's `earlier` ids."""
-    splits = kept_splits(earlier, files)
+def held_out_of(earlier: PreparedIds, model: ModelText, corpus: CorpusText) -> EarlierHeldOut:
+    """Returns what splitting `corpus` needs to know of a run's `earlier` ids."""
+    splits = _held_out_splits(earlier)
+    if not model.is_this_corpus:
+        min_remaining = _REMAINING_IN_A_MOVED_CORPUS
+    elif all(split in corpus.files.parts for split in splits):
+        min_remaining = 0  # The user has named these splits, and may replace their files.
+    else:
+        min_remaining = MAX_OVERLAP
     return EarlierHeldOut(
         text=earlier.decoded_text,
         splits=splits,
         byte_count=sum(earlier.approximate_bytes(split) for split in splits),
-        respell=_as_the_model_reads(earlier.vocabulary, text_is_ids),
-        min_remaining=MAX_OVERLAP if model.is_this_corpus else _REMAINING_IN_A_MOVED_CORPUS,
+        respell=_as_the_model_reads(earlier.vocabulary, corpus.holds_ids),
+        min_remaining=min_remaining,
     )
 
 

@@ -1,7 +1,7 @@
-"""Finds the passages of a corpus that repeat held-out text, by the measure of overlap.py."""
+"""Finds the passages of a corpus that repeat held-out text, by a sample of their shingles."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,25 +9,20 @@ import numpy as np
 from ..tokenization.special_tokens import DOCUMENT_END_CHAR
 from .blocks import lines_of
 from .decoded_text import DecodedText, byte_count, canonical
-from .overlap import (
-    MAX_OVERLAP,
+from .overlap import MAX_OVERLAP
+from .shingles import (
     SHINGLE_BYTES,
     ShingleIndex,
     choose_stride,
     comparable,
-    covered_fraction,
-    covered_fraction_of_each,
-    find_shingles,
+    covered_lengths,
+    sample_shingles,
 )
 
 # A shingle is boilerplate, as a licence's are, if it occurs this many times as often as the average
 # shingle does, or in more than _MAX_COPIES blocks.
 _BOILERPLATE_RATIO = 3
 _MAX_COPIES = 256
-# A block and its copies may be this fraction of the corpus, or the larger one of a small corpus.
-_MAX_GROUP_FRACTION = 0.04
-_MAX_SMALL_GROUP_FRACTION = 0.1
-_SMALL_GROUP_SIZE = 12_000
 _LONGEST_WHOLE_LINE = 128  # Bytes. A copy may start or end between the words of a longer line.
 
 # Turns a text into what a model reads of it. A word model, for example, reads some words as <unk>.
@@ -56,7 +51,7 @@ class BlockText:
         self.is_whole_document = np.logical_and(starts_document, blocks["ends_document"])
 
     def units(self, indices: np.ndarray | slice = slice(None)) -> Iterator[str]:
-        """Yields the text of some blocks, in which each block is one unit for `find_shingles`."""
+        """Yields the text of some blocks, in which each block is one unit for `sample_shingles`."""
         chosen = self.blocks[indices]
         for first in range(0, len(chosen), 2**16):  # A copy of all would take much memory.
             as_documents = chosen[first : first + 2**16].copy()
@@ -78,8 +73,8 @@ class BlockText:
             return whole
         lines = list(lines_of(self._decoded, whole.start, whole.stop, _LONGEST_WHOLE_LINE))
         texts = [self._respell(line.decode()) if self._respell else line.decode() for line in lines]
-        shingles = np.concatenate(list(find_shingles(["".join(texts)], index.stride)))
-        matched, matched_keys = index.match(shingles)
+        shingles = np.concatenate(list(sample_shingles(["".join(texts)], index.stride)))
+        matched, matched_keys = index.find(shingles["hash"])
         if keys is not None:
             matched = matched[np.isin(matched_keys, keys)]
         if not len(matched):
@@ -109,17 +104,15 @@ def respelt(text: Iterator[str], respell: Respell | None) -> Iterator[str]:
 class CopyFinder:
     """Knows where else in a text its `candidates` occur, which are indices of blocks."""
 
-    def __init__(self, text: BlockText, candidates: np.ndarray) -> None:
+    def __init__(self, text: BlockText, candidates: np.ndarray, max_group_size: float) -> None:
         self._text = text
+        self._max_group_size = max_group_size
         self._candidates = np.unique(candidates)
         stride = choose_stride(byte_count(text.blocks[self._candidates]), byte_count(text.blocks))
         self._index = ShingleIndex(text.units(self._candidates), stride)
         shingles = self._index.shingles
         count = len(self._candidates)
         self._first_shingles = shingles["unit"].searchsorted(np.arange(count + 1))
-        total = text.blocks["size"].sum()
-        small_group_size = min(_SMALL_GROUP_SIZE, _MAX_SMALL_GROUP_FRACTION * total)
-        self._max_group_size = max(_MAX_GROUP_FRACTION * total, small_group_size)
 
         block_counts, self._hit_keys, self._hit_blocks = self._search()
         shingle_counts = block_counts[self._index.keys]
@@ -134,8 +127,8 @@ class CopyFinder:
         block_count = len(self._text.blocks)
         counts = np.zeros(self._index.key_count, np.int64)
         pairs = []
-        for shingles in find_shingles(self._text.units(), self._index.stride):
-            matched, keys = self._index.match(shingles)
+        for shingles in sample_shingles(self._text.units(), self._index.stride):
+            matched, keys = self._index.find(shingles["hash"])
             found = np.unique(keys * block_count + shingles["unit"][matched])
             np.add.at(counts, found // block_count, 1)
             pairs.append(found[counts[found // block_count] <= _MAX_COPIES])
@@ -182,6 +175,20 @@ class CopyFinder:
         return np.repeat(indices, counts), self._hit_blocks[np.repeat(firsts, counts) + offsets]
 
 
+def covered_fraction(shingles: np.ndarray, chosen: np.ndarray) -> float:
+    """Returns the fraction of the text of `shingles` that lies in the `chosen` ones, a mask."""
+    return float(covered_lengths(shingles[chosen]).sum() / max(1, covered_lengths(shingles).sum()))
+
+
+def covered_fraction_of_each(
+    shingles: np.ndarray, chosen: np.ndarray, unit_count: int
+) -> np.ndarray:
+    """Returns `covered_fraction` for each unit of a text."""
+    covered = np.bincount(shingles["unit"][chosen], covered_lengths(shingles[chosen]), unit_count)
+    total = np.bincount(shingles["unit"], covered_lengths(shingles), unit_count)
+    return np.asarray(covered / np.maximum(total, 1))
+
+
 def _copies_among(hit_blocks: np.ndarray, shingle_count: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the blocks that have over a tenth of a candidate's shingles, and their fractions.
 
@@ -203,19 +210,12 @@ def passages_that_repeat(
     """
     shingle_counts = np.zeros(len(text.blocks), np.int32)
     distinctive_counts = np.zeros(len(text.blocks), np.int32)
-    for shingles in find_shingles(text.units(), held_out.stride):
-        matched, keys = held_out.match(shingles)
+    for shingles in sample_shingles(text.units(), held_out.stride):
+        matched, keys = held_out.find(shingles["hash"])
         np.add.at(shingle_counts, shingles["unit"], 1)
         np.add.at(distinctive_counts, shingles["unit"][matched[is_distinctive[keys]]], 1)
     blocks = np.flatnonzero(distinctive_counts > min_fraction * shingle_counts).tolist()
     return [text.lines_that_match(block, held_out, None) for block in blocks]
-
-
-def overlap_of_each(text: BlockText, train: Iterable[str], train_bytes: int) -> np.ndarray:
-    """Returns the overlap of each block of `text` with a training text."""
-    index = ShingleIndex(text.units(), choose_stride(byte_count(text.blocks), train_bytes))
-    is_in_train = index.count_in(train)[index.keys] > 0
-    return covered_fraction_of_each(index.shingles, is_in_train, len(text.blocks))
 
 
 def is_not_boilerplate(counts: np.ndarray) -> np.ndarray:

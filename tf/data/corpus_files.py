@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,9 +90,16 @@ class CorpusFiles:
         return TextDigests(stamp, whole, {part: digest(each) for part, each in of_files.items()})
 
 
-def find_corpus_files(path: Path, config: CorpusConfig) -> CorpusFiles:
+def find_corpus_files(
+    path: Path, config: CorpusConfig, unread_before: Collection[str] | None = None
+) -> CorpusFiles:
+    """Divides the files under `path` among the splits.
+
+    For the corpus of a trained model, `unread_before` names the files that its run did not read.
+    Any other file without a split's name has been added since, and is training text.
+    """
     if config.dataset in (None, "custom"):
-        return _custom_files(path, config)
+        return _custom_files(path, config, unread_before)
     return _standard_files(path, config.dataset)
 
 
@@ -120,7 +127,9 @@ def _standard_files(path: Path, dataset: str) -> CorpusFiles:
     return CorpusFiles(path, parts)
 
 
-def _custom_files(path: Path, config: CorpusConfig) -> CorpusFiles:
+def _custom_files(
+    path: Path, config: CorpusConfig, unread_before: Collection[str] | None
+) -> CorpusFiles:
     files, skipped = find_files(path, config.files, plain_text=bool(config.plain_text))
     if not files:
         reasons = ", ".join(dict.fromkeys(entry.reason for entry in skipped))
@@ -130,11 +139,15 @@ def _custom_files(path: Path, config: CorpusConfig) -> CorpusFiles:
     patterns = {"valid": config.valid_files, "test": config.test_files}
     split_of = split_names.named_splits(files, patterns)
     if not split_of:
-        is_settled = bool(config.files or config.valid_files or config.test_files)
-        doubtful = [] if is_settled else _doubtful_names(files)
+        has_flags = bool(config.files or config.valid_files or config.test_files)
+        doubtful = [] if has_flags or unread_before is not None else _doubtful_names(files)
         parts = {UNSPLIT: _without_duplicates(files, skipped)}
         return CorpusFiles(path, parts, skipped, doubtful_names=doubtful)
-    return _with_named_splits(path, files, skipped, split_of, reads_all=bool(config.files))
+
+    def is_wanted(file: TextFile) -> bool:
+        return bool(config.files) or (unread_before is not None and file.name not in unread_before)
+
+    return _with_named_splits(path, files, skipped, split_of, is_wanted)
 
 
 def _doubtful_names(files: Sequence[TextFile]) -> list[str]:
@@ -156,16 +169,15 @@ def _with_named_splits(
     files: Sequence[TextFile],
     skipped: list[SkippedFile],
     split_of: Mapping[str, str],
-    *,
-    reads_all: bool,
+    is_wanted: Callable[[TextFile], bool],
 ) -> CorpusFiles:
-    """Files without a split's name are training text, unless some file is named train."""
+    """Files without a split's name are training text. Beside a train file, only if `is_wanted`."""
     named = [file for file in files if file.name in split_of]
     others = [file for file in files if file.name not in split_of]
     unnamed = _without_duplicates(others, skipped, already_read=named)
-    if "train" in split_of.values() and not reads_all:
-        skipped.extend(map(_skipped_as_unnamed, unnamed))
-        unnamed = []
+    if "train" in split_of.values():
+        skipped.extend(_skipped_as_unnamed(file) for file in unnamed if not is_wanted(file))
+        unnamed = list(filter(is_wanted, unnamed))
 
     parts = {}
     for split in SPLITS:

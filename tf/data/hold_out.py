@@ -6,8 +6,9 @@
    possible, as for a licence that every file has, the block stays in train (copies.py).
 4. If that leaves too little, the repetition belongs to the text, and the sort key alone decides.
 
-So the sample is spread over the whole text, and every tokenizer gets the same splits. splits.py may
-then leave a copy out of all splits, if it repeats both held-out text and training text.
+So the sample is spread over the whole text, and every tokenizer gets the same splits. Rule 3 finds
+copies by a sample, which misses some short repeats. So splits.py then measures the overlap. If
+that is too high, the passages that cause it are left out of all splits.
 
 To see why a given line is held out, run `transformer-xl preview --output=FOLDER` with the run's
 corpus flags. FOLDER/splits.tsv has a range of lines for each held-out passage, and its reason:
@@ -33,6 +34,7 @@ _MAX_SIZE = 5_000_000
 
 _CANDIDATES_RATIO = 4  # So many times the wanted size is searched for copies,
 _MIN_CANDIDATES_SIZE = 2**17  # but at least this much.
+_MAX_GROUP_RATIO = 3  # A block and its copies may be so many times a split's usual size.
 _MAX_TIED_FRACTION = 0.1
 
 
@@ -106,7 +108,9 @@ def _with_copies(
 
     Returns None if a split gets too little that way.
     """
-    finder = CopyFinder(text, np.concatenate(list(candidates.values())))
+    total = int(text.blocks["size"].sum())
+    max_group_size = _MAX_GROUP_RATIO * usual_held_out_fraction(total) * total
+    finder = CopyFinder(text, np.concatenate(list(candidates.values())), max_group_size)
     held: dict[int, HeldOutPassage] = {}  # By block.
     for split, blocks in candidates.items():
         size = 0

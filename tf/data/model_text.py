@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from .corpus_files import file_digest, find_corpus_files
 from .find_files import walk
 from .id_settings import IdSettings
 from .prepared_ids import MANIFEST, PreparedIds
+from .read_corpus import EarlierReading
 from .store import Store
 
 FLAGS_FOR_READING = ("dataset", "encoding", *READING_FLAGS)
@@ -101,10 +102,15 @@ class ModelText:
         return vars(self.ids.settings) if self.ids else self.record
 
     @property
-    def text_columns(self) -> Sequence[str]:
-        """The columns of tables that the model's ids were made from, if that is known."""
+    def earlier_reading(self) -> EarlierReading | None:
+        """What the model's run read of its corpus, if its ids are still there."""
         ids = self.ids_anywhere
-        return ids.summary.columns if ids and ids.summary else ()
+        if not ids:
+            return None
+        if not ids.summary:  # An earlier release made them.
+            return EarlierReading(sum(map(ids.approximate_bytes, ids.splits)))
+        summary = ids.summary
+        return EarlierReading(summary.text_bytes, summary.columns, frozenset(summary.lost_files))
 
     def has_files_as_released(self) -> bool:
         """Returns whether an earlier release made the model's ids from files that are unchanged."""

@@ -21,7 +21,7 @@ from ..vocabulary import Vocabulary
 from .corpus_files import TextDigests
 from .id_files import Ids, OpenFile
 from .id_settings import IdSettings
-from .overlap import choose_stride, measure_overlap
+from .overlap import measure_overlap
 from .summary import CorpusSummary
 
 MANIFEST = "manifest.json"
@@ -161,8 +161,7 @@ class PreparedIds:
         """Returns the overlap of each held-out split with the training text of other ids."""
         held_out = {split: self.decoded_text(split) for split in self.splits if split != "train"}
         held_out_bytes = sum(map(self.approximate_bytes, held_out))
-        stride = choose_stride(held_out_bytes, other.approximate_bytes("train"))
-        return measure_overlap(held_out, other.decoded_text("train"), stride)
+        return measure_overlap(held_out, held_out_bytes, other.decoded_text("train"))
 
     def decoded_text(self, split: str) -> Iterator[str]:
         """Yields the text that a split's ids stand for, to compare it with other text.

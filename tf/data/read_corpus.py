@@ -5,8 +5,9 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,14 @@ from .readers import registry
 from .readers.record_reader import RecordReader
 
 MAX_LOST_FRACTION = 0.1
+
+
+class EarlierReading(NamedTuple):
+    """What a run has read of its corpus, before that corpus changed."""
+
+    text_bytes: int
+    columns: Sequence[str] = ()
+    lost_files: Collection[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,21 +59,22 @@ def read_corpus(
     scratch: Path | None = None,
     keeps_origins: bool = False,
     is_list: bool = False,
-    earlier_columns: Sequence[str] = (),
+    earlier: EarlierReading | None = None,
 ) -> CorpusText:
     """Decodes all files into a scratch file in the folder `scratch`.
 
     With `is_list`, each line of plain text is a document unless a flag says otherwise.
-    `earlier_columns` are the columns of tables that a resumed run has read so far.
+    A run that resumes gives its `earlier` reading. It keeps its columns, and files that cannot be
+    read stop it only if it would have less text than before.
     """
-    reader = RecordReader(files.all, config, earlier_columns=earlier_columns)
+    reader = RecordReader(files.all, config, earlier_columns=earlier.columns if earlier else ())
     reading = _Reading(files, reader, DecodedText(scratch, keeps_origins=keeps_origins))
     documents = {}
     for part, part_files in files.parts.items():
         split = "train" if part == UNSPLIT else part
         # Held-out files are cut as the training files were, whether or not they are sorted.
         lists = None if split == "train" and not is_list else is_list
-        documents[split] = reading.read_part(part_files, lists)
+        documents[split] = reading.read_part(part_files, lists, allows_loss=earlier is not None)
         is_list = is_list or (split == "train" and len(reading.sorted_lists) == len(part_files))
         if not len(documents[split]):
             what = "The corpus" if part == UNSPLIT else f"The {part} split"
@@ -74,7 +84,8 @@ def read_corpus(
             )
 
     skipped = [*files.skipped, *reading.skipped]
-    _require_little_loss(skipped, reading.read_bytes, files.path)
+    if not earlier or reading.decoded.size < (1 - MAX_LOST_FRACTION) * earlier.text_bytes:
+        _require_little_loss(skipped, reading.read_bytes, files.path)
     _require_flags_applied(reader, files.path)
     return CorpusText(
         files,
@@ -111,7 +122,9 @@ class _Reading:
                 return next((record.holds_ids for record in records if record.text), False)
         return False
 
-    def read_part(self, files: Sequence[TextFile], are_lists: bool | None) -> np.ndarray:
+    def read_part(
+        self, files: Sequence[TextFile], are_lists: bool | None, *, allows_loss: bool
+    ) -> np.ndarray:
         """Returns the documents of one split's files. If `are_lists` is None, each file shows."""
         documents = array.array("q")
         read_before = self.read_bytes
@@ -126,8 +139,9 @@ class _Reading:
                     raise
                 self.skipped.append(self._skipped(file, str(error)))
             self.text_bytes.append(self.decoded.size - size_before)
-        skipped = self.skipped[skipped_before:]
-        _require_little_loss(skipped, self.read_bytes - read_before, self._files.path)
+        if not (allows_loss and documents):
+            skipped = self.skipped[skipped_before:]
+            _require_little_loss(skipped, self.read_bytes - read_before, self._files.path)
         return np.frombuffer(documents, BLOCK)
 
     def _read_file(self, file: TextFile, is_list: bool | None) -> "array.array[int]":

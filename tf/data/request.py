@@ -23,10 +23,12 @@ from ..system.errors import UserError
 from ..system.text_files import TextFile
 from ..tokenization.wikitext import is_raw_prose
 from ..vocabulary import Vocabulary
+from .corpus_files import CorpusFiles, find_corpus_files
 from .corpus_info import CorpusInfo
 from .id_settings import IdSettings
 from .model_text import FLAGS_FOR_READING, ModelText
 from .prepared_ids import PreparedIds
+from .read_corpus import EarlierReading
 from .store import Store
 
 _VOCABULARY_LIMITS = ("min_count", "max_vocab")
@@ -62,6 +64,18 @@ class CorpusRequest:
     @property
     def names_tokens(self) -> bool:
         return any(name in self.given_flags for name in TOKEN_FLAGS)
+
+    @functools.cached_property
+    def earlier_reading(self) -> EarlierReading | None:
+        """What the model's run has read, if this command goes on with that run's corpus."""
+        model = self.model
+        if not model or model.is_parent or self.config.vocabulary:
+            return None
+        return model.earlier_reading if self.resumes or model.ids else None
+
+    def find_files(self) -> CorpusFiles:
+        unread_before = self.earlier_reading.lost_files if self.earlier_reading else None
+        return find_corpus_files(self.store.text_path, self.settings, unread_before)
 
     # The vocabulary.
 

@@ -6,7 +6,7 @@ text. A run that resumes on a changed corpus keeps the held-out text that it has
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,10 +22,13 @@ from .blocks import cut_into_blocks
 from .copies import BlockText, Passage, Respell
 from .decoded_text import DecodedText, byte_count
 from .hold_out import HeldOutPassage, draw_held_out, scrambled
-from .overlap import MAX_OVERLAP, ShingleIndex, choose_stride, count_shingles, measure_overlap
+from .overlap import MAX_OVERLAP, measure_overlap, measure_overlap_of_units
 from .read_corpus import CorpusText
+from .shingles import ShingleIndex, choose_stride
 
 _MIN_TEXT_SIZE = 20
+# If a low overlap leaves less of a drawn split than this, the repetition belongs to the text.
+_LEAST_KEPT_FRACTION = 0.125
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +39,7 @@ class TextSplits:
     blocks: dict[str, np.ndarray]  # Each split's array of BLOCK, in the order of reading.
     overlap: dict[str, float]  # Of each held-out split with train.
     drawn: Sequence[HeldOutPassage] = ()
-    left_out: Sequence[Passage] = ()  # Copies of held-out text that are in no split.
+    left_out: Sequence[Passage] = ()  # They are in no split, because they would raise the overlap.
 
     @property
     def document_count(self) -> int:
@@ -71,6 +74,10 @@ class EarlierHeldOut(NamedTuple):
     byte_count: int  # Of those splits, roughly.
     respell: Respell | None  # Turns the corpus's text into what the decoded ids would be.
     min_remaining: float  # If less of the held-out text is in the corpus, this is another corpus.
+
+    def overlap_with(self, text: Iterable[str]) -> dict[str, float]:
+        held_out = {split: self.text(split) for split in self.splits}
+        return measure_overlap(held_out, self.byte_count, text)
 
 
 def another_corpus(path: Path, evidence: str = "") -> UserError:
@@ -116,7 +123,7 @@ def _with_drawn_splits(
         raise too_short
     splits = _assemble(corpus, {"train": rest} | _by_split(train, drawn) | named, drawn)
 
-    leaking = _leaking_copies(splits, train, rest)
+    leaking = _leaking_passages(splits, train, rest)
     if not leaking:
         return splits
     kept = [held for held in drawn if held.passage not in leaking]
@@ -124,23 +131,27 @@ def _with_drawn_splits(
     return dataclasses.replace(splits, left_out=sorted(leaking))
 
 
-def _leaking_copies(splits: TextSplits, blocks: np.ndarray, train: np.ndarray) -> set[Passage]:
-    """Returns the copies that repeat training text too, in the splits whose overlap is too high.
+def _leaking_passages(splits: TextSplits, blocks: np.ndarray, train: np.ndarray) -> set[Passage]:
+    """Returns the drawn passages with a high overlap, in the splits whose overlap is too high.
 
-    In a chain of replies, a copy shares one half with held-out text and the other with train. So it
-    can be in neither.
+    They can be in no split. In a chain of replies, for example, a reply shares one half with
+    held-out text and the other half with train.
     """
-    suspects = sorted(
-        held.passage
-        for held in splits.drawn
-        if held.copy_of and splits.overlap[held.split] >= MAX_OVERLAP
-    )
-    if not suspects:
-        return set()
     decoded = splits.corpus.decoded
-    text = BlockText(decoded, copies.as_blocks(blocks, suspects))
-    overlap = copies.overlap_of_each(text, decoded.text(train, DOCUMENT_END_CHAR), decoded.size)
-    return set(itertools.compress(suspects, overlap > MAX_OVERLAP))
+    leaking: set[Passage] = set()
+    for split, split_overlap in splits.overlap.items():
+        passages = sorted(held.passage for held in splits.drawn if held.split == split)
+        if split_overlap < MAX_OVERLAP or not passages:
+            continue
+        text = BlockText(decoded, copies.as_blocks(blocks, passages))
+        train_text = decoded.text(train, DOCUMENT_END_CHAR)
+        size = byte_count(text.blocks)
+        leaks = (
+            measure_overlap_of_units(text.units(), len(passages), size, train_text) > MAX_OVERLAP
+        )
+        if byte_count(text.blocks[~leaks]) >= _LEAST_KEPT_FRACTION * size:
+            leaking.update(itertools.compress(passages, leaks))
+    return leaking
 
 
 def split_for_resume(corpus: CorpusText, earlier: EarlierHeldOut) -> TextSplits:
@@ -148,27 +159,25 @@ def split_for_resume(corpus: CorpusText, earlier: EarlierHeldOut) -> TextSplits:
 
     The training text loses every passage that only the kept splits had.
     """
+    if earlier.min_remaining:
+        _require_same_corpus(corpus, earlier)
     decoded = corpus.decoded
-    text = BlockText(decoded, cut_into_blocks(decoded, corpus.documents["train"]), earlier.respell)
+    train = cut_into_blocks(decoded, corpus.documents["train"])
     stride = choose_stride(earlier.byte_count, decoded.size)
-    indexes = {split: ShingleIndex(earlier.text(split), stride) for split in earlier.splits}
-    _require_same_corpus(corpus, earlier, indexes)
-
-    counts_in_earlier_train = count_shingles(indexes, earlier.text("train"))
-    train = text.blocks
-    overlap = {}
-    for split, index in indexes.items():
-        counts = counts_in_earlier_train[split]
-        overlap[split] = round(index.overlap(counts), 4)
-        passages = copies.passages_that_repeat(text, index, counts == 0, min_fraction=0)
-        train = copies.without(train, passages)
+    for split in earlier.splits:
+        index = ShingleIndex(earlier.text(split), stride)
+        is_unlearnt = index.count_in(earlier.text("train")) == 0
         text = BlockText(decoded, train, earlier.respell)
+        passages = copies.passages_that_repeat(text, index, is_unlearnt, min_fraction=0)
+        train = copies.without(train, passages)
     if not len(train):
         raise another_corpus(corpus.files.path, ": it has only the text that the run holds out")
 
     named = {s: b for s, b in corpus.documents.items() if s not in ("train", *earlier.splits)}
     splits = _assemble(corpus, {"train": train} | named)
-    return dataclasses.replace(splits, overlap=splits.overlap | overlap)
+    to_learn = copies.respelt(decoded.text(train, DOCUMENT_END_CHAR), earlier.respell)
+    old_and_new = itertools.chain(earlier.text("train"), DOCUMENT_END_CHAR, to_learn)
+    return dataclasses.replace(splits, overlap=splits.overlap | earlier.overlap_with(old_and_new))
 
 
 def split_as_released(corpus: CorpusText) -> TextSplits:
@@ -186,13 +195,11 @@ def split_as_released(corpus: CorpusText) -> TextSplits:
     return TextSplits(dataclasses.replace(corpus, decoded=decoded, documents=blocks), blocks, {})
 
 
-def _require_same_corpus(
-    corpus: CorpusText, earlier: EarlierHeldOut, indexes: Mapping[str, ShingleIndex]
-) -> None:
+def _require_same_corpus(corpus: CorpusText, earlier: EarlierHeldOut) -> None:
     documents = np.concatenate(list(corpus.documents.values()))
     everything = corpus.decoded.text(documents, DOCUMENT_END_CHAR)
-    counts = count_shingles(indexes, copies.respelt(everything, earlier.respell))
-    remaining = np.mean([index.overlap(counts[split]) for split, index in indexes.items()])
+    by_split = earlier.overlap_with(copies.respelt(everything, earlier.respell))
+    remaining = np.mean(list(by_split.values()))
     if remaining < earlier.min_remaining:
         evidence = f": it has only {remaining:.0%} of the text that the run holds out"
         raise another_corpus(corpus.files.path, evidence)
@@ -252,7 +259,7 @@ def _overlap_with_train(decoded: DecodedText, blocks: Mapping[str, np.ndarray]) 
     if not texts:
         return {}
     held_out_bytes = sum(byte_count(blocks[split]) for split in texts)
-    return measure_overlap(texts, train, choose_stride(held_out_bytes, decoded.size))
+    return measure_overlap(texts, held_out_bytes, train)
 
 
 def _shuffled(blocks: np.ndarray, corpus: CorpusText) -> np.ndarray:

@@ -22,6 +22,7 @@ class CorpusSummary:
     document_count: int
     columns: list[str]
     skipped_count: int
+    lost_files: list[str]  # The skipped files that have text.
     split_files: dict[str, str]
     sample: str
     warnings: list[str]
@@ -49,6 +50,7 @@ def summarize(text: TextSplits) -> CorpusSummary:
         document_count=sum(map(len, corpus.documents.values())),
         columns=list(corpus.columns),
         skipped_count=len(corpus.skipped),
+        lost_files=[entry.file.name for entry in corpus.skipped if entry.lost_bytes],
         split_files={split: some_names(files, 1) for split, files in named.items()},
         sample=sample,
         warnings=warnings_about(corpus),

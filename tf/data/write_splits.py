@@ -43,7 +43,7 @@ def _held_out_rows(splits: TextSplits) -> Iterator[list[str]]:
             for start, stop, *_ in as_tuples(blocks):
                 yield _row(decoded, split, start, stop, reasons.get(start, "named split"))
     for passage in splits.left_out:
-        yield _row(decoded, "none", passage.start, passage.stop, "repeats held-out text")
+        yield _row(decoded, "none", passage.start, passage.stop, "would raise the overlap")
 
 
 def _row(decoded: DecodedText, split: str, start: int, stop: int, reason: str) -> list[str]:
