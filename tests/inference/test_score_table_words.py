@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import math
+import string
 import unicodedata
 
 import pyarrow.parquet
@@ -14,7 +15,7 @@ from tiny_models import json_lines, write_model
 
 import transformer_xl
 from transformer_xl.tokenization.bpe import Subwords
-from transformer_xl.vocabulary import Vocabulary
+from transformer_xl.vocabulary import DOCUMENT_END, Vocabulary
 
 CHINESE = ["天下", "大勢", "分久", "必", "合"]
 SENTENCES = {"1": "the cat sat on the mat", "2": "a dog ran"}
@@ -97,6 +98,23 @@ def test_group_by_scores_each_item_of_each_subject_alone(score, model, is_interl
     for (subject, item, _), row in zip(readings, json_lines(result.stdout), strict=True):
         found.setdefault((subject, item), []).append(row["surprisal"])
     assert found == {key: near(surprisals(model, SENTENCES[key[1]])) for key in found}
+
+
+def test_a_group_of_word_rows_equals_its_stimulus_for_a_model_of_documents(tmp_path):
+    vocabulary = Vocabulary([*string.ascii_lowercase, " ", "\n", DOCUMENT_END], "char")
+    folder = write_model(tmp_path / "model", vocabulary, n_layer=1)
+    tables = {
+        "rows.csv": as_csv([("subject", "item", "word"), *READINGS[:9]]),
+        "stimuli.csv": as_csv([("item", "text"), *SENTENCES.items()]),
+    }
+    write_files(tmp_path, tables)
+
+    def surprisals_of(name, *flags):
+        printed = run_here("score", f"--model_dir={folder}", f"--input={tmp_path / name}", *flags)
+        return [row["surprisal"] for row in json_lines(printed.stdout)]
+
+    of_stimuli = surprisals_of("stimuli.csv", "--word_table")
+    assert surprisals_of("rows.csv", "--word_rows", "--group_by=item") == near(of_stimuli)
 
 
 def test_a_table_of_several_texts_gets_a_question(score):

@@ -107,9 +107,8 @@ class _RowScorer:
         checked = (list(map(self._checked, batch)) for batch in scored_input.batches)
         scored_input = dataclasses.replace(scored_input, batches=checked)
         if files.word_rows:
-            is_grouped = files.documents == "files" or bool(files.group_by)
             return score_table_words.score_word_rows(
-                scored_input, self._score_texts, self._vocabulary, config, is_grouped=is_grouped
+                scored_input, self._score_texts, self._vocabulary, config, files
             )
         if not files.word_table:
             pairs = self._score_rows(scored_input, config)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from ..config.inference_options import ScoreConfig
+from ..config.score_file_options import ScoreFileConfig
 from ..data.readers.score_columns import is_score_column
 from ..data.scored_input import InputRow, ScoredInput
 from ..system.errors import UserError
@@ -42,15 +43,14 @@ def score_word_rows(
     score_texts: ScoreTexts,
     vocabulary: Vocabulary,
     config: ScoreConfig,
-    *,
-    is_grouped: bool,
+    files: ScoreFileConfig,
 ) -> Iterator[ScoredRow]:
     """Joins the rows of each group into a running text, and yields each row with its surprisal.
 
-    Unless the user has said how the table `is_grouped`, it must look like one text.
+    Unless a flag says how the rows are grouped, the table must look like one text.
     """
     rows = list(scored_input.rows())
-    if not is_grouped:
+    if not files.group_by and files.documents != "files":
         _require_one_text(rows, scored_input.text_columns)
     words = [vocabulary.with_own_normal_form(" ".join((row.text or "").split())) for row in rows]
     has_spaces = _has_spaces_between_words(vocabulary, words)
@@ -68,8 +68,10 @@ def score_word_rows(
     config = dataclasses.replace(
         config, per_word=has_spaces, per_token=not has_spaces, end_of_line=False
     )
+    # A group is a record, as a stimulus of --word_table is, so that both get the same surprisals.
+    line_end = "" if files.group_by else "\n"
     batches = (
-        [Text(text.text) for text in texts[start : start + _TEXTS_AT_ONCE]]
+        [Text(text.text, line_end=line_end) for text in texts[start : start + _TEXTS_AT_ONCE]]
         for start in range(0, len(texts), _TEXTS_AT_ONCE)
     )
     surprisals = np.full(len(rows), math.nan)
