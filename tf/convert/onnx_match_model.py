@@ -24,9 +24,7 @@ class OnnxMatches:
         window = g.config.match_window
         first_slot = g.config.ids_before - window
         tokens = g.columns(text, first_slot)  # [B, S]
-        slots = g.Shape(tokens, start=1)
-        tgt_len = g.Squeeze(g.Sub(slots, [window]))
-        self._windows = g.Add(g.Unsqueeze(g.Range(0, tgt_len, 1), [1]), 1 + np.arange(window))
+        self._slots = g.Shape(tokens, start=1)
         self._tokens = self._by_position(tokens)
 
         # For each order, the recency of each position's matches, [B·T, W], and zeros elsewhere.
@@ -64,9 +62,18 @@ class OnnxMatches:
         return g.Concat(hidden, g.Cast(self._tokens, to=FLOAT), *votes, axis=1)
 
     def _by_position(self, by_slot: Value) -> Value:
-        """Gives each position its own window: [B, S] to [B·T, W]."""
+        """Gives each position its own window: [B, S] to [B·T, W].
+
+        Position t has the slots from t + 1 on. Copies of the slots, read back in rows that are one
+        element longer, line those up. A gather would take ONNX Runtime several times as long.
+        """
         g = self._g
-        return g.Reshape(g.Gather(by_slot, self._windows, axis=1), [-1, g.config.match_window])
+        window = g.config.match_window
+        tgt_len = g.Sub(self._slots, [window])
+        row_length = g.Add(self._slots, [1])
+        copies = g.Tile(by_slot, g.shape([1], g.Add(tgt_len, [1])))
+        flat_rows = g.Slice(copies, [1], g.Add(g.Mul(tgt_len, row_length), [1]), [1])
+        return g.columns(g.Reshape(flat_rows, g.shape([-1], row_length)), 0, window)
 
 
 def mix_in_votes(g: GraphBuilder, cluster: int, log_probs: Value, outputs: Value) -> Value:
