@@ -34,7 +34,7 @@ _ID_RULES = dataclasses.replace(_WORD_RULES, line_end="")
 _UNICODE_SIZE = 0x110000
 # Subwords are learnt from a sample of so many characters for each subword, within these bounds.
 _SAMPLE_PER_SUBWORD = 1000
-_SMALLEST_SAMPLE = 16_000_000
+_SMALLEST_SAMPLE = 4_000_000
 _LARGEST_SAMPLE = 100_000_000
 
 
