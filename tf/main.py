@@ -298,6 +298,7 @@ def evaluate(settings: EvalSettings, *, after_training: bool = False) -> int:
     data = eval_command.data_to_evaluate(settings)  # A split of the corpus, or all of --input.
     model = eval_command.model_to_evaluate(settings, data.corpus)
     context = eval_command.context_to_evaluate(settings, model.description.context)
+    context = data.fastest_context(settings, context)
     batches = data.batches(settings, context.tgt_len)
     log_evaluation_setup(model, context, batches)
 

@@ -74,6 +74,16 @@ def test_the_entropy_of_a_match_model_includes_its_copying(tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_long_segments_give_the_scores_of_the_models_own_segments(tmp_path):
+    write_model(tmp_path, n_layer=1, match_window=12)
+    text = " ".join(np.random.default_rng(0).choice(["the", "dog", "sat", "a", "cat"], 1100))
+    model = transformer_xl.load(tmp_path)
+    [in_short_segments, _] = model.score([text] * 2, batch_size=2)  # As in any full batch.
+    expected = log_probs_of(in_short_segments)
+    np.testing.assert_allclose(log_probs_of(model.score(text)), expected, atol=1e-4)
+
+
 def test_alone_reordered_and_in_one_batch_give_the_same_scores(model):
     alone = [model.score(line).log_prob for line in LINES]
     together = [score.log_prob for score in model.score(LINES, batch_size=4)]

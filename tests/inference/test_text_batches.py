@@ -1,9 +1,11 @@
 """How much the model reads to score texts, and in which shapes."""
 
+import dataclasses
 import itertools
 import tracemalloc
 
 import numpy as np
+import pytest
 from tiny_models import WIKITEXT, json_lines
 from toy_backend import ToyRunner, toy
 from toy_models import LETTERS, MODELS
@@ -22,6 +24,21 @@ def test_a_document_is_read_no_further_than_the_next_segment():
     first_five = list(itertools.islice(itertools.chain.from_iterable(groups), 5))
     assert first_five[-1].text == "the cat 4"
     assert next(endless)[0].text == "the cat 5"
+
+
+def test_a_document_that_comes_in_large_groups_is_read_in_long_segments():
+    model, backend = toy(WIKITEXT, context=LONG_MEMORY)
+    list(score_groups(model._model, [[Text("the cat")] * 1000], ScoreConfig(document=True)))
+    assert [config.context.tgt_len for config in backend.runner_configs] == [256]
+
+
+@pytest.mark.parametrize(("same_length", "tgt_len"), [(True, 256), (False, 16)])
+def test_a_long_text_gets_long_segments_only_where_they_change_nothing(same_length, tgt_len):
+    context = dataclasses.replace(LONG_MEMORY, same_length=same_length)
+    model, backend = toy(WIKITEXT, context=context)
+    model.score("the cat " * 1000)
+    model.evaluate("the cat " * 1000)
+    assert {config.context.tgt_len for config in backend.runner_configs} == {tgt_len}
 
 
 def test_a_long_context_is_read_once_for_all_texts():

@@ -36,6 +36,7 @@ def evaluate_model(
 ) -> Evaluation:
     """Evaluates `text`, or if that is None, the split that `settings` name."""
     data = _data_to_evaluate(text, settings, model.vocabulary)
+    context = data.fastest_context(settings, context)
     batches = data.batches(settings, context.tgt_len)
     evaluation.require_memory_to_evaluate(model.backend, context, batches.batch_size)
     with evaluation.explaining_out_of_memory(model.backend):

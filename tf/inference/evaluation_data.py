@@ -15,6 +15,7 @@ import numpy as np
 from ..config.command_settings import EvalSettings
 from ..config.corpus_options import CorpusConfig, DataPaths
 from ..config.inference_options import EvalConfig
+from ..config.model_options import ContextConfig
 from ..data.corpus_log import overlap_sentence, recorded_overlap
 from ..data.overlap import MAX_OVERLAP
 from ..data_utils import Batch, Corpus, file_ids, unsplit_text
@@ -24,7 +25,7 @@ from ..system.errors import UserError
 from ..system.host import available_host_memory
 from ..vocabulary import UNKNOWN, Vocabulary
 from .fitting import training_corpus
-from .runner import column_slices
+from .runner import column_slices, with_long_segments
 from .text_model import text_start_ids
 
 # Each sequence of a batch starts on an empty memory. At this length, that barely changes the loss.
@@ -132,6 +133,18 @@ class EvaluationData:
         return EvaluationBatches(
             batches, count, batch_size, token_bytes, text_bytes, overlap, overlap_is_high
         )
+
+    def fastest_context(self, settings: EvalSettings, context: ContextConfig) -> ContextConfig:
+        """Returns `context` with longer segments, where nothing but the speed depends on them.
+
+        A split keeps its segments, because its records and NVIDIA's latencies are defined by them.
+        """
+        counts_segments = "tgt_len" in settings.given or settings.evaluation.max_eval_batch > 0
+        adapts = settings.dynamic.dynamic_eval or settings.cache.cache
+        if isinstance(self.text, Split) or counts_segments or adapts:
+            return context
+        batch_size = self._batch_size(settings)
+        return with_long_segments(context, batch_size, len(self.text.ids) // batch_size)
 
     def _batch_size(self, settings: EvalSettings) -> int:
         wanted = settings.given.get("eval_batch_size")

@@ -10,6 +10,7 @@ more, so ask for outputs only if you need whole distributions, and for few token
 """
 
 import abc
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -23,6 +24,9 @@ from ..nn.padding import PADDING
 # A CPU takes longer to read a large tail of the softmax than to multiply a few rows by it. So the
 # softmax waits until it has about this many tokens, from several segments.
 _TOKENS_PER_SOFTMAX = 1024
+# With fewer tokens in a call, launching the work takes much of the time.
+_TOKENS_PER_CALL = 256
+_FEWEST_LONG_SEGMENTS = 4  # A shorter text would lose more by padding than it gains.
 
 # Gives the log-probabilities [rows, size] within one cluster of the adaptive softmax, and
 # computes a cluster only when it is asked for. Cluster 0 ends with an output for each other
@@ -188,6 +192,18 @@ class Scorer(Protocol):
     ) -> ReadResult: ...
 
     def restore(self) -> None: ...
+
+
+def with_long_segments(context: ContextConfig, batch_size: int, length: float) -> ContextConfig:
+    """Returns a context that reads texts of `length` tokens sooner, with the same results.
+
+    With `same_length`, a token sees the same tokens wherever its segment starts. So a small batch
+    can have longer segments.
+    """
+    tgt_len = max(context.tgt_len, _TOKENS_PER_CALL // batch_size)
+    if not context.same_length or length < _FEWEST_LONG_SEGMENTS * tgt_len:
+        return context
+    return dataclasses.replace(context, tgt_len=tgt_len)
 
 
 def whole_distribution(clusters: LazyClusters, config: ModelConfig) -> np.ndarray:

@@ -66,7 +66,6 @@ def score_groups(
     """
     measure = TokenScores(model, word_ends=config.per_word, entropy=config.entropy)
     if config.document:
-        scorer = scorer or model.runner(1, model.context)
         measured_groups = _measure_as_one_document(model, groups, config, measure, scorer)
     else:
         measured_groups = _measure_independently(model, groups, config, measure)
@@ -89,7 +88,7 @@ def _measure_as_one_document(
     groups: Iterable[Sequence[Text]],
     config: ScoreConfig,
     measure: Measure,
-    scorer: Scorer,
+    scorer: Scorer | None,
 ) -> Iterator[list[MeasuredText]]:
     tokenizer = ScoringTokenizer(model, config)
     context = Prefix(model, config.context)
@@ -98,7 +97,7 @@ def _measure_as_one_document(
     tokenized_groups = (
         [tokenizer.tokenize_in_sequence(text, next(prefixes)) for text in texts] for texts in groups
     )
-    return read_in_sequence(model, scorer, context, tokenized_groups, measure)
+    return read_in_sequence(model, context, tokenized_groups, measure, scorer)
 
 
 def _score(

@@ -6,6 +6,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from ..config.model_options import ModelConfig
 from ..nn.padding import PADDING
-from .runner import Runner, RunnerConfig, Scorer, column_slices
+from .runner import Runner, RunnerConfig, Scorer, column_slices, with_long_segments
 from .scored_texts import TokenizedText
 from .text_model import Prefix, TextModel
 from .token_measures import Measure
@@ -108,6 +109,7 @@ def _plan_batches(
             has_full_batches = tokens >= _LEAST_FILLED_FRACTION * batch_size * longest
         if not has_full_batches:
             batch_size = 1
+            batch_context = with_long_segments(batch_context, batch_size, longest)
 
         config = RunnerConfig(batch_size, batch_context, model.hide_empty)
         are_short_lines = not skipped and longest <= _SHORT_LINE <= context.mem_len / 2
@@ -154,27 +156,38 @@ def _read_batch(
 
 def read_in_sequence(
     model: TextModel,
-    scorer: Scorer,
     prefix: Prefix,
     groups: Iterable[Sequence[TokenizedText]],
     measure: Measure,
+    scorer: Scorer | None = None,
 ) -> Iterator[list[MeasuredText]]:
     """Reads `prefix`, and then each text after all those before it, in constant memory.
 
     After each group, it yields the texts that are finished. Only whole segments are read until the
-    end, so a text may have to wait for those after it.
+    end, so a text may have to wait for those after it. A `scorer` reads in the model's place.
     """
-    reader = _SequenceReader(model, scorer, prefix, measure)
-    for texts in groups:
+    groups = iter(groups)
+    first_group = next(groups, ())
+    context = model.context
+    if scorer is None:
+        # A file comes in large groups. Lines that come one by one must not wait for long segments.
+        length = sum(len(text.ids) for text in first_group)
+        context = with_long_segments(context, batch_size=1, length=length)
+        scorer = model.runner(1, context)
+    reader = _SequenceReader(model, scorer, context.tgt_len, prefix, measure)
+    for texts in itertools.chain([first_group], groups):
         reader.append(texts)
         yield reader.read(whole_segments_only=True)
     yield reader.read(whole_segments_only=False)
 
 
 class _SequenceReader:
-    def __init__(self, model: TextModel, scorer: Scorer, prefix: Prefix, measure: Measure) -> None:
+    def __init__(
+        self, model: TextModel, scorer: Scorer, tgt_len: int, prefix: Prefix, measure: Measure
+    ) -> None:
         self._model = model
         self._scorer = scorer
+        self._tgt_len = tgt_len
         self._measure = measure
         self._unread_ids = prefix.ids  # The first of them is no label any more, only an input.
         self._waiting_texts: collections.deque[TokenizedText] = collections.deque()
@@ -190,7 +203,7 @@ class _SequenceReader:
 
     def read(self, *, whole_segments_only: bool) -> list[MeasuredText]:
         """Reads the ids that have been appended, and returns the texts that are then finished."""
-        tgt_len = self._model.context.tgt_len
+        tgt_len = self._tgt_len
         count = len(self._unread_ids) - 1
         if whole_segments_only:
             count -= count % tgt_len
