@@ -225,7 +225,7 @@ class Vocabulary:
         lines = self.tokens
         if self.kind != "word":  # These tokens may be white space, so they need quotes.
             lines = [json.dumps(token, ensure_ascii=False) for token in self.tokens]
-        write_text(Path(folder, _TOKENS_FILE), "".join(f"{line}\n" for line in lines))
+        write_text(Path(folder, _TOKENS_FILE), "\n".join([*lines, ""]))
         if self.subwords:
             write_text(Path(folder, _SUBWORDS_FILE), self.subwords.definition)
         names = (*_VALID_SETTINGS, "cutoffs", "controls", "document_end_id", "fingerprint")

@@ -1,5 +1,6 @@
 """From --data_dir to the paths of a corpus's text, and of what is made from it."""
 
+import glob
 import hashlib
 import os
 import tempfile
@@ -76,7 +77,9 @@ def locate(paths: DataPaths) -> tuple[Path, list[RecordFolders]]:
 
 def is_records_folder(path: Path) -> bool:
     """Returns whether --data_dir names a folder of records, as NVIDIA's commands do."""
-    return path.name == _RECORDS or any(path.glob("*.bsz-*.tlen-*.tfrecords"))
+    # Path.glob takes more memory for a folder of many files.
+    records = glob.iglob("*.bsz-*.tlen-*.tfrecords", root_dir=path)  # noqa: PTH207
+    return path.name == _RECORDS or any(records)
 
 
 def absolute(path: str) -> Path:

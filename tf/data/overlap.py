@@ -1,8 +1,8 @@
 """Overlap: the fraction of held-out text that also occurs in the training text.
 
 A byte of the held-out text counts if it lies in a shingle (shingles.py) that the training text has.
-All of the training text is searched. Up to 512 KB of held-out text are measured exactly. Of more, a
-few thousand evenly spaced stretches are measured, and their mean has no bias.
+All of the training text is searched. Up to 256 KB of held-out text are measured exactly. Of more,
+about 2,400 evenly spaced stretches are measured, and their mean has no bias.
 """
 
 import math
@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from .shingles import (
-    MAX_INDEXED_SHINGLES,
     SHINGLE_BYTES,
     WORD_BYTES,
     HashSet,
@@ -22,9 +21,9 @@ from .shingles import (
 
 MAX_OVERLAP = 0.1  # What a held-out split should stay under.
 
-_STRETCH_BYTES = (
-    61  # A prime, so that the stretches fall on all parts of records of a fixed length.
-)
+_MAX_SHINGLES = 2**18  # Of held-out text, in memory. Each takes about 80 bytes.
+# A prime, so that the stretches fall on all parts of records of a fixed length.
+_STRETCH_BYTES = 61
 # Every shingle contains a *probe*: so many bytes that start at a multiple of WORD_BYTES.
 _PROBE_BYTES = SHINGLE_BYTES - WORD_BYTES
 
@@ -50,9 +49,9 @@ def _searched_samples(
 ) -> dict[str, "_Stretches"]:
     """Returns a sample of each held-out text, which knows what the training text has of it."""
     period = _STRETCH_BYTES
-    if held_out_bytes > MAX_INDEXED_SHINGLES:
+    if held_out_bytes > _MAX_SHINGLES:
         shingles_of_a_stretch = _STRETCH_BYTES + SHINGLE_BYTES - 1
-        period = math.ceil(shingles_of_a_stretch * held_out_bytes / MAX_INDEXED_SHINGLES)
+        period = math.ceil(shingles_of_a_stretch * held_out_bytes / _MAX_SHINGLES)
     samples = {split: _Stretches(text, period) for split, text in held_out.items()}
     probes = HashSet(np.concatenate([sample.probes for sample in samples.values()]))
 
@@ -115,7 +114,8 @@ class _Stretches:
         return np.asarray(covered / np.maximum(total, 1))
 
     def _shingles_in_train(self) -> np.ndarray:
-        return np.asarray(self._shingles[self._is_in_train[self._hashes.keys]])
+        keys = self._hashes.keys_of(self._shingles["hash"])
+        return np.asarray(self._shingles[self._is_in_train[keys]])
 
     def _bytes_covered_by(self, shingles: np.ndarray) -> np.ndarray:
         """Counts for each shingle the bytes of the stretches that it covers before the next one."""

@@ -15,7 +15,7 @@ from ..tokenization.special_tokens import DOCUMENT_END_CHAR
 
 SHINGLE_BYTES = 48
 WORD_BYTES = 8  # Text is hashed in words of 64 bits.
-MAX_INDEXED_SHINGLES = 2**19  # Of a text that has more, only a sample is kept in memory.
+_MAX_INDEXED_SHINGLES = 2**19  # Of a text that has more, only a sample is kept in memory.
 
 SHINGLE = np.dtype(
     [
@@ -158,10 +158,13 @@ def covered_lengths(shingles: np.ndarray) -> np.ndarray:
 
 
 class HashSet:
-    """Numbers the distinct `hashes` from 0 to `key_count`. `keys` has the number of each one."""
+    """Numbers the distinct `hashes` from 0 to `key_count`. A hash's number is its *key*."""
 
     def __init__(self, hashes: np.ndarray) -> None:
-        self._hashes, self.keys = np.unique(hashes, return_inverse=True)
+        rising = np.sort(hashes)  # np.unique takes several times the memory.
+        is_new = np.ones(len(rising), bool)
+        is_new[1:] = rising[1:] != rising[:-1]
+        self._hashes = rising[is_new]
         self.key_count = len(self._hashes)
         # Most hashes of another text are not here, and one look in this table shows that.
         self._may_have = np.zeros(2**_FILTER_BITS, bool)
@@ -171,10 +174,14 @@ class HashSet:
     def _slots(hashes: np.ndarray) -> np.ndarray:
         return (hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
 
+    def keys_of(self, hashes: np.ndarray) -> np.ndarray:
+        """Returns the keys of hashes that are in the set. Any other hash gets a neighbour's."""
+        return np.searchsorted(self._hashes, hashes).clip(max=self.key_count - 1)
+
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the indices of those `hashes` that are in the set, and their keys."""
         indices = np.flatnonzero(self._may_have[self._slots(hashes)])
-        keys = np.searchsorted(self._hashes, hashes[indices]).clip(max=self.key_count - 1)
+        keys = self.keys_of(hashes[indices])
         is_equal = self._hashes[keys] == hashes[indices]
         return indices[is_equal], keys[is_equal]
 
@@ -187,7 +194,7 @@ class HashSet:
 def choose_stride(indexed_bytes: int, searched_bytes: int) -> int:
     """Returns n such that sampling one shingle in n keeps the index small and the search quick."""
     for_speed = min(searched_bytes // _SHINGLES_IN_A_SMALL_TEXT, _USUAL_STRIDE)
-    return max(1, for_speed, indexed_bytes // MAX_INDEXED_SHINGLES)
+    return max(1, for_speed, indexed_bytes // _MAX_INDEXED_SHINGLES)
 
 
 def sample_shingles(text: Iterable[str], stride: int) -> Iterator[np.ndarray]:
@@ -203,6 +210,7 @@ class ShingleIndex(HashSet):
         self.stride = stride
         self.shingles = np.concatenate(list(sample_shingles(text, stride)))
         super().__init__(self.shingles["hash"])
+        self.keys = self.keys_of(self.shingles["hash"])
 
     def count_in(self, text: Iterable[str]) -> np.ndarray:
         """Returns how often each key occurs in another text."""

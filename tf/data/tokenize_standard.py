@@ -44,8 +44,10 @@ def tokenize_standard(
     else:
         new_words = NewWordNumbers(rules.line_end.split(), rules, cr_ends_lines=False)
         text_bytes = _write_drafts(files, settings.encoding, new_words, drafts, processes=1)
-        vocabulary = _counted_vocabulary(new_words.words, drafts, rules)
-        id_of_number = vocabulary.tokenizer.ids_of(new_words.words)
+        words = new_words.words
+        del new_words  # Its tables are larger than the vocabulary.
+        vocabulary = _counted_vocabulary(words, drafts, rules)
+        id_of_number = vocabulary.tokenizer.ids_of(words)
     vocabulary.save(folder)
 
     splits = {s: drafts.finish(s, vocabulary, id_of_number, text_bytes[s]) for s in SPLITS}
