@@ -1,6 +1,6 @@
-"""Prints, as JSON, how fast this device multiplies float32 matrices and reads its memory.
+"""Prints, as JSON, how fast this device multiplies matrices and reads its memory.
 
-These two speeds set the limit that speed.py compares each job with.
+These speeds set the limit that speed.py compares each job with.
 """
 
 import json
@@ -19,11 +19,11 @@ def best_seconds(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, number=1, repeat=15))
 
 
-def tensorflow_flops() -> float:
+def tensorflow_flops(dtype: str) -> float:
     import tensorflow as tf
 
     size = 8192 if startup.has_gpu() else 2048
-    square = tf.ones((size, size))
+    square = tf.ones((size, size), dtype)
     # Reading one element of the result waits until the device has finished.
     return 2 * size**3 / best_seconds(lambda: float((square @ square)[0, 0]))
 
@@ -56,12 +56,15 @@ def main() -> None:
     startup.start_tensorflow()
     import tensorflow as tf
 
+    # A CPU without instructions for bfloat16 is hundreds of times slower in it.
+    has_bfloat16 = startup.fastest_type() != "float32"
     figures = {
         "processor": processor_name(),
         "gpu": startup.has_gpu(),
         "device": startup.device_name(),
         "tensorflow": tf.__version__,
-        "flops": max(tensorflow_flops(), numpy_flops()),
+        "flops": max(tensorflow_flops("float32"), numpy_flops()),
+        "bfloat16_flops": tensorflow_flops("bfloat16") if has_bfloat16 else 0,
         "bytes_per_second": bytes_per_second(),
     }
     print(json.dumps(figures))

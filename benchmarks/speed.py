@@ -160,7 +160,7 @@ def measure_machine() -> dict[str, Any]:
 def measure_machine_again(machine: dict[str, Any]) -> None:
     """Keeps the higher speeds in `machine`, because its limit is the best that it ever did."""
     again = measure_machine()
-    for speed in ("flops", "bytes_per_second"):
+    for speed in ("flops", "bfloat16_flops", "bytes_per_second"):
         machine[speed] = max(machine[speed], again[speed])
 
 
@@ -171,6 +171,9 @@ def measure(flags: argparse.Namespace, work: Path) -> SpeedResults:
     on_gpu = results.machine["gpu"]
     ours = make_ours(flags, work, on_gpu)
     all_sides = make_sides(flags, ours, revision_code)
+    if not results.machine["bfloat16_flops"]:
+        print("This CPU has no instructions for bfloat16, so those sides are left out.")
+        all_sides = {name: side for name, side in all_sides.items() if "bfloat16" not in name}
     hugging_face_turns = flags.turns if flags.peer_turns is None else flags.peer_turns
 
     for name in flags.jobs:

@@ -69,13 +69,16 @@ class FigureRow(NamedTuple):
             gains = [other / own for own, other in pairs]
         return median_and_range(gains, "×") if gains else ""
 
-    def fraction_of_limit(self) -> str:
-        """Formats our speed as a fraction of the highest that the machine allows."""
+    def fraction_of_limit(self, side: str) -> str:
+        """Formats a side's speed as a fraction of the highest that the machine allows."""
         cost = JOBS[self.job].token_cost
         if not cost or self.figure != "speed":
             return ""
-        limit = self.results.machine[cost.machine_speed] / cost.amount
-        return f"{statistics.median(self.values('ours')) / limit:.0%}"
+        machine_speed = cost.machine_speed
+        if side == "bfloat16" and machine_speed == "flops":
+            machine_speed = "bfloat16_flops"
+        limit = self.results.machine[machine_speed] / cost.amount
+        return f"{statistics.median(self.values(side)) / limit:.0%}"
 
 
 def show(results: SpeedResults) -> None:
@@ -83,7 +86,9 @@ def show(results: SpeedResults) -> None:
     machine = results.machine
     print(
         f"\n{machine['device']} ({machine['processor']}), TensorFlow {machine['tensorflow']}:"
-        f" {machine['flops'] / 1e9:.0f} GFLOP/s, {machine['bytes_per_second'] / GB:.0f} GB/s."
+        f" {machine['flops'] / 1e9:.0f} GFLOP/s in float32,"
+        f" {machine['bfloat16_flops'] / 1e9:.0f} in bfloat16,"
+        f" {machine['bytes_per_second'] / GB:.0f} GB/s."
         "\nFigures are medians, with their ranges. A gain above 1 is in the first column's favour."
     )
     _show_float32(results)
@@ -110,21 +115,22 @@ def _show_float32(results: SpeedResults) -> None:
         cells = [row.title, row.cell("ours")]
         if results.revision:
             cells += [row.cell("revision"), row.gain("ours", "revision")]
-        table.append([*cells, row.fraction_of_limit()])
+        table.append([*cells, row.fraction_of_limit("ours")])
     _print_unless_empty("In float32", [*header, "Fraction of the limit"], table)
 
 
 def _show_bfloat16(results: SpeedResults) -> None:
-    table = [
-        [row.title, row.cell("bfloat16"), row.cell("ours"), row.gain("bfloat16", "ours")]
-        for row in _rows_measured_by(results, "bfloat16")
-    ]
+    table = []
+    for row in _rows_measured_by(results, "bfloat16"):
+        cells = [row.title, row.cell("bfloat16"), row.cell("ours"), row.gain("bfloat16", "ours")]
+        table.append([*cells, row.fraction_of_limit("bfloat16")])
     perplexity = FigureRow(results, "perplexity", "perplexity")
     pairs = zip(perplexity.values("bfloat16"), perplexity.values("ours"), strict=False)
     for bfloat16, float32 in pairs:
         change = f"{bfloat16 / float32 - 1:+.3%}"
-        table.append(["Perplexity of wt2_small", f"{bfloat16:.2f}", f"{float32:.2f}", change])
-    _print_unless_empty("Ours in bfloat16", ["Work", "bfloat16", "float32", "Gain"], table)
+        table.append(["Perplexity of wt2_small", f"{bfloat16:.2f}", f"{float32:.2f}", change, ""])
+    header = ["Work", "bfloat16", "float32", "Gain", "Fraction of the limit in bfloat16"]
+    _print_unless_empty("Ours in bfloat16", header, table)
 
 
 def _show_hugging_face(

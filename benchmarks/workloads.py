@@ -348,7 +348,7 @@ def _evaluation_job(batch_size: int) -> SpeedJob:
         functools.partial(Product.evaluate, batch_size=batch_size),
         model="base",
         measure_hugging_face=measure_hugging_face if batch_size in (1, 16) else None,
-        also_in_bfloat16=batch_size == 16,
+        also_in_bfloat16=batch_size in (1, 16),
         token_cost=TokenCost(161e6, "flops"),
     )
 
