@@ -15,7 +15,7 @@ from miniatures import joined, long_prose, prose
 from table_files import as_json_lines
 
 from transformer_xl.config.corpus_options import SPLITS
-from transformer_xl.data import hold_out, shingles
+from transformer_xl.data import hold_out, overlap, shingles
 from transformer_xl.system.errors import UserError
 
 BOOK = prose(6000)
@@ -234,9 +234,11 @@ def test_short_records_stay_whole_and_share_next_to_no_line_with_train(tmp_path,
     assert len(held & train) < 0.05 * len(held)
 
 
+@pytest.mark.parametrize("measured_shingles", [2**18, 2**13], ids=["exact", "sampled"])
 def test_short_repeats_that_the_search_for_copies_misses_do_not_stay_held_out(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, measured_shingles
 ):
+    monkeypatch.setattr(overlap, "_MAX_SHINGLES", measured_shingles)
     monkeypatch.setattr(shingles, "_SHINGLES_IN_A_SMALL_TEXT", 1)  # It samples as in a large text.
     draw = random.Random(0)
     idioms = ["".join(draw.choices("abcdefgh", k=50)) for _ in range(300)]

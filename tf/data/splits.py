@@ -123,15 +123,21 @@ def _with_drawn_splits(
         raise too_short
     splits = _assemble(corpus, {"train": rest} | _by_split(train, drawn) | named, drawn)
 
-    leaking = _leaking_passages(splits, train, rest)
-    if not leaking:
-        return splits
-    kept = [held for held in drawn if held.passage not in leaking]
-    splits = _assemble(corpus, {"train": rest} | _by_split(train, kept) | named, kept)
-    return dataclasses.replace(splits, left_out=sorted(leaking))
+    # A large split is measured by a sample, so one round can miss some passages.
+    drawn_bytes = {split: byte_count(blocks) for split, blocks in splits.blocks.items()}
+    left_out: set[Passage] = set()
+    while True:
+        leaking = _leaking_passages(splits, train, rest, drawn_bytes)
+        if not leaking:
+            return dataclasses.replace(splits, left_out=sorted(left_out))
+        left_out |= leaking
+        kept = [held for held in drawn if held.passage not in left_out]
+        splits = _assemble(corpus, {"train": rest} | _by_split(train, kept) | named, kept)
 
 
-def _leaking_passages(splits: TextSplits, blocks: np.ndarray, train: np.ndarray) -> set[Passage]:
+def _leaking_passages(
+    splits: TextSplits, blocks: np.ndarray, train: np.ndarray, drawn_bytes: Mapping[str, int]
+) -> set[Passage]:
     """Returns the drawn passages with a high overlap, in the splits whose overlap is too high.
 
     They can be in no split. In a chain of replies, for example, a reply shares one half with
@@ -149,7 +155,7 @@ def _leaking_passages(splits: TextSplits, blocks: np.ndarray, train: np.ndarray)
         leaks = (
             measure_overlap_of_units(text.units(), len(passages), size, train_text) > MAX_OVERLAP
         )
-        if byte_count(text.blocks[~leaks]) >= _LEAST_KEPT_FRACTION * size:
+        if byte_count(text.blocks[~leaks]) >= _LEAST_KEPT_FRACTION * drawn_bytes[split]:
             leaking.update(itertools.compress(passages, leaks))
     return leaking
 
