@@ -55,15 +55,7 @@ def score_word_rows(
     words = [vocabulary.with_own_normal_form(" ".join((row.text or "").split())) for row in rows]
     has_spaces = _has_spaces_between_words(vocabulary, words)
 
-    rows_of_group = collections.defaultdict(list)
-    for index, (row, word) in enumerate(zip(rows, words, strict=True)):
-        if word:
-            rows_of_group[row.group].append(index)
-    # Every subject of an experiment reads the same sentences, and each is scored only once.
-    groups_of_text = collections.defaultdict(list)
-    for indices in rows_of_group.values():
-        groups_of_text[tuple(words[index] for index in indices)].append(indices)
-
+    groups_of_text = _groups_of_each_text(rows, words)
     texts = [_RunningText(own, has_spaces, config.context) for own in groups_of_text]
     config = dataclasses.replace(
         config, per_word=has_spaces, per_token=not has_spaces, end_of_line=False
@@ -82,6 +74,21 @@ def score_word_rows(
     unknown_tokens = functools.cache(functools.partial(_unknown_tokens, vocabulary))
     for row, word, surprisal in zip(rows, words, surprisals.tolist(), strict=True):
         yield row, [_cells_of_word(surprisal, unknown_tokens(word))]
+
+
+def _groups_of_each_text(
+    rows: Sequence[InputRow], words: Sequence[str]
+) -> dict[tuple[str, ...], list[list[int]]]:
+    """Returns the words of each distinct text, with the rows of every group that has that text."""
+    rows_of_group = collections.defaultdict(list)
+    for index, (row, word) in enumerate(zip(rows, words, strict=True)):
+        if word:
+            rows_of_group[row.group].append(index)
+    # Every subject of an experiment reads the same sentences, and each is scored only once.
+    groups_of_text = collections.defaultdict(list)
+    for indices in rows_of_group.values():
+        groups_of_text[tuple(words[index] for index in indices)].append(indices)
+    return groups_of_text
 
 
 class _RunningText:
