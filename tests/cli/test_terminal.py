@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+from corpora import write_files
 from miniatures import sentences
 from support import as_flags, read_description, run_here
 from terminal import Terminal, screen_of
@@ -107,8 +108,12 @@ def test_eval_shows_a_bar_and_then_one_line(auto_run, tmp_path):
     )
 
 
-def test_eval_warns_of_a_split_that_overlaps_the_training_text(auto_run, tmp_path):
-    model = auto_run.model
+def test_eval_warns_of_a_split_that_overlaps_the_training_text(tmp_path):
+    flags = auto_flags(tmp_path, train_steps=8)
+    book = (tmp_path / "book.txt").read_text()
+    corpus = write_files(tmp_path / "corpus", {"train.txt": book, "valid.txt": book[:3000]})
+    run_here(*flags, f"--data_dir={corpus}")
+    model = tmp_path / "m"
     assert read_description(model)["corpus"]["settings"]["overlap"]["valid"] >= 0.1
     lines = screen_of("eval", f"--model_dir={model}", f"--raport_file={tmp_path}/r").lines
     assert lines[0].startswith("Warning: Of the valid split, ")

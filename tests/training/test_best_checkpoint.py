@@ -75,13 +75,19 @@ def test_the_final_validation_scores_the_best_checkpoint(best):
     assert facts["valid_loss"] == pytest.approx(best.loss, abs=1e-6)
 
 
-def test_on_an_edited_text_the_best_checkpoint_is_validated_again_and_kept(best):
+def test_on_an_edited_text_the_best_checkpoint_keeps_its_valid_split_and_its_loss(best):
     Path("text/valid.txt").write_text("3 3 " + Path("text/valid.txt").read_text())
     run_here("train", "--model_dir=m", "--train_steps=5000", "--patience=13")
     newest = read_checkpoint("m")
     assert newest["run/best_step"] == best.step
     assert newest["global_step"] == 600 + 13 * 50  # Patience has counted from 0.
-    assert eval_loss() == pytest.approx(newest["run/best_loss"], abs=1e-6) != best.loss
+    assert eval_loss() == pytest.approx(newest["run/best_loss"], abs=1e-6) == best.loss
+
+
+def test_when_validation_changes_the_best_checkpoint_is_validated_again(best):
+    run_here("train", "--model_dir=m", "--train_steps=601", "--max_eval_batch=3")
+    best_loss = read_checkpoint("m")["run/best_loss"]
+    assert eval_loss("--max_eval_batch=3") == pytest.approx(best_loss, abs=1e-6) != best.loss
 
 
 def test_a_run_that_is_out_of_patience_is_finished(best):
